@@ -1,0 +1,34 @@
+PYTHON ?= python3
+DEV := .venv
+DEMO := .venv-demo
+
+.PHONY: demo test lint format bench
+
+demo: $(DEMO)/.installed
+	$(DEMO)/bin/orchestra demo
+
+test: $(DEV)/.installed
+	$(DEV)/bin/pytest -q -n auto --maxprocesses 4
+
+lint: $(DEV)/.installed
+	$(DEV)/bin/ruff check .
+	$(DEV)/bin/ruff format --check .
+	$(DEV)/bin/mypy
+	$(DEV)/bin/lint-imports
+
+format: $(DEV)/.installed
+	$(DEV)/bin/ruff check --fix-only .
+	$(DEV)/bin/ruff format .
+
+bench: $(DEV)/.installed
+	$(DEV)/bin/python benchmarks/loop.py
+
+$(DEV)/.installed: pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv $(DEV)
+	$(DEV)/bin/pip install --quiet -r requirements-dev.txt
+	touch $@
+
+$(DEMO)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(DEMO)
+	$(DEMO)/bin/pip install --quiet -e ".[demo]"
+	touch $@

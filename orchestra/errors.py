@@ -1,0 +1,49 @@
+"""The errors that Orchestra raises on its own account."""
+
+__all__ = [
+    "DamagedCheckpointError",
+    "JournalError",
+    "NewerFormatError",
+    "OrchestraError",
+    "PipelineError",
+    "ResumeError",
+    "RunFolderError",
+    "RunLockedError",
+    "UnstorableError",
+]
+
+
+class OrchestraError(Exception):
+    """The base of every error below."""
+
+
+class ResumeError(OrchestraError, ValueError):
+    """A run or an iterator cannot go on exactly from what was saved."""
+
+
+class DamagedCheckpointError(ResumeError):
+    """A checkpoint's files are missing, or differ from its manifest."""
+
+
+class JournalError(OrchestraError):
+    """A journal is missing or damaged."""
+
+
+class NewerFormatError(OrchestraError):
+    """A later release of Orchestra wrote this, in a format that this one does not know."""
+
+
+class RunFolderError(OrchestraError, OSError):
+    """The run folder cannot be written."""
+
+
+class RunLockedError(RunFolderError):
+    """Another live `train()` is writing to the run folder."""
+
+
+class PipelineError(OrchestraError, RuntimeError):
+    """A dataset stage failed. If user code raised, that exception is the `__cause__`."""
+
+
+class UnstorableError(OrchestraError, TypeError):
+    """A value cannot go into a journal or a checkpoint, neither of which holds a pickle."""
