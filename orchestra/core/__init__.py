@@ -1,0 +1,1 @@
+"""Internal: the arguments, the state and its fold, and what the layers above share."""

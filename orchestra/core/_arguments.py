@@ -1,0 +1,220 @@
+"""`TrainingArguments`: what a run is asked to do."""
+
+import dataclasses
+import math
+import os
+from enum import Enum, StrEnum
+from typing import Any, Self
+
+from orchestra.core import _checks
+
+
+class IntervalStrategy(StrEnum):
+    """When to log, evaluate or save."""
+
+    NO = "no"
+    STEPS = "steps"
+    EPOCH = "epoch"
+
+
+SAVE_BEST = "best"
+_SCHEDULES = ("linear", "constant")
+_MINIMUM_OF_INTS = {
+    "max_steps": -1,
+    "per_device_train_batch_size": 1,
+    "per_device_eval_batch_size": 1,
+    "gradient_accumulation_steps": 1,
+    "warmup_steps": 0,
+}
+_MAXIMUM_OF_NUMBERS = {
+    "num_train_epochs": math.inf,
+    "learning_rate": math.inf,
+    "weight_decay": math.inf,
+    "adam_beta1": 1,
+    "adam_beta2": 1,
+    "adam_epsilon": math.inf,
+    "max_grad_norm": math.inf,
+    "eval_delay": math.inf,
+}
+_FLAGS = (
+    "dataloader_drop_last",
+    "logging_first_step",
+    "disable_tqdm",
+    "eval_on_start",
+    "load_best_model_at_end",
+    "ignore_data_skip",
+    "full_determinism",
+)
+_OPTIONAL_FLAGS = ("greater_is_better", "restore_callback_states_from_checkpoint")
+
+
+@dataclasses.dataclass
+class TrainingArguments:
+    """The settings of a run, under the names that Transformers gives them."""
+
+    output_dir: str = "trainer_output"
+    _: dataclasses.KW_ONLY
+
+    num_train_epochs: float = 3.0
+    max_steps: int = -1
+    per_device_train_batch_size: int = 8
+    per_device_eval_batch_size: int = 8
+    gradient_accumulation_steps: int = 1
+    dataloader_drop_last: bool = False
+    seed: int = 42
+    full_determinism: bool = False
+
+    learning_rate: float = 5e-5
+    weight_decay: float = 0.0
+    adam_beta1: float = 0.9
+    adam_beta2: float = 0.999
+    adam_epsilon: float = 1e-8
+    max_grad_norm: float = 1.0
+    lr_scheduler_type: str = "linear"
+    warmup_steps: int = 0
+
+    logging_strategy: IntervalStrategy | str = "steps"
+    logging_steps: float = 500
+    logging_first_step: bool = False
+    disable_tqdm: bool = False
+    report_to: str | list[str] | None = "none"
+
+    eval_strategy: IntervalStrategy | str = "no"
+    eval_steps: float | None = None
+    eval_delay: float = 0
+    eval_on_start: bool = False
+
+    save_strategy: IntervalStrategy | str = "steps"
+    save_steps: float = 500
+    save_total_limit: int | None = None
+    load_best_model_at_end: bool = False
+    metric_for_best_model: str | None = None
+    greater_is_better: bool | None = None
+
+    ignore_data_skip: bool = False
+    restore_callback_states_from_checkpoint: bool | None = None
+
+    def __new__(cls, *args: Any, **keywords: Any) -> Self:
+        known = [field.name for field in dataclasses.fields(cls)]
+        # A subclass with a hand-written constructor decides for itself what it takes.
+        if "__dataclass_fields__" in vars(cls):
+            for name in keywords:
+                if name not in known:
+                    hint = _checks.suggestion(name, known) or " Remove it."
+                    raise TypeError(f"{cls.__name__} has no argument {name!r}.{hint}")
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        self._check_single_values()
+        self._settle_strategies()
+        self._settle_best_model()
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the arguments by name, with strategies as their strings."""
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {name: v.value if isinstance(v, Enum) else v for name, v in values.items()}
+
+    def _check_single_values(self) -> None:
+        if not isinstance(self.output_dir, str | os.PathLike) or not os.fspath(self.output_dir):
+            raise TypeError(f"output_dir must be a folder's path, but got {self.output_dir!r}.")
+        self.output_dir = os.fspath(self.output_dir)
+        self.seed = _checks.whole("seed", self.seed, 0, _checks.MAX_SEED)
+        for name, minimum in _MINIMUM_OF_INTS.items():
+            setattr(self, name, _checks.whole(name, getattr(self, name), minimum))
+        for name, maximum in _MAXIMUM_OF_NUMBERS.items():
+            setattr(self, name, _checks.number(name, getattr(self, name), 0, maximum))
+        for name in _FLAGS + _OPTIONAL_FLAGS:
+            if name in _FLAGS or getattr(self, name) is not None:
+                _checks.flag(name, getattr(self, name))
+        if self.save_total_limit is not None:
+            self.save_total_limit = _checks.whole("save_total_limit", self.save_total_limit)
+        if self.max_steps <= 0 and not 0 < self.num_train_epochs < math.inf:
+            raise ValueError(
+                f"num_train_epochs={self.num_train_epochs} gives the run no length. "
+                "Set it, or max_steps, to a positive number."
+            )
+        if self.lr_scheduler_type not in _SCHEDULES:
+            raise ValueError(
+                f"lr_scheduler_type must be one of {_SCHEDULES}, but got "
+                f"{self.lr_scheduler_type!r}. For another schedule, give the Trainer "
+                "optimizers=(optimizer, scheduler)."
+            )
+        if self.report_to not in (None, "none", [], ["none"], ()):
+            raise ValueError(
+                f"report_to={self.report_to!r} names no known tracker. Use 'none', and read the "
+                "logs in a callback's on_log or with orchestra.Run."
+            )
+
+    def _settle_strategies(self) -> None:
+        self.logging_strategy = _strategy("logging_strategy", self.logging_strategy)
+        self.eval_strategy = _strategy("eval_strategy", self.eval_strategy)
+        if self.save_strategy != SAVE_BEST:
+            self.save_strategy = _strategy("save_strategy", self.save_strategy, SAVE_BEST)
+        self.logging_steps = _interval("logging", self.logging_steps, self.logging_strategy)
+        self.save_steps = _interval("save", self.save_steps, self.save_strategy)
+        if self.eval_strategy == IntervalStrategy.STEPS and not self.eval_steps:
+            self.eval_steps = self.logging_steps
+        if self.eval_steps is not None:
+            self.eval_steps = _interval("eval", self.eval_steps, self.eval_strategy)
+
+    def _settle_best_model(self) -> None:
+        if self.load_best_model_at_end:
+            self._check_that_evaluations_get_saved()
+            if self.metric_for_best_model is None:
+                self.metric_for_best_model = "loss"
+        if not isinstance(self.metric_for_best_model, str | None):
+            raise TypeError(
+                "metric_for_best_model must be a metric's name, "
+                f"but got {self.metric_for_best_model!r}."
+            )
+        if self.metric_for_best_model is not None and self.greater_is_better is None:
+            self.greater_is_better = not self.metric_for_best_model.endswith("loss")
+
+    def _check_that_evaluations_get_saved(self) -> None:
+        if self.save_strategy == SAVE_BEST:
+            return
+        if self.save_strategy != self.eval_strategy:
+            raise ValueError(
+                "load_best_model_at_end needs saves to follow evaluations, but save_strategy is "
+                f"'{self.save_strategy}' and eval_strategy is '{self.eval_strategy}'. "
+                "Make them the same, or use save_strategy='best'."
+            )
+        if self.save_strategy == IntervalStrategy.STEPS and self.eval_steps:
+            ratio = self.save_steps / self.eval_steps
+            same_unit = (self.save_steps < 1) == (self.eval_steps < 1)
+            if not (same_unit and math.isclose(ratio, round(ratio), rel_tol=1e-12)):
+                raise ValueError(
+                    f"load_best_model_at_end needs save_steps ({self.save_steps}) to be a "
+                    f"multiple of eval_steps ({self.eval_steps}), with both in steps or both as "
+                    "fractions. Change one of them, or use save_strategy='best'."
+                )
+
+
+def watched_metric(args: TrainingArguments) -> str | None:
+    """Return the key of the evaluation metric that decides which model is best."""
+    name = args.metric_for_best_model
+    return name if name is None or name.startswith("eval_") else f"eval_{name}"
+
+
+def _strategy(name: str, value: str, *also: str) -> IntervalStrategy:
+    try:
+        return IntervalStrategy(value)
+    except ValueError:
+        choices = [*(member.value for member in IntervalStrategy), *also]
+        raise ValueError(f"{name} must be one of {choices}, but got {value!r}.") from None
+
+
+def _interval(activity: str, value: float, strategy: str) -> float:
+    name = f"{activity}_steps"
+    value = _checks.number(name, value)
+    if value == 0 and strategy == IntervalStrategy.STEPS:
+        raise ValueError(
+            f"{name} is 0, but {activity}_strategy is 'steps'. "
+            f"Give a positive interval, or {activity}_strategy='no'."
+        )
+    if value > 1 and value % 1 != 0:
+        raise ValueError(
+            f"{name} must be a whole number of steps, or a fraction of the run below 1, "
+            f"but got {value}."
+        )
+    return int(value) if value >= 1 else value

@@ -1,0 +1,46 @@
+"""`TrainerControl`: the flags by which callbacks steer the loop."""
+
+import dataclasses
+from typing import Any
+
+from orchestra.core._exportable import ExportableState
+
+_STOP_REQUESTED = "_stop_requested"
+
+
+@dataclasses.dataclass
+class TrainerControl(ExportableState):
+    """What the loop is to do next. Set a flag in a hook to ask for it."""
+
+    should_training_stop: bool = False
+    should_epoch_stop: bool = False
+    should_save: bool = False
+    should_evaluate: bool = False
+    should_log: bool = False
+
+    def __post_init__(self) -> None:
+        # Copying a control with its flags is not a request.
+        vars(self).pop(_STOP_REQUESTED, None)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # On the last step the flag is up already. Only the write shows that a callback wants
+        # the run to stay stopped even if it is made longer.
+        if name == "should_training_stop":
+            vars(self)[_STOP_REQUESTED] = bool(value)
+        vars(self)[name] = value
+
+    def state(self) -> dict[str, Any]:
+        return {"args": flags_of(self), "attributes": {}}
+
+
+def flags_of(control: TrainerControl) -> dict[str, bool]:
+    return {name: bool(getattr(control, name)) for name in TrainerControl.__dataclass_fields__}
+
+
+def stop_at_limit(control: TrainerControl) -> None:
+    """Stop because `max_steps` is reached, which is no request to stay stopped."""
+    vars(control)["should_training_stop"] = True
+
+
+def stop_was_requested(control: TrainerControl) -> bool:
+    return bool(control.should_training_stop and vars(control).get(_STOP_REQUESTED))

@@ -1,0 +1,139 @@
+"""The fold from events to state. It reads no clock, file or model, so a live run and a reader
+of its journal get the same answer from the same code."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+from orchestra import events
+from orchestra.core._plain import to_plain
+from orchestra.core._state import TrainerState, located, relative
+
+
+@attrs.define(on_setattr=attrs.setters.NO_OP)
+class Progress:
+    """What the loop must remember beyond the public `TrainerState`."""
+
+    planned: dict[str, Any] = attrs.Factory(dict)
+    """The lengths and intervals as the arguments gave them; callbacks may change the state's."""
+    epoch_index: int = -1
+    steps_in_epoch: int = 0
+    in_epoch: bool = False
+    epoch_complete: bool = True
+    total_loss: float = 0.0
+    unlogged_loss: float = 0.0
+    unlogged_steps: int = 0
+    learning_rate: float = 0.0
+
+
+class Fold:
+    """The state after the events applied so far. *run_folder* locates checkpoint names.
+
+    The state is advanced in place, since callbacks keep references to it. Writes go through
+    `vars` and the base `list`, which callbacks' writes do not, so that only theirs are noticed.
+    """
+
+    def __init__(self, run_folder: str) -> None:
+        self.run_folder = run_folder
+        self.state = TrainerState()
+        self.progress = Progress()
+
+    def reset(self, run_folder: str) -> None:
+        self.run_folder, self.state, self.progress = run_folder, TrainerState(), Progress()
+
+    @staticmethod
+    def event_types() -> list[type]:
+        """Return the types of the events that change a fold."""
+        return list(_RULES)
+
+    def apply(self, event: events.Event) -> None:
+        if rule := _RULES.get(type(event)):
+            rule(self, event)
+
+    def snapshot(self) -> dict[str, Any]:
+        """Return the whole fold as plain data."""
+        state = {**vars(self.state)}
+        state["best_model_checkpoint"] = relative(state["best_model_checkpoint"], self.run_folder)
+        return {"state": to_plain(state, "state"), "progress": attrs.asdict(self.progress)}
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        snapshot = copy.deepcopy(snapshot)
+        state = vars(self.state)
+        state.clear()
+        state.update(vars(TrainerState()), **snapshot["state"])
+        state["best_model_checkpoint"] = located(state["best_model_checkpoint"], self.run_folder)
+        self.progress = Progress(**snapshot["progress"])
+
+    def _planned(self, event: events.TrainBegan | events.Replanned) -> None:
+        plan = attrs.asdict(event)  # type: ignore[arg-type]
+        vars(self.state).update(plan)
+        self.progress.planned.update(plan)
+
+    def _epoch_began(self, event: events.EpochBegan | events.EpochRestarted) -> None:
+        self.progress.epoch_index = event.index
+        self.progress.steps_in_epoch = 0
+        self.progress.in_epoch = True
+
+    def _step_ended(self, event: events.StepEnded) -> None:
+        state, progress = vars(self.state), self.progress
+        state["global_step"] = event.step
+        state["epoch"] = event.epoch
+        progress.in_epoch = True
+        progress.steps_in_epoch += 1
+        progress.total_loss += event.loss
+        progress.unlogged_loss += event.loss
+        progress.unlogged_steps += 1
+        progress.learning_rate = event.learning_rate
+
+    def _epoch_ended(self, event: events.EpochEnded) -> None:
+        vars(self.state)["epoch"] = event.epoch
+        self.progress.in_epoch = False
+        self.progress.epoch_complete = event.complete
+
+    def _logged(self, event: events.Logged) -> None:
+        list.append(self.state.log_history, {**to_plain(event.logs, "logs"), "step": event.step})
+        if event.source == "training":
+            self.progress.unlogged_loss = 0.0
+            self.progress.unlogged_steps = 0
+
+    def _best_improved(self, event: events.BestImproved) -> None:
+        vars(self.state)["best_metric"] = event.value
+        if event.best_global_step is not None:
+            vars(self.state)["best_global_step"] = event.best_global_step
+
+    def _save_began(self, event: events.SaveBegan) -> None:
+        state = vars(self.state)
+        state["stateful_callbacks"] = copy.deepcopy(event.stateful_callbacks)
+        if event.best_checkpoint is not None:
+            state["best_model_checkpoint"] = located(event.best_checkpoint, self.run_folder)
+
+    def _state_written(self, event: events.StateWritten) -> None:
+        value = copy.deepcopy(event.value)
+        is_path = event.name == "best_model_checkpoint"
+        vars(self.state)[event.name] = located(value, self.run_folder) if is_path else value
+
+    def _log_history_written(self, event: events.LogHistoryWritten) -> None:
+        entries = copy.deepcopy(event.entries)
+        list.__setitem__(self.state.log_history, slice(event.start, None), entries)
+
+    def _state_restored(self, event: events.StateRestored) -> None:
+        self.restore(event.snapshot)
+
+
+# By exact type: TrainResumed and EpochResumed repeat an announcement and change nothing.
+_RULES: dict[type, Callable[[Fold, Any], None]] = {
+    events.TrainBegan: Fold._planned,
+    events.Replanned: Fold._planned,
+    events.EpochBegan: Fold._epoch_began,
+    events.EpochRestarted: Fold._epoch_began,
+    events.StepEnded: Fold._step_ended,
+    events.EpochEnded: Fold._epoch_ended,
+    events.Logged: Fold._logged,
+    events.BestImproved: Fold._best_improved,
+    events.SaveBegan: Fold._save_began,
+    events.StateWritten: Fold._state_written,
+    events.LogHistoryWritten: Fold._log_history_written,
+    events.StateRestored: Fold._state_restored,
+}

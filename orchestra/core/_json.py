@@ -1,0 +1,67 @@
+"""Strict JSON that still carries NaN and the infinities, as `{"$float": "nan"}`."""
+
+import json
+import math
+from typing import Any
+
+import msgspec
+
+_FLOAT = "$float"
+_LITERAL = "$literal"
+
+encode_finite = msgspec.json.Encoder().encode
+"""The fast path, only for data known to hold no NaN or infinity: msgspec writes those as null."""
+
+
+def encode(plain: Any) -> bytes:
+    tagged = _tagged(plain)
+    try:
+        return encode_finite(tagged)
+    except UnicodeEncodeError:  # a lone surrogate, as in an undecodable file name
+        return json.dumps(tagged, separators=(",", ":")).encode()
+
+
+def decode(text: bytes) -> Any:
+    """Read what `encode` wrote. Anything else is a ValueError."""
+    try:
+        try:
+            tagged = msgspec.json.decode(text)
+        except msgspec.DecodeError:
+            tagged = json.loads(text)
+        return _untagged(tagged) if b'{"$' in text else tagged
+    except (RecursionError, TypeError) as error:
+        raise ValueError(f"malformed JSON: {error}") from error
+
+
+def differing(new: dict[str, Any], old: dict[str, Any]) -> dict[str, Any]:
+    """Return the items of *new* that *old* lacks or has with another value. NaN equals NaN."""
+    return {
+        key: value
+        for key, value in new.items()
+        if key not in old or (value != old[key] and encode(value) != encode(old[key]))
+    }
+
+
+def _tagged(value: Any) -> Any:
+    if isinstance(value, float):
+        return value if math.isfinite(value) else {_FLOAT: repr(value)}
+    if isinstance(value, list | tuple):
+        return [_tagged(item) for item in value]
+    if isinstance(value, dict):
+        items = {key: _tagged(item) for key, item in value.items()}
+        looks_like_tag = len(items) == 1 and (_FLOAT in items or _LITERAL in items)
+        return {_LITERAL: list(*items.items())} if looks_like_tag else items
+    return value
+
+
+def _untagged(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_untagged(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if value.keys() == {_FLOAT}:
+        return float(value[_FLOAT])
+    if value.keys() == {_LITERAL}:
+        key, item = value[_LITERAL]
+        return {key: _untagged(item)}
+    return {key: _untagged(item) for key, item in value.items()}

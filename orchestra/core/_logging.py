@@ -1,0 +1,30 @@
+"""The `orchestra` logger, which reaches stderr however the root logger is set up."""
+
+import logging
+import sys
+
+logger = logging.getLogger("orchestra")
+
+
+class _CurrentStderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if logger.propagate and any(_prints(each, record) for each in logging.root.handlers):
+            return
+        try:
+            print(f"orchestra: {printable(record.getMessage())}", file=sys.stderr, flush=True)
+        except Exception:
+            self.handleError(record)
+
+
+def printable(text: str) -> str:
+    """Escape what a terminal would obey rather than show."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def _prints(handler: logging.Handler, record: logging.LogRecord) -> bool:
+    return getattr(handler, "stream", None) is sys.stderr and record.levelno >= handler.level
+
+
+logger.addHandler(_CurrentStderr())
+if logger.level == logging.NOTSET:
+    logger.setLevel(logging.INFO)

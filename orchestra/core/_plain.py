@@ -1,0 +1,50 @@
+"""Turns what users log or publish into plain JSON data."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from orchestra.errors import UnstorableError
+
+JSON_SCALARS = frozenset({type(None), bool, int, float, str})
+
+
+def is_tensor(value: object) -> bool:
+    """Tell a torch tensor, without importing torch."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def to_plain(value: Any, where: str) -> Any:
+    """Return a copy of *value* made of None, bools, numbers, strings, lists and dicts.
+
+    *where* names the value in the error for anything else.
+    """
+    if type(value) in JSON_SCALARS:
+        return value
+    if isinstance(value, Mapping):
+        return {_key(key, where): to_plain(v, f"{where}[{key!r}]") for key, v in value.items()}
+    if isinstance(value, list | tuple):
+        return [to_plain(item, f"{where}[{index}]") for index, item in enumerate(value)]
+    if isinstance(value, np.floating):
+        return float(value)
+    if isinstance(value, np.ndarray | np.generic) or is_tensor(value):
+        return to_plain(value.tolist(), where)
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, int) else float(value)
+    raise UnstorableError(
+        f"Cannot record {where}: it is a {type(value).__name__}. Use numbers, strings, None, "
+        "tensors, NumPy values, or lists and dicts of those."
+    )
+
+
+def _key(key: object, where: str) -> str:
+    if not isinstance(key, str):
+        raise UnstorableError(
+            f"Cannot record {where}: its key {key!r} is not a string. Convert it with str()."
+        )
+    return str.__str__(key)

@@ -1,0 +1,96 @@
+"""`TrainerState`: where a run stands."""
+
+import dataclasses
+import json
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+from orchestra.core._plain import to_plain
+
+TRAINER_STATE_NAME = "trainer_state.json"
+CHECKPOINT_NAME = re.compile(r"(checkpoint|resume)-([0-9]+)")
+
+
+class _Watchable:
+    # A slot keeps the watcher out of vars(), and so out of copies and snapshots.
+    __slots__ = ("_before_write",)
+    _before_write: Callable[[str], None] | None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if before_write := getattr(self, "_before_write", None):
+            before_write(name)
+        object.__setattr__(self, name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
+
+
+@dataclasses.dataclass
+class TrainerState(_Watchable):
+    """Where a run stands: the fold of its events.
+
+    A callback may write to any field but `global_step` and `epoch`; the write is journaled.
+    """
+
+    epoch: float = 0
+    global_step: int = 0
+    max_steps: int = 0
+    num_train_epochs: int = 0
+    logging_steps: int = 500
+    eval_steps: int = 500
+    save_steps: int = 500
+    train_batch_size: int | None = None
+    log_history: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    best_metric: float | None = None
+    best_global_step: int | None = None
+    best_model_checkpoint: str | None = None
+    stateful_callbacks: dict[str, Any] = dataclasses.field(default_factory=dict)
+    num_input_tokens_seen: int = 0
+    total_flos: float = 0
+    is_local_process_zero: bool = True
+    is_world_process_zero: bool = True
+    is_hyper_param_search: bool = False
+    trial_name: str | None = None
+    trial_params: dict[str, Any] | None = None
+
+    def save_to_json(self, json_path: str | os.PathLike[str]) -> None:
+        """Write the fields as a JSON object with sorted keys."""
+        fields = {name: to_plain(getattr(self, name), f"state.{name}") for name in FIELD_NAMES}
+        Path(json_path).write_text(state_json(fields), encoding="utf-8")
+
+    @classmethod
+    def load_from_json(cls, json_path: str | os.PathLike[str]) -> Self:
+        """Read what `save_to_json` wrote, or a checkpoint's `trainer_state.json`."""
+        fields = json.loads(Path(json_path).read_text(encoding="utf-8"))
+        state = cls(**{name: fields[name] for name in FIELD_NAMES if name in fields})
+        checkpoint = Path(json_path).parent
+        if CHECKPOINT_NAME.fullmatch(checkpoint.name):
+            best = state.best_model_checkpoint
+            state.best_model_checkpoint = located(best, os.fspath(checkpoint.parent))
+        return state
+
+
+FIELD_NAMES = tuple(field.name for field in dataclasses.fields(TrainerState))
+
+
+def state_json(fields: dict[str, Any]) -> str:
+    declared = {name: fields[name] for name in FIELD_NAMES}
+    return json.dumps(declared, indent=2, sort_keys=True) + "\n"
+
+
+def located(stored: str | None, run_folder: str) -> str | None:
+    """Return the path of a checkpoint that is stored by its name alone."""
+    is_name = stored is not None and CHECKPOINT_NAME.fullmatch(stored)
+    return os.path.join(run_folder, stored) if stored and is_name else stored
+
+
+def relative(path: str | None, run_folder: str) -> str | None:
+    """Return the name to store for a checkpoint of *run_folder*, so that the folder can move."""
+    if path is None:
+        return None
+    name = Path(path).name
+    inside = Path(path).absolute().parent == Path(run_folder).absolute()
+    return name if inside and CHECKPOINT_NAME.fullmatch(name) else os.fspath(path)

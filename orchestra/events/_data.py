@@ -1,0 +1,46 @@
+"""What the dataset engine publishes."""
+
+from typing import Any
+
+from orchestra.events._base import Event, builtin
+
+
+class DataEvent(Event):
+    """The base of what the dataset engine publishes."""
+
+    __slots__ = ()
+
+
+@builtin("data.pipeline_started")
+class PipelineStarted(DataEvent):
+    """An iterator starts on *plan*, which describes each stage from the source on."""
+
+    plan: list[dict[str, Any]]
+    seed: int
+
+
+@builtin("data.epoch_began")
+class DataEpochBegan(DataEvent):
+    """The first row of an epoch was asked for. *index* counts from 0."""
+
+    index: int
+
+
+@builtin("data.batch_delivered")
+class BatchDelivered(DataEvent):
+    """The consumer got one batch (or one row, from a plan without batches).
+
+    It was made of *count* source rows, at the source positions from *first* on. Where those are
+    not consecutive, *positions* lists them. The plan and the seed map a position to its row.
+    """
+
+    first: int
+    count: int
+    positions: tuple[int, ...] | None = None
+
+
+@builtin("data.epoch_ended")
+class DataEpochEnded(DataEvent):
+    """The consumer asked for a row, and the epoch had no more."""
+
+    index: int

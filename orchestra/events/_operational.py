@@ -1,0 +1,48 @@
+"""How a run was carried out. None of this is part of its history."""
+
+from typing import Any
+
+from orchestra.events._base import Event, builtin
+
+
+@builtin("run.attempt_started", operational=True)
+class AttemptStarted(Event):
+    """A call of `train()` took over the folder, at *step*.
+
+    *resumed_from* names its checkpoint. Without one, *initial_weights* is the model's checksum.
+    """
+
+    attempt: int
+    step: int
+    resumed_from: str | None
+    initial_weights: str | None
+    arguments: dict[str, Any]
+    environment: dict[str, Any]
+
+
+@builtin("run.attempt_ended", operational=True)
+class AttemptEnded(Event):
+    """`train()` is returning, or raising *error*. An attempt that was killed has no such event."""
+
+    error: str | None
+
+
+@builtin("run.state_restored", operational=True)
+class StateRestored(Event):
+    """The events before a resumed checkpoint are missing or damaged; this is their fold."""
+
+    snapshot: dict[str, Any]
+
+
+@builtin("run.checkpoint_committed", operational=True)
+class CheckpointCommitted(Event):
+    """The folder *name* is whole and on disk."""
+
+    name: str
+
+
+@builtin("run.checkpoint_deleted", operational=True)
+class CheckpointDeleted(Event):
+    """The folder *name* was rotated out."""
+
+    name: str

@@ -1,0 +1,1 @@
+"""Internal: the append-only log of a run, its writer and its reader."""

@@ -1,0 +1,83 @@
+"""The journal's lines: one JSON object each, closed by a checksum of the bytes before it."""
+
+import typing
+from functools import cache
+from typing import Any
+
+import attrs
+from xxhash import xxh32_intdigest
+
+from orchestra import events
+from orchestra.core import _json
+from orchestra.core._plain import to_plain
+from orchestra.errors import NewerFormatError
+from orchestra.events._base import class_of, is_builtin
+
+FORMAT_VERSION = 1
+
+_CLOSING = b',"checksum":"%08x"}\n'
+_CLOSING_LENGTH = len(_CLOSING % 0)
+
+
+def seal(json_object: bytes) -> bytes:
+    body = json_object[:-1]
+    return body + _CLOSING % xxh32_intdigest(body)
+
+
+def unseal(line: bytes) -> dict[str, Any]:
+    """Return the object in a whole *line*, or raise ValueError with what is wrong with it."""
+    body = line[:-_CLOSING_LENGTH]
+    if line[-_CLOSING_LENGTH:] != _CLOSING % xxh32_intdigest(body):
+        raise ValueError("its checksum does not match")
+    record: dict[str, Any] = _json.decode(line)
+    return record
+
+
+def fields_of(event: events.Event) -> dict[str, Any]:
+    if isinstance(event, events.UnknownEvent):
+        return event.fields
+    cls: Any = type(event)
+    return {
+        field.alias: to_plain(getattr(event, field.name), f"{cls.__name__}.{field.name}")
+        for field in attrs.fields(cls)
+        if field.init
+    }
+
+
+def event_from(kind: str, version: int, fields: dict[str, Any]) -> events.Event:
+    """Build the stored event, upcast to the version that this process declares."""
+    cls: Any = class_of(kind)
+    if cls is not None and version > cls.version and is_builtin(cls):
+        raise NewerFormatError(
+            f"The journal has version {version} of the event {kind!r}, and this release knows "
+            f"version {cls.version}. Upgrade orchestra-train."
+        )
+    if cls is None or version > cls.version:
+        return events.UnknownEvent(kind, version, fields)
+    current = dict(fields)
+    for older in range(version, cls.version):
+        current = cls.upcast(older, current)
+    for name in _tuple_fields(cls):
+        if isinstance(current.get(name), list):
+            current[name] = tuple(current[name])
+    try:
+        return typing.cast("events.Event", cls(**current))
+    except TypeError:
+        if is_builtin(cls):
+            raise
+        # The user's class changed without a new version. The data is still worth reading.
+        return events.UnknownEvent(kind, version, fields)
+
+
+@cache
+def _tuple_fields(cls: Any) -> list[str]:
+    """Name the fields that are annotated as tuples, which JSON gives back as lists."""
+
+    def is_tuple(annotation: Any) -> bool:
+        if isinstance(annotation, str):
+            return annotation.lower().startswith("tuple")
+        origin = typing.get_origin(annotation) or annotation
+        optional = type(None) in typing.get_args(annotation)
+        return origin is tuple or (optional and any(map(is_tuple, typing.get_args(annotation))))
+
+    return [field.alias for field in attrs.fields(cls) if is_tuple(field.type)]

@@ -1,0 +1,57 @@
+"""One live writer for each run folder. The kernel frees the lock of a process that dies."""
+
+import errno
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from orchestra.core import _files
+from orchestra.core._logging import logger
+from orchestra.errors import RunLockedError
+
+_LOCK_NAME = ".lock"
+_NO_LOCKS_HERE = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+
+_held: set[int] = set()
+
+
+@contextmanager
+def locked(run_folder: Path) -> Iterator[None]:
+    """Create the folder if need be, and hold its lock."""
+    with _files.writing(run_folder):
+        run_folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(run_folder / _LOCK_NAME, os.O_RDWR | os.O_CREAT, 0o666)
+    _held.add(descriptor)
+    try:
+        _acquire(descriptor, run_folder)
+        yield
+    finally:
+        if descriptor in _held:
+            _held.remove(descriptor)
+            os.close(descriptor)
+
+
+def _acquire(descriptor: int, run_folder: Path) -> None:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno not in _NO_LOCKS_HERE:
+            raise RunLockedError(
+                f"{run_folder} is locked: another train() is writing to it right now. "
+                "Wait for that run or stop it, or choose another output_dir."
+            ) from None
+        logger.warning(
+            f"The file system of {run_folder} has no locks ({error.strerror}), so nothing "
+            "prevents a second run from writing there. Make sure that only one does."
+        )
+
+
+def _forget_in_child() -> None:
+    # A forked worker shares its parent's lock, and would keep it after the parent's death.
+    while _held:
+        os.close(_held.pop())
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

@@ -1,0 +1,39 @@
+"""The routine events of a step, which share one line of the journal.
+
+The line's `order` has a letter for each event. If another event comes between them, the step
+takes two lines.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from orchestra import events
+
+BATCH = "b"
+END = "e"
+MARKS: dict[type, str] = {
+    events.StepBegan: "s",
+    events.SubstepEnded: "u",
+    events.GradientsReady: "g",
+    events.OptimizerStepped: "o",
+}
+_MARKED = {letter: cls for cls, letter in MARKS.items()}
+
+
+def expand(data: dict[str, Any]) -> Iterator[events.Event]:
+    batches = iter(data["batches"])
+    for letter in data["order"]:
+        if letter == BATCH:
+            first, count, *listed = next(batches)
+            positions = tuple(listed[0]) if listed else None
+            yield events.BatchDelivered(first=first, count=count, positions=positions)
+        elif letter == END:
+            yield events.StepEnded(
+                step=data["step"],
+                epoch=data["epoch"],
+                loss=data["loss"],
+                learning_rate=data["learning_rate"],
+                grad_norm=data["grad_norm"],
+            )
+        else:
+            yield _MARKED[letter](step=data["step"])

@@ -1,0 +1,64 @@
+"""What a starting attempt asks of the journal in its folder. Damage never stops an answer."""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from orchestra import events
+from orchestra.core import _files
+from orchestra.errors import JournalError
+from orchestra.journal._reader import JournalReader, read_segment
+from orchestra.journal._segments import Bookmark, read_header, segment_numbers, segment_path
+
+
+def run_id(run_folder: Path) -> str | None:
+    for number in reversed(segment_numbers(run_folder)):
+        with suppress(JournalError):
+            if header := read_header(segment_path(run_folder, number)):
+                return header.run
+    return None
+
+
+def operational_events(run_folder: Path) -> Iterator[events.Event]:
+    for number in segment_numbers(run_folder):
+        with suppress(JournalError):
+            numbered = read_segment(segment_path(run_folder, number))
+            yield from (event for _, event in numbered if event.operational)
+
+
+def holds_origin_of(run_folder: Path, bookmark: Bookmark) -> bool:
+    """Tell whether the bookmark's history starts in this journal."""
+    first = segment_path(run_folder, bookmark.spans[0].segment)
+    try:
+        header = read_header(first)
+    except JournalError:
+        return first.exists()
+    return header is not None and header.origin == bookmark.origin
+
+
+def damage_before(run_folder: Path, bookmark: Bookmark) -> str | None:
+    """Say what is wrong with the journal up to the bookmark, if anything is."""
+    for span in bookmark.spans:
+        path = segment_path(run_folder, span.segment)
+        with suppress(OSError):
+            if _files.checksum(path, span.size) == span.checksum:
+                continue
+        try:
+            deque(read_segment(path, span.end), maxlen=0)
+        except JournalError as error:
+            return str(error)
+        return f"{path} is not the journal segment that the checkpoint was saved with."
+    return None
+
+
+def is_on_history(run_folder: Path, bookmark: Bookmark) -> bool:
+    """Tell whether the bookmark lies on this journal's history, and not on an abandoned tail."""
+    try:
+        ends = JournalReader(run_folder).ends
+    except JournalError:
+        return False
+    survives = all(
+        (end := ends.get(span.segment, 0)) is None or span.end <= end for span in bookmark.spans
+    )
+    return survives and damage_before(run_folder, bookmark) is None

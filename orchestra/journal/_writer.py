@@ -1,0 +1,161 @@
+"""Appends one attempt's events to a new segment."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from time import time
+from typing import Any
+
+import attrs
+import xxhash
+
+from orchestra import events
+from orchestra.core import _files, _json
+from orchestra.events._base import SEGMENT_KIND, STEP_LINE_KIND
+from orchestra.journal._lines import FORMAT_VERSION, fields_of, seal
+from orchestra.journal._segments import Bookmark, Span, segment_numbers, segment_path
+from orchestra.journal._step_line import BATCH, END, MARKS
+
+
+@attrs.frozen(kw_only=True)
+class Opening:
+    """How a new segment begins: after the spans that it *follows*, at event number *seq*."""
+
+    run: str
+    origin: str
+    follows: tuple[Span, ...] = ()
+    seq: int = 0
+    snapshot: dict[str, Any] | None = None
+
+
+class JournalWriter:
+    """Numbers events and writes them. Each line goes straight to the operating system."""
+
+    def __init__(self, run_folder: Path, opening: Opening) -> None:
+        taken = [*segment_numbers(run_folder), *(span.segment for span in opening.follows)]
+        self.attempt = max(taken, default=0) + 1
+        self._path = segment_path(run_folder, self.attempt)
+        self._opening = opening
+        self._seq = opening.seq
+        self._size = 0
+        self._digest = xxhash.xxh3_64()
+        self._muted = False
+        self._broken = False
+        # The step line in the making.
+        self._order = ""
+        self._batches: list[tuple[Any, ...]] = []
+        self._step: int | None = None
+        with _files.writing(self._path):
+            self._create()
+
+    def record(self, event: Any) -> None:
+        if self._muted and not event.operational:
+            return
+        cls = type(event)
+        if cls in MARKS:
+            if self._step is not None and self._step != event.step:
+                self._flush()
+            self._step = event.step
+            self._order += MARKS[cls]
+        elif cls is events.BatchDelivered:
+            self._order += BATCH
+            listed = () if event.positions is None else (event.positions,)
+            self._batches.append((event.first, event.count, *listed))
+        elif cls is events.StepEnded and self._step == event.step:
+            self._end_step(event)
+        else:
+            fields = fields_of(event)
+            self._flush()
+            line = {"kind": event.kind, "version": event.version, "time": time(), "data": fields}
+            self._append(_json.encode({"seq": self._seq, **line}), 1)
+
+    @contextmanager
+    def muted(self) -> Iterator[None]:
+        """Leave the block's events out of the history."""
+        self._muted = True
+        try:
+            yield
+        finally:
+            self._muted = False
+
+    def sync(self) -> Bookmark:
+        """Put everything so far on the disk, and return the place that the journal has reached."""
+        self._flush()
+        with _files.writing(self._path):
+            os.fsync(self._descriptor)
+        span = Span(self.attempt, self._seq, self._size, self._digest.hexdigest())
+        return Bookmark(self._opening.origin, (*self._opening.follows, span))
+
+    def close(self) -> None:
+        try:
+            if not self._broken:
+                self.sync()
+        finally:
+            os.close(self._descriptor)
+
+    def _create(self) -> None:
+        """Make the segment appear whole with its header, since that supersedes older events."""
+        opening = self._opening
+        header = {
+            "run": opening.run,
+            "origin": opening.origin,
+            "follows": [[span.segment, span.end] for span in opening.follows],
+            "snapshot": opening.snapshot is not None,
+        }
+        line = {"format": FORMAT_VERSION, "seq": self._seq, "kind": SEGMENT_KIND, "time": time()}
+        self._path.parent.mkdir(exist_ok=True)
+        _files.sync(self._path.parent.parent)
+        aside = self._path.with_name(".opening")
+        self._descriptor = os.open(aside, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+        try:
+            self._append(_json.encode({**line, "data": header}), 1)
+            if opening.snapshot is not None:
+                self.record(events.StateRestored(snapshot=opening.snapshot))
+            os.fsync(self._descriptor)
+            _files.rename(aside, self._path)
+        except BaseException:
+            os.close(self._descriptor)
+            aside.unlink(missing_ok=True)
+            raise
+
+    def _end_step(self, event: events.StepEnded) -> None:
+        data = {
+            "step": event.step,
+            "epoch": event.epoch,
+            "loss": event.loss,
+            "learning_rate": event.learning_rate,
+            "grad_norm": event.grad_norm,
+            "order": self._order + END,
+            "batches": self._batches,
+        }
+        finite = math.isfinite(event.loss + event.learning_rate + (event.grad_norm or 0))
+        self._write_step_line(data, finite)
+
+    def _flush(self) -> None:
+        if self._order:
+            data = {"step": self._step, "order": self._order, "batches": self._batches}
+            self._write_step_line(data, True)
+
+    def _write_step_line(self, data: dict[str, Any], finite: bool) -> None:
+        self._order, self._batches, self._step = "", [], None
+        line = {"seq": self._seq, "kind": STEP_LINE_KIND, "time": time(), "data": data}
+        encoded = _json.encode_finite(line) if finite else _json.encode(line)
+        self._append(encoded, len(data["order"]))
+
+    def _append(self, json_object: bytes, event_count: int) -> None:
+        # After a write that failed or was interrupted, one more line would make a torn tail,
+        # which is normal, into damage.
+        if self._broken:
+            raise _files.write_error(self._path, OSError("an earlier write did not finish"))
+        line = seal(json_object)
+        self._broken = True
+        try:
+            _files.write_all(self._descriptor, line)
+        except OSError as error:
+            raise _files.write_error(self._path, error) from error
+        self._digest.update(line)
+        self._size += len(line)
+        self._seq += event_count
+        self._broken = False
