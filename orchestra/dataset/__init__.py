@@ -1,0 +1,24 @@
+"""The dataset engine: immutable pipelines whose iterators stop and resume on any row.
+
+::
+
+    import orchestra.dataset as ds
+
+    batches = ds.NumpySlicesDataset({"x": images, "labels": labels}).map(augment).batch(32)
+"""
+
+from orchestra.dataset import config
+from orchestra.dataset._dataset import Dataset
+from orchestra.dataset._iterators import DictIterator, TupleIterator
+from orchestra.dataset._sources import GeneratorDataset, NumpySlicesDataset
+from orchestra.dataset._stages.batch import BatchInfo
+
+__all__ = [
+    "BatchInfo",
+    "Dataset",
+    "DictIterator",
+    "GeneratorDataset",
+    "NumpySlicesDataset",
+    "TupleIterator",
+    "config",
+]

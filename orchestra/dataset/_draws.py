@@ -1,0 +1,151 @@
+"""Makes draws from the global generators a function of a row's place in the pipeline.
+
+Seeding Python, NumPy and torch costs several microseconds, too much for each row. So a stage
+seeds them once for each fixed block of its rows, and parks their state between requests. What a
+row draws then depends neither on the batch size nor on the model's own draws.
+"""
+
+import random
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from orchestra.core._keys import derive
+from orchestra.core._packing import pack, unpack
+
+ROW_BLOCK = 64
+"""How many rows share one seeding. Results depend on it. A batch is a block of its own."""
+
+_set_bit_generator: Any = np.random.set_bit_generator  # type: ignore[attr-defined, unused-ignore]
+_get_bit_generator: Any = np.random.get_bit_generator  # type: ignore[attr-defined, unused-ignore]
+
+
+class Shelter:
+    """Keeps the model's stream out of the way while a pipeline runs user code.
+
+    NumPy's cached second Gaussian is dropped, alike in every run.
+    """
+
+    def __init__(self) -> None:
+        # Swapping NumPy's generator for a small one is far cheaper than copying its state.
+        self._scratch = np.random.PCG64(0)
+
+    def __enter__(self) -> None:
+        torch = sys.modules.get("torch")
+        self._python = random.getstate()
+        self._numpy = _get_bit_generator()
+        self._torch = torch and torch.default_generator.get_state()
+        _set_bit_generator(self._scratch)
+
+    def __exit__(self, *_: object) -> None:
+        random.setstate(self._python)
+        _set_bit_generator(self._numpy)
+        if self._torch is not None:
+            sys.modules["torch"].default_generator.set_state(self._torch)
+
+
+class Draws:
+    """The global generators of one stage. Use it inside a `Shelter`."""
+
+    def __init__(self, seed: int, stage: str, block: int) -> None:
+        self.block = block
+        self._name = (seed, "globals", stage)
+        self._pass = 0
+        self._parked: dict[str, Any] = {}
+
+    def begin(self, pass_index: int) -> None:
+        self._pass, self._parked = pass_index, {}
+
+    def spans(self, offset: int, count: int) -> Iterator[tuple[int, int]]:
+        """Split *count* rows from *offset* at block ends, with the generators set for each part.
+
+        The parts are `(start, stop)`, counted from *offset*.
+        """
+        start = 0
+        while start < count:
+            block_index, into_block = divmod(offset + start, self.block)
+            if into_block and self._parked:
+                self._unpark()
+            else:
+                self._seed(block_index)
+            stop = min(count, start + self.block - into_block)
+            yield start, stop
+            start = stop
+        self._parked = self._park() if (offset + count) % self.block else {}
+
+    def state(self, offset: int) -> dict[str, Any]:
+        """Return the generators that the block under way has drawn from; usually none."""
+        if not self._parked:
+            return {}
+        fresh = self._fresh(offset // self.block)
+        drawn = {name: s for name, s in self._parked.items() if not _same(s, fresh[name])}
+        if "python" in drawn:
+            version, words, gaussian = drawn["python"]
+            drawn["python"] = (version, np.array(words, np.uint32), gaussian)
+        if "torch" in drawn:
+            drawn["torch"] = drawn["torch"].numpy()
+        if "numpy" in drawn:  # as text: few JSON readers keep 128-bit integers
+            words = {name: hex(word) for name, word in drawn["numpy"]["state"].items()}
+            drawn["numpy"] = {**drawn["numpy"], "state": words}
+        packed: dict[str, Any] = pack(drawn, "the state of the global generators")
+        return packed
+
+    def restore(self, state: dict[str, Any], offset: int) -> None:
+        drawn = unpack(state)
+        if "python" in drawn:
+            version, words, gaussian = drawn["python"]
+            drawn["python"] = (version, tuple(words.tolist()), gaussian)
+        if "torch" in drawn:
+            import torch
+
+            drawn["torch"] = torch.from_numpy(drawn["torch"])
+        if "numpy" in drawn:
+            words = {name: int(word, 16) for name, word in drawn["numpy"]["state"].items()}
+            drawn["numpy"]["state"] = words
+        self._parked = {**self._fresh(offset // self.block), **drawn} if drawn else {}
+
+    def _seeds(self, block_index: int) -> tuple[int, dict[str, Any], int]:
+        key = int.from_bytes(derive(*self._name, self._pass, block_index), "little")
+        low, high = key & (2**128 - 1), key >> 128
+        numpy = {
+            "bit_generator": "PCG64",
+            "state": {"state": low, "inc": high | 1},
+            "has_uint32": 0,
+            "uinteger": 0,
+            "has_gauss": 0,
+            "gauss": 0.0,
+        }
+        # Python and torch both run a Mersenne Twister, so they must not share a seed.
+        return low >> 64, numpy, high >> 64
+
+    def _seed(self, block_index: int) -> None:
+        python, numpy, torch_seed = self._seeds(block_index)
+        random.seed(python)
+        np.random.set_state(numpy)
+        if torch := sys.modules.get("torch"):
+            torch.default_generator.manual_seed(torch_seed)
+
+    def _fresh(self, block_index: int) -> dict[str, Any]:
+        python, numpy, torch_seed = self._seeds(block_index)
+        fresh = {"python": random.Random(python).getstate(), "numpy": numpy}
+        if torch := sys.modules.get("torch"):
+            fresh["torch"] = torch.Generator().manual_seed(torch_seed).get_state()
+        return fresh
+
+    def _park(self) -> dict[str, Any]:
+        parked = {"python": random.getstate(), "numpy": np.random.get_state(legacy=False)}
+        if torch := sys.modules.get("torch"):
+            parked["torch"] = torch.default_generator.get_state()
+        return parked
+
+    def _unpark(self) -> None:
+        random.setstate(self._parked["python"])
+        np.random.set_state(self._parked["numpy"])
+        if "torch" in self._parked:
+            sys.modules["torch"].default_generator.set_state(self._parked["torch"])
+
+
+def _same(one: Any, other: Any) -> bool:
+    return bool(one.equal(other) if hasattr(one, "equal") else one == other)

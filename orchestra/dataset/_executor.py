@@ -1,0 +1,155 @@
+"""Runs a plan epoch by epoch, publishes what it delivers, and saves and restores its place."""
+
+import copy
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from orchestra import events
+from orchestra.dataset._draws import Shelter
+from orchestra.dataset._plan import Context, Node
+from orchestra.dataset._rows import Rows, source_positions
+from orchestra.errors import NewerFormatError, PipelineError, ResumeError
+
+_STATE_VERSION = 1
+
+
+class Executor:
+    _pass: int | None
+    """The epoch whose pass the cursors last began."""
+    _in_epoch: bool
+    _failed: bool
+
+    def __init__(self, plan: Node, seed: int, bus: events.EventBus | None = None) -> None:
+        self.plan = plan
+        self._bus = bus
+        self._description = plan.describe()
+        self._open(seed)
+        self.epoch = 0
+        """The epoch under way, or between epochs the next one."""
+        self._announced = False
+
+    @property
+    def seed(self) -> int:
+        return self._context.seed
+
+    def next_row(self) -> Rows | None:
+        """Return the next row, or None at the end of an epoch, after which the next one begins."""
+        if self._failed:
+            raise PipelineError(
+                "This iterator failed or was interrupted in the middle of a row, so its place is "
+                "lost. Create a new one, or go back to a saved place with load_state_dict()."
+            )
+        if not self._in_epoch:
+            self._begin_epoch()
+        self._failed = True
+        if self._shelter is None:
+            row = self._cursor.take(1)
+        else:
+            with self._shelter:
+                row = self._cursor.take(1)
+        self._failed = False
+        if not row.positions:
+            self._in_epoch = False
+            self.epoch += 1
+            self._publish(events.DataEpochEnded(index=self.epoch - 1))
+            return None
+        if self._bus is not None:
+            self._bus.publish(_delivered(row))
+        return row
+
+    def go_to_epoch(self, epoch: int) -> None:
+        """Leave the epoch under way. The next row is the first of *epoch*."""
+        self.epoch, self._in_epoch = epoch, False
+
+    def state(self) -> dict[str, Any]:
+        if self._failed:
+            raise PipelineError(
+                "This iterator failed in the middle of a row, so it has no place to save. "
+                "Use a state that was taken before the error."
+            )
+        return {
+            "version": _STATE_VERSION,
+            "seed": self.seed,
+            "plan": copy.deepcopy(self._description),
+            "epoch": self.epoch,
+            "in_epoch": self._in_epoch,
+            "pass": self._pass,
+            "stages": self._cursor.state() if self._has_place() else None,
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Go to a saved place, and take on its seed. The caller has compared the plans."""
+        self.close()
+        self._open(state["seed"])
+        self._failed = True
+        if state["stages"] is not None:
+            with self._sheltered():
+                self._cursor.restore(state["pass"], state["stages"])
+        self.epoch, self._in_epoch, self._pass = state["epoch"], state["in_epoch"], state["pass"]
+        self._announced = state["pass"] is not None
+        self._failed = False
+
+    def close(self) -> None:
+        for close in self._context.closers:
+            close()
+
+    def _open(self, seed: int) -> None:
+        self._context = Context(seed)
+        self._cursor = self.plan.open(self._context)
+        self._shelter = Shelter() if self._context.runs_user_code else None
+        self._pass = None
+        self._in_epoch = self._failed = False
+
+    def _has_place(self) -> bool:
+        # Between epochs, only a source with a state of its own has anything to remember.
+        return self._in_epoch or (self._pass is not None and not self._context.replays_cheaply)
+
+    def _sheltered(self) -> AbstractContextManager[None]:
+        return self._shelter or nullcontext()
+
+    def _begin_epoch(self) -> None:
+        if not self._announced:
+            self._announced = True
+            self._publish(events.PipelineStarted(plan=self._description, seed=self.seed))
+        self._cursor.begin(self.epoch)
+        self._pass, self._in_epoch = self.epoch, True
+        self._publish(events.DataEpochBegan(index=self.epoch))
+
+    def _publish(self, event: events.Event) -> None:
+        if self._bus is not None:
+            self._bus.publish(event)
+
+
+def check_state(state: object) -> dict[str, Any]:
+    if isinstance(state, dict) and isinstance(state.get("version"), int):
+        if state["version"] > _STATE_VERSION:
+            raise NewerFormatError(
+                f"This iterator state is in format {state['version']}, and this release reads up "
+                f"to format {_STATE_VERSION}. Upgrade orchestra-train."
+            )
+        if state.keys() >= {"seed", "plan", "epoch", "in_epoch", "pass", "stages"}:
+            return state
+    raise ResumeError("This is not an iterator's state. Give what its state_dict() returned.")
+
+
+def plan_difference(saved: list[dict[str, Any]], current: list[dict[str, Any]]) -> str | None:
+    """Say how two plan descriptions differ, with both values."""
+    if [stage["op"] for stage in saved] != [stage["op"] for stage in current]:
+        before, now = (" > ".join(stage["op"] for stage in plan) for plan in (saved, current))
+        return f"it was saved with the plan [{before}], but the plan is now [{now}]"
+    for old, new in zip(saved, current, strict=True):
+        for name in {**old, **new}:
+            if old.get(name) != new.get(name):
+                return (
+                    f"it was saved with {name}={old.get(name)} in the stage '{old['op']}', "
+                    f"which now has {name}={new.get(name)}"
+                )
+    return None
+
+
+def _delivered(row: Rows) -> events.BatchDelivered:
+    positions = source_positions(row.positions[0])
+    first, count = positions[0], len(positions)
+    if isinstance(positions, range) or list(positions) == list(range(first, first + count)):
+        return events.BatchDelivered(first=first, count=count)
+    return events.BatchDelivered(first=first, count=count, positions=tuple(positions))

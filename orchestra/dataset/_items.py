@@ -1,0 +1,64 @@
+"""Turns the items of a user's source into columns."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from orchestra.dataset._rows import Column
+
+OPAQUE_NAMES = ("row",)
+
+
+def default_names(count: int) -> tuple[str, ...]:
+    return tuple(f"column_{index}" for index in range(count))
+
+
+@attrs.frozen
+class Layout:
+    """How items become rows. *opaque* items stay whole and untouched, for a collator."""
+
+    names: tuple[str, ...] | None = None
+    opaque: bool = False
+
+
+class ItemReader:
+    """Collects items as rows. Without given names, the first item decides the columns."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.names = OPAQUE_NAMES if layout.opaque else layout.names
+        self._opaque = layout.opaque
+
+    def row(self, item: Any) -> Any:
+        """Return the item's values as arrays of their own.
+
+        They are copies, so that a generator may reuse a buffer and a map may work in place.
+        """
+        if self._opaque:
+            return item
+        if type(item) is not tuple or self.names is None or len(item) != len(self.names):
+            item = self._values(item)
+        return [value.copy() if type(value) is np.ndarray else _owned(value) for value in item]
+
+    def columns(self, rows: list[Any]) -> list[Column]:
+        return [rows] if self._opaque else [list(column) for column in zip(*rows, strict=True)]
+
+    def _values(self, item: Any) -> Sequence[Any]:
+        if isinstance(item, Mapping):
+            self.names = self.names or tuple(item)
+            return [item[name] for name in self.names]
+        is_row = isinstance(item, tuple) or (isinstance(item, list) and len(self.names or ()) > 1)
+        found = item if is_row else (item,)
+        self.names = self.names or default_names(len(found))
+        if len(found) != len(self.names):
+            raise ValueError(
+                f"the item has {len(found)} value(s), but the columns are {list(self.names)}. "
+                "Give a tuple with one value for each column."
+            )
+        return found
+
+
+def _owned(value: Any) -> Any:
+    array = np.asarray(value)
+    return array if array.base is None and array is not value else array.copy()

@@ -1,0 +1,83 @@
+"""Shuffling in integer arithmetic.
+
+Journals store positions, not row numbers, so these functions are part of the stored format.
+They use no NumPy generator, since those may change between releases.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Indices = NDArray[np.int64]
+
+# A Feistel network is measurably biased on small sets, and with four rounds on any set.
+_SORTED_UP_TO = 4096
+_ROUNDS = 8
+_WINDOW = 8192
+
+
+def splitmix64(key: int, start: int, stop: int) -> NDArray[np.uint64]:
+    """Return outputs *start* to *stop* of the SplitMix64 generator seeded with *key*."""
+    x = np.arange(start + 1, stop + 1, dtype=np.uint64)
+    x *= np.uint64(0x9E3779B97F4A7C15)
+    x += np.uint64(key)
+    for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        x ^= x >> np.uint64(shift)
+        x *= np.uint64(multiplier)
+    x ^= x >> np.uint64(31)
+    return x
+
+
+class Permutation:
+    """A shuffled order of `range(size)`, any part of which is computed without the rest."""
+
+    def __init__(self, size: int, key: int) -> None:
+        self._size = size
+        self._window_start = 0
+        self._window: Indices = np.empty(0, np.int64)
+        if size <= _SORTED_UP_TO:
+            self._window = np.argsort(splitmix64(key, 0, size), kind="stable").astype(np.int64)
+        self._round_keys = splitmix64(key, 0, _ROUNDS).astype(np.uint32)
+        # The network permutes a grid that is barely larger than size, so few results fall
+        # outside and have to go round again.
+        self._low_bits = size.bit_length() // 2
+        self._high_size = -(-size >> self._low_bits)
+
+    def slice(self, start: int, stop: int) -> Indices:
+        if start < self._window_start or stop > self._window_start + len(self._window):
+            # NumPy's cost for each call would swamp a batch's worth of arithmetic.
+            end = min(self._size, max(stop, start + _WINDOW))
+            self._window_start, self._window = start, self._computed(np.arange(start, end))
+        return self._window[start - self._window_start : stop - self._window_start]
+
+    def at(self, places: Sequence[int] | Indices) -> Indices:
+        indices = np.asarray(places, np.int64)
+        return self._window[indices] if self._size <= _SORTED_UP_TO else self._computed(indices)
+
+    def _computed(self, places: Indices) -> Indices:
+        result = self._feistel(places)
+        while (outside := np.flatnonzero(result >= self._size)).size:
+            result[outside] = self._feistel(result[outside])
+        return result
+
+    def _feistel(self, places: Indices) -> Indices:
+        mask, high_size = np.uint32((1 << self._low_bits) - 1), np.uint32(self._high_size)
+        high = (places >> self._low_bits).astype(np.uint32)
+        low = places.astype(np.uint32) & mask
+        for low_key, high_key in self._round_keys.reshape(-1, 2):
+            low ^= _mixed(high, low_key) & mask
+            high += _mixed(low, high_key) % high_size
+            # Unsigned subtraction wraps, so the minimum is the sum modulo high_size.
+            np.minimum(high, high - high_size, out=high)
+        return (high.astype(np.int64) << self._low_bits) | low
+
+
+def _mixed(half: NDArray[np.uint32], key: Any) -> NDArray[np.uint32]:
+    x: NDArray[np.uint32] = half ^ key
+    x *= np.uint32(0x85EBCA6B)
+    x ^= x >> np.uint32(15)
+    x *= np.uint32(0xC2B2AE35)
+    x ^= x >> np.uint32(16)
+    return x

@@ -1,0 +1,129 @@
+"""Where pipelines start."""
+
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from orchestra.dataset import _validation
+from orchestra.dataset._dataset import Dataset, Names, Workers
+from orchestra.dataset._items import Layout, default_names
+from orchestra.dataset._plan import Node
+from orchestra.dataset._stages.indexed import ArraySource, ItemSource
+from orchestra.dataset._stages.stream import StreamSource
+
+
+class NumpySlicesDataset(Dataset):
+    """Rows sliced from arrays along their first axis, shuffled unless `shuffle=False`.
+
+    A list or an array is one column, a tuple is a column for each item, and a dict is a column
+    for each key. Arrays are not copied, so leave them unchanged while the dataset is in use.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        column_names: Names = None,
+        num_samples: int | None = None,
+        num_parallel_workers: Workers = 1,
+        shuffle: bool | None = None,
+    ) -> None:
+        _validation.workers(num_parallel_workers)
+        names, columns = _named_columns(data, _validation.names("column_names", column_names))
+        arrays = tuple(_as_array(name, column) for name, column in zip(names, columns, strict=True))
+        if len({len(array) for array in arrays}) > 1:
+            lengths = {name: len(array) for name, array in zip(names, arrays, strict=True)}
+            raise ValueError(f"All columns must have the same length, but they have {lengths}.")
+        super().__init__(
+            ArraySource(
+                names=names,
+                arrays=arrays,
+                shuffle=_validation.shuffled(shuffle, default=True),
+                limit=_validation.sample_limit(num_samples),
+            )
+        )
+
+
+class GeneratorDataset(Dataset):
+    """Rows from Python code. Each item is a tuple with a value for each column, or a dict.
+
+    *source* is an indexable with a length, which is shuffled unless `shuffle=False`; an iterable;
+    or a callable that returns an iterator, and is called afresh for every pass.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        column_names: Names = None,
+        *,
+        num_samples: int | None = None,
+        num_parallel_workers: Workers = 1,
+        shuffle: bool | None = None,
+    ) -> None:
+        _validation.workers(num_parallel_workers)
+        layout = Layout(_validation.names("column_names", column_names))
+        limit = _validation.sample_limit(num_samples)
+        shuffled = _validation.shuffled(shuffle, default=is_indexable(source))
+        if shuffled and not is_indexable(source):
+            raise ValueError(
+                "shuffle=True needs a source with __getitem__ and __len__. "
+                "Shuffle a stream with .shuffle(buffer_size)."
+            )
+        super().__init__(source_node("source", source, layout, shuffle=shuffled, limit=limit))
+
+
+def is_indexable(source: Any) -> bool:
+    # torch's IterableDataset inherits a __getitem__ that only raises.
+    torch = sys.modules.get("torch")
+    if torch and isinstance(source, torch.utils.data.IterableDataset):
+        return False
+    return hasattr(type(source), "__getitem__") and hasattr(type(source), "__len__")
+
+
+def source_node(
+    argument: str, source: Any, layout: Layout, *, shuffle: bool, limit: int | None = None
+) -> Node:
+    """Return the first stage for a user's object. A stream cannot be shuffled, and is not."""
+    is_table = isinstance(source, Mapping) and not all(isinstance(key, int) for key in source)
+    if is_table or isinstance(source, str | bytes | set | frozenset):
+        raise TypeError(
+            f"{argument} is a {type(source).__name__}, not a sequence of rows. Give a list of "
+            "rows; for a dict of columns, use orchestra.dataset.NumpySlicesDataset."
+        )
+    if is_indexable(source):
+        return ItemSource(items=source, layout=layout, shuffle=shuffle, limit=limit)
+    if isinstance(source, Iterable) or callable(source):
+        return StreamSource(stream=source, layout=layout, limit=limit)
+    raise TypeError(
+        f"{argument} must be an indexable with a length, an iterable, or a callable that returns "
+        f"an iterator, but it is a {type(source).__name__}."
+    )
+
+
+def _named_columns(data: Any, names: tuple[str, ...] | None) -> tuple[tuple[str, ...], list[Any]]:
+    if isinstance(data, Mapping):
+        columns = list(data.values())
+        names = names or _validation.names("The keys of data", list(data))
+    else:
+        columns = list(data) if isinstance(data, tuple) else [data]
+    if not columns:
+        raise ValueError("data has no columns. Give at least one array.")
+    if names is not None and len(names) != len(columns):
+        raise ValueError(
+            f"column_names has {len(names)} name(s), but data has {len(columns)} column(s). "
+            "A tuple or a dict is several columns; a list or an array is one."
+        )
+    return names or default_names(len(columns)), columns
+
+
+def _as_array(name: str, column: Any) -> np.ndarray[Any, Any]:
+    try:
+        array = np.asarray(column)
+    except ValueError as error:
+        raise ValueError(
+            f"The rows of the column {name!r} differ in shape. Use GeneratorDataset for such rows."
+        ) from error
+    if array.ndim == 0:
+        raise TypeError(f"The column {name!r} must be a list or an array, but got {column!r}.")
+    return array

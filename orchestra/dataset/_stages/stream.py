@@ -1,0 +1,179 @@
+"""A source that can only be read from its start, unless it keeps a state of its own."""
+
+from collections.abc import Iterator, Sized
+from itertools import chain, islice
+from typing import Any
+
+import attrs
+
+from orchestra.core._arrays import fingerprint
+from orchestra.core._packing import pack, unpack
+from orchestra.dataset._items import ItemReader, Layout
+from orchestra.dataset._order import STREAM_STRIDE, SourceOrder
+from orchestra.dataset._plan import Context, Cursor, Node
+from orchestra.dataset._rows import NO_ROWS, Rows
+from orchestra.errors import ResumeError
+
+
+@attrs.frozen(eq=False, slots=False, kw_only=True)
+class StreamSource(Node):
+    op = "stream"
+    stream: Any
+    """An iterable, or a callable that returns one."""
+    layout: Layout
+    limit: int | None = None
+
+    def size(self) -> int | None:
+        if not isinstance(self.stream, Sized):
+            return None
+        try:
+            length = len(self.stream)
+        except TypeError:  # how a DataLoader over a stream says that it has no length
+            return None
+        return min(length, self.limit or length)
+
+    def settings(self) -> dict[str, Any]:
+        return {"rows": self.size(), "num_samples": self.limit}
+
+    def open(self, context: Context) -> Cursor:
+        context.order = SourceOrder(0, STREAM_STRIDE, None)
+        has_state = all(hasattr(self.stream, name) for name in ("state_dict", "load_state_dict"))
+        return (_StatefulCursor if has_state else _ReplayedCursor)(self, context)
+
+
+class _StreamCursor(Cursor):
+    def __init__(self, node: StreamSource, context: Context) -> None:
+        self._stream = node.stream
+        self._limit = node.limit or STREAM_STRIDE
+        self._reader = ItemReader(node.layout)
+        self._context = context
+        self._draws = context.draws("source")
+        self._iterator: Iterator[Any] | None = None
+        self._pass = self._offset = 0
+        self._ended = False
+        context.closers.append(self._close)
+
+    def begin(self, pass_index: int) -> None:
+        self._close()
+        self._pass, self._offset, self._ended = pass_index, 0, False
+        self._draws.begin(pass_index)
+
+    def take(self, count: int) -> Rows:
+        first = self._pass * STREAM_STRIDE + self._offset
+        rows = self._read(min(count, self._limit - self._offset), first)
+        if not rows:
+            return NO_ROWS
+        names, columns = self._reader.names or (), self._reader.columns(rows)
+        return Rows(names, columns, range(first, first + len(rows)))
+
+    def _read(self, count: int, first: int) -> list[Any]:
+        rows: list[Any] = []
+        if self._ended or not count:
+            return rows
+        row = self._reader.row
+        try:
+            for start, stop in self._draws.spans(self._offset, count):
+                if self._iterator is None:
+                    self._iterator = self._start()
+                for item in islice(self._iterator, stop - start):
+                    rows.append(row(item))
+                if len(rows) < stop:
+                    self._ended = True
+                    break
+        except Exception as error:
+            raise self._context.failure("The source", first + len(rows), error) from error
+        self._offset += len(rows)
+        return rows
+
+    def _start(self) -> Iterator[Any]:
+        if hasattr(self._stream, "set_epoch"):
+            self._stream.set_epoch(self._pass)
+        is_iterable = hasattr(self._stream, "__iter__") or not callable(self._stream)
+        iterator: Iterator[Any] = iter(self._stream if is_iterable else self._stream())
+        return iterator
+
+    def _close(self) -> None:
+        # Dropping a generator runs its finally blocks, unless the user still holds it.
+        self._iterator = None
+
+
+class _ReplayedCursor(_StreamCursor):
+    """Resumes by reading the pass again, and checks that it arrives at the same row."""
+
+    _last_row: str | None = None
+
+    def begin(self, pass_index: int) -> None:
+        super().begin(pass_index)
+        self._last_row = None
+
+    def _read(self, count: int, first: int) -> list[Any]:
+        rows = super()._read(count, first)
+        if rows:
+            # Now, because a later stage may change the row in place.
+            self._last_row = fingerprint(rows[-1])
+        return rows
+
+    def state(self) -> dict[str, Any]:
+        return {"offset": self._offset, "last_row": self._last_row}
+
+    def restore(self, pass_index: int, state: dict[str, Any]) -> None:
+        self.begin(pass_index)
+        self.skip(state["offset"])
+        if self.state() != {"offset": state["offset"], "last_row": state.get("last_row")}:
+            short = self._offset < state["offset"]
+            found = f"it now ends after {self._offset}" if short else "the last of them now differs"
+            raise stream_changed(f"{state['offset']} rows had been read from it, and {found}")
+
+
+class _StatefulCursor(_StreamCursor):
+    """Resumes through the stream's own `state_dict` and `load_state_dict`."""
+
+    def __init__(self, node: StreamSource, context: Context) -> None:
+        super().__init__(node, context)
+        context.replays_cheaply = False
+        self._at_pass_start: Any = None
+
+    def begin(self, pass_index: int) -> None:
+        # Some streams go on from where a pass was left and some start over, and a loaded state
+        # blurs the two. Rewinding makes a resumed run and an unbroken one agree for both.
+        if self._offset and not self._ended:
+            self._stream.load_state_dict(unpack(self._at_pass_start))
+        super().begin(pass_index)
+        self._at_pass_start = self._own_state()
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "offset": self._offset,
+            "ended": self._ended,
+            "draws": {} if self._ended else self._draws.state(self._offset),
+            "own": self._own_state(),
+            "own_at_pass_start": self._at_pass_start,
+        }
+
+    def restore(self, pass_index: int, state: dict[str, Any]) -> None:
+        if "own" not in state:
+            raise stream_changed("it had no state_dict() when the position was saved")
+        _StreamCursor.begin(self, pass_index)
+        self._offset, self._ended = state["offset"], state["ended"]
+        self._draws.restore(state["draws"], self._offset)
+        self._at_pass_start = state["own_at_pass_start"]
+        self._stream.load_state_dict(unpack(state["own"]))
+
+    def _start(self) -> Iterator[Any]:
+        iterator = super()._start()
+        if self._offset:
+            return iterator
+        # A state taken after the last row yields the empty rest of the old pass first.
+        head = list(islice(iterator, 1))
+        return chain(head, iterator) if head else super()._start()
+
+    def _own_state(self) -> Any:
+        return pack(self._stream.state_dict(), f"{type(self._stream).__name__}.state_dict()")
+
+
+def stream_changed(evidence: str) -> ResumeError:
+    return ResumeError(
+        f"Cannot resume the stream: {evidence}. Make it give the same rows every time, give it "
+        "state_dict() and load_state_dict(), or start the epoch's data afresh (under a Trainer, "
+        "with ignore_data_skip=True)."
+    )
