@@ -1,0 +1,1 @@
+"""Internal: the maths of a step, for each kind of model, behind one protocol."""

@@ -1,0 +1,1 @@
+"""Internal: `TrainerCallback`, the built-in callbacks, and their adapter to the bus."""

@@ -1,0 +1,112 @@
+"""Subscribes to the bus, and calls the `TrainerCallback` hook that belongs to each event."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from orchestra import events
+from orchestra.callbacks._handler import CallbackHandler
+from orchestra.core import _json
+from orchestra.core._arguments import TrainingArguments
+from orchestra.core._control import TrainerControl, flags_of
+from orchestra.core._fold import Fold
+from orchestra.core._plain import to_plain
+
+# For each event: its hook, and the flags that are cleared just before it.
+_HOOKS: dict[type[events.Event], tuple[str, tuple[str, ...]]] = {
+    events.TrainerInitialized: ("on_init_end", ()),
+    events.TrainBegan: ("on_train_begin", ("should_training_stop",)),
+    events.EpochBegan: ("on_epoch_begin", ("should_epoch_stop",)),
+    events.StepBegan: ("on_step_begin", ("should_log", "should_evaluate", "should_save")),
+    events.SubstepEnded: ("on_substep_end", ()),
+    events.GradientsReady: ("on_pre_optimizer_step", ()),
+    events.OptimizerStepped: ("on_optimizer_step", ()),
+    events.StepEnded: ("on_step_end", ()),
+    events.EpochEnded: ("on_epoch_end", ()),
+    events.Logged: ("on_log", ("should_log",)),
+    events.PredictionStepped: ("on_prediction_step", ()),
+    events.Evaluated: ("on_evaluate", ("should_evaluate",)),
+    events.Predicted: ("on_predict", ()),
+    events.Saved: ("on_save", ("should_save",)),
+    events.TrainEnded: ("on_train_end", ()),
+}
+_OWN_HANDLERS = 2  # the journal and this adapter
+_VALUES_KEYWORD = {"on_log": "logs", "on_evaluate": "metrics", "on_predict": "metrics"}
+
+
+class HookAdapter:
+    """Owns the control, and records what hooks write to it and to their logs."""
+
+    def __init__(
+        self, bus: events.EventBus, handler: CallbackHandler, args: TrainingArguments, fold: Fold
+    ) -> None:
+        self.handler = handler
+        self.args = args
+        self._bus = bus
+        self._fold = fold
+        self._values: dict[str, Any] | None = None
+        self.set_control(TrainerControl())
+        for event_type, (hook, cleared) in _HOOKS.items():
+            call = self._call_with_values if hook in _VALUES_KEYWORD else self._call
+            bus.subscribe(event_type, partial(call, hook, dict.fromkeys(cleared, False)))
+
+    def set_control(self, control: TrainerControl) -> None:
+        """Replace the control, without recording its flags as a callback's writes."""
+        self.control = control
+        self._recorded = dict(vars(control))
+
+    @contextmanager
+    def passing(self, values: dict[str, Any]) -> Iterator[None]:
+        """Give the block's hooks this very dict as `logs` or `metrics`; its event has a copy."""
+        outer, self._values = self._values, values
+        try:
+            yield
+        finally:
+            self._values = outer
+
+    def set_flags(self, **flags: bool) -> None:
+        """Write flags on the loop's own account."""
+        vars(self.control).update(flags)
+        self._recorded.update(flags)
+
+    def has_gradient_listeners(self) -> bool:
+        """Tell whether user code runs while a step's gradients are there."""
+        hooks, handlers_of = self.handler._current_hooks(), self._bus._handlers_of
+        return bool(
+            hooks["on_pre_optimizer_step"]
+            or hooks["on_optimizer_step"]
+            or len(handlers_of(events.GradientsReady)) > _OWN_HANDLERS
+            or len(handlers_of(events.OptimizerStepped)) > _OWN_HANDLERS
+        )
+
+    def _call(self, hook: str, cleared: dict[str, bool], _: events.Event, **keywords: Any) -> None:
+        if cleared:
+            vars(self.control).update(cleared)
+            self._recorded.update(cleared)
+        state = self._fold.state
+        self.control = self.handler.call_event(hook, self.args, state, self.control, **keywords)
+        if vars(self.control) != self._recorded:
+            self._record_control(hook)
+
+    def _call_with_values(self, hook: str, cleared: dict[str, bool], event: Any) -> None:
+        keyword = _VALUES_KEYWORD[hook]
+        before = getattr(event, keyword)
+        values = to_plain(before, keyword) if self._values is None else self._values
+        self._call(hook, cleared, event, **{keyword: values})
+        if values != before:
+            self._record_values(hook, before, values)
+
+    def _record_control(self, hook: str) -> None:
+        flags = flags_of(self.control).items()
+        changed = {name: value for name, value in flags if value != self._recorded[name]}
+        self._recorded = dict(vars(self.control))
+        if changed:
+            self._bus.publish(events.ControlWritten(hook=hook, flags=changed))
+
+    def _record_values(self, hook: str, before: dict[str, Any], values: dict[str, Any]) -> None:
+        after = to_plain(values, _VALUES_KEYWORD[hook])
+        written = _json.differing(after, before)
+        removed = [key for key in before if key not in after]
+        if written or removed:
+            self._bus.publish(events.LogsWritten(hook=hook, written=written, removed=removed))

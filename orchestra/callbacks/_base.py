@@ -1,0 +1,94 @@
+"""`TrainerCallback`: the hooks of a run."""
+
+from typing import Any
+
+from orchestra.core._arguments import TrainingArguments
+from orchestra.core._control import TrainerControl
+from orchestra.core._state import TrainerState
+
+
+class TrainerCallback:
+    """Override the hooks that you need; the others are never called.
+
+    Each hook gets the keywords `model`, `processing_class`, `optimizer`, `lr_scheduler`,
+    `train_dataloader`, `eval_dataloader` and `bus`. It may change *control* in place, or return
+    one that replaces it.
+    """
+
+    def on_init_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> TrainerControl | None:
+        """The Trainer was built."""
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> TrainerControl | None:
+        """Training begins, or goes on after a resume."""
+
+    def on_epoch_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> TrainerControl | None:
+        """An epoch begins, or goes on after a resume."""
+
+    def on_step_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> TrainerControl | None:
+        """A step begins. With accumulation, a step has several batches."""
+
+    def on_substep_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> TrainerControl | None:
+        """A batch's gradients were accumulated, and the step has more batches."""
+
+    def on_pre_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> TrainerControl | None:
+        """The gradients are clipped, and the optimiser is about to use them."""
+
+    def on_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> TrainerControl | None:
+        """The optimiser has stepped, and the gradients are still there."""
+
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> TrainerControl | None:
+        """A step is complete. Any log, evaluation or save follows."""
+
+    def on_epoch_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> TrainerControl | None:
+        """An epoch is over, also if it was stopped."""
+
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> TrainerControl | None:
+        """The keyword `logs` was added to the log history."""
+
+    def on_prediction_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> TrainerControl | None:
+        """A batch of an evaluation or a prediction went through the model."""
+
+    def on_evaluate(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> TrainerControl | None:
+        """An evaluation gave the keyword `metrics`. The best metric is not updated yet."""
+
+    def on_predict(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> TrainerControl | None:
+        """A prediction gave the keyword `metrics`."""
+
+    def on_save(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> TrainerControl | None:
+        """A checkpoint is on disk. After a resume this runs again for that checkpoint."""
+
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> TrainerControl | None:
+        """Training is over, and the best model is loaded if that was asked for."""
+
+
+HOOK_NAMES = tuple(name for name in vars(TrainerCallback) if name.startswith("on_"))

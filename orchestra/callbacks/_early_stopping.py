@@ -1,0 +1,80 @@
+"""`EarlyStoppingCallback`."""
+
+import math
+from typing import Any
+
+from orchestra.callbacks._base import TrainerCallback
+from orchestra.core._arguments import TrainingArguments, watched_metric
+from orchestra.core._control import TrainerControl
+from orchestra.core._exportable import ExportableState
+from orchestra.core._logging import logger
+from orchestra.core._state import TrainerState
+
+
+class EarlyStoppingCallback(TrainerCallback, ExportableState):
+    """Stops after *patience* evaluations in a row that gain no more than *threshold*.
+
+    It watches `metric_for_best_model`. Its counter is checkpointed, so a resume does not reset it.
+    """
+
+    def __init__(
+        self, early_stopping_patience: int = 1, early_stopping_threshold: float | None = 0.0
+    ) -> None:
+        self.early_stopping_patience = early_stopping_patience
+        self.early_stopping_threshold = early_stopping_threshold
+        self.early_stopping_patience_counter = 0
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        if args.metric_for_best_model is None:
+            raise AssertionError(
+                "EarlyStoppingCallback has nothing to watch. Set metric_for_best_model."
+            )
+        if args.eval_strategy == "no":
+            raise AssertionError(
+                "EarlyStoppingCallback needs evaluations. Set eval_strategy to 'steps' or 'epoch'."
+            )
+        if not args.load_best_model_at_end:
+            logger.warning(
+                "EarlyStoppingCallback is used without load_best_model_at_end, so training will "
+                "end with the last model, not the best one."
+            )
+
+    def on_evaluate(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        metrics: dict[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        name = watched_metric(args)
+        value = (metrics or {}).get(name or "")
+        if value is None:
+            logger.warning(
+                f"EarlyStoppingCallback ignores this evaluation: it has no metric {name!r}, "
+                f"only {sorted(metrics or {})}."
+            )
+            return
+        if self._is_gain(value, state.best_metric, bool(args.greater_is_better)):
+            self.early_stopping_patience_counter = 0
+        else:
+            self.early_stopping_patience_counter += 1
+        if self.early_stopping_patience_counter >= self.early_stopping_patience:
+            control.should_training_stop = True
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "args": {
+                "early_stopping_patience": self.early_stopping_patience,
+                "early_stopping_threshold": self.early_stopping_threshold,
+            },
+            "attributes": {"early_stopping_patience_counter": self.early_stopping_patience_counter},
+        }
+
+    def _is_gain(self, value: float, best: float | None, greater_is_better: bool) -> bool:
+        if best is None:
+            return not math.isnan(value)
+        gain = value - best if greater_is_better else best - value
+        return gain > max(0.0, self.early_stopping_threshold or 0.0)

@@ -1,0 +1,125 @@
+"""`CallbackHandler`: the list of callbacks, and the calling of their hooks."""
+
+from collections.abc import Callable, Iterable
+from operator import is_
+from typing import Any
+
+from orchestra.callbacks._base import HOOK_NAMES, TrainerCallback
+from orchestra.callbacks._flow import DefaultFlowCallback
+from orchestra.core._arguments import TrainingArguments
+from orchestra.core._control import TrainerControl
+from orchestra.core._logging import logger
+from orchestra.core._state import TrainerState
+from orchestra.events import EventBus
+
+CallbackOrClass = TrainerCallback | type[TrainerCallback]
+
+
+class CallbackHandler:
+    """Holds `callbacks`, a plain list in calling order, and the keywords that their hooks get."""
+
+    def __init__(
+        self,
+        callbacks: Iterable[CallbackOrClass],
+        model: Any,
+        processing_class: Any,
+        optimizer: Any,
+        lr_scheduler: Any,
+    ) -> None:
+        self.callbacks: list[TrainerCallback] = []
+        self.model = model
+        self.processing_class = processing_class
+        self.optimizer = optimizer
+        self.lr_scheduler = lr_scheduler
+        self.train_dataloader: Any = None
+        self.eval_dataloader: Any = None
+        self.bus: EventBus | None = None
+        self._find_hooks()
+        for callback in callbacks:
+            self.add_callback(callback)
+        if not any(isinstance(callback, DefaultFlowCallback) for callback in self.callbacks):
+            logger.warning(
+                "These callbacks include no DefaultFlowCallback, so nothing will ask for logs, "
+                "evaluations or saves, or stop at max_steps. Add one before training."
+            )
+
+    def add_callback(self, callback: CallbackOrClass) -> None:
+        """Append a callback, or a new instance of a callback class."""
+        instance = callback() if isinstance(callback, type) else callback
+        if not any(hasattr(instance, name) for name in HOOK_NAMES):
+            raise TypeError(
+                f"{callback!r} is not a callback: it has no hook such as on_step_end. "
+                "Subclass orchestra.TrainerCallback."
+            )
+        if any(type(present) is type(instance) for present in self.callbacks):
+            logger.warning(f"Adding a {type(instance)} to callbacks that already include one.")
+        self.callbacks.append(instance)
+
+    def pop_callback(self, callback: CallbackOrClass) -> TrainerCallback | None:
+        """Remove and return the first instance of a class, or the first equal to an instance."""
+        for index, present in enumerate(self.callbacks):
+            if isinstance(present, callback) if isinstance(callback, type) else present == callback:
+                return self.callbacks.pop(index)
+        return None
+
+    def remove_callback(self, callback: CallbackOrClass) -> None:
+        """As `pop_callback`, but an instance that is not in the list is a ValueError."""
+        if self.pop_callback(callback) is None and not isinstance(callback, type):
+            raise ValueError(
+                f"Cannot remove {callback!r}: it is not among the callbacks. "
+                "To remove whichever instance is there, give its class."
+            )
+
+    def call_event(
+        self,
+        event: str,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        **kwargs: Any,
+    ) -> TrainerControl:
+        """Call the hook named *event* on each callback that overrides it. Return the control."""
+        hooks = self._current_hooks()[event]
+        if not hooks:
+            return control
+        keywords = {
+            "model": self.model,
+            "processing_class": self.processing_class,
+            "optimizer": self.optimizer,
+            "lr_scheduler": self.lr_scheduler,
+            "train_dataloader": self.train_dataloader,
+            "eval_dataloader": self.eval_dataloader,
+            "bus": self.bus,
+            **kwargs,
+        }
+        for hook in hooks:
+            result = hook(args, state, control, **keywords)
+            if result is not None and result is not control:
+                control = _as_control(result, hook)
+        return control
+
+    def _current_hooks(self) -> dict[str, list[Callable[..., Any]]]:
+        # The list is public, so any edit of it must show at the next hook.
+        callbacks, known = self.callbacks, self._hooks_are_of
+        if len(callbacks) != len(known) or not all(map(is_, callbacks, known)):
+            self._find_hooks()
+        return self._hooks
+
+    def _find_hooks(self) -> None:
+        self._hooks_are_of = list(self.callbacks)
+        self._hooks = {name: _overrides(self.callbacks, name) for name in HOOK_NAMES}
+
+
+def _overrides(callbacks: list[TrainerCallback], name: str) -> list[Callable[..., Any]]:
+    empty = (None, getattr(TrainerCallback, name))
+    found: list[Any] = [getattr(callback, name, None) for callback in callbacks]
+    return [hook for hook in found if getattr(hook, "__func__", hook) not in empty]
+
+
+def _as_control(result: object, hook: Callable[..., Any]) -> TrainerControl:
+    if not isinstance(result, TrainerControl):
+        raise TypeError(
+            f"{getattr(hook, '__qualname__', hook)} returned a {type(result).__name__}. "
+            "A hook returns None or a TrainerControl."
+        )
+    return result

@@ -1,0 +1,100 @@
+"""The two callbacks that show a run in the terminal."""
+
+from typing import Any
+
+from orchestra.callbacks._base import TrainerCallback
+from orchestra.core._arguments import TrainingArguments
+from orchestra.core._control import TrainerControl
+from orchestra.core._state import TrainerState
+
+
+class ProgressCallback(TrainerCallback):
+    """Shows a bar for training and one for each evaluation, and writes the logs above them."""
+
+    training_bar: Any = None
+    prediction_bar: Any = None
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._close_prediction_bar()
+        self._close_training_bar()
+        if state.is_world_process_zero:
+            self.training_bar = _tqdm()(
+                total=state.max_steps, initial=state.global_step, unit="step", dynamic_ncols=True
+            )
+
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        if self.training_bar is not None:
+            self.training_bar.update()
+
+    def on_prediction_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        if not state.is_world_process_zero:
+            return
+        if self.prediction_bar is None:
+            # The delay keeps short evaluations from flickering.
+            total = _length(kwargs.get("eval_dataloader"))
+            self.prediction_bar = _tqdm()(total=total, unit="batch", leave=False, delay=0.5)
+        self.prediction_bar.update()
+
+    def on_evaluate(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._close_prediction_bar()
+
+    on_predict = on_evaluate
+
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._close_prediction_bar()
+        if state.is_world_process_zero:
+            _tqdm().write(_shown(kwargs.get("logs")))
+
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._close_training_bar()
+
+    def _close_training_bar(self) -> None:
+        if self.training_bar is not None:
+            self.training_bar.close()
+            self.training_bar = None
+
+    def _close_prediction_bar(self) -> None:
+        if self.prediction_bar is not None:
+            self.prediction_bar.close()
+            self.prediction_bar = None
+
+
+class PrinterCallback(TrainerCallback):
+    """Prints each log as a dict on one line."""
+
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        if state.is_local_process_zero:
+            print(_shown(kwargs.get("logs")), flush=True)
+
+
+def _shown(logs: dict[str, Any] | None) -> str:
+    # A dict's repr escapes whatever a terminal would obey.
+    kept = {key: value for key, value in (logs or {}).items() if key != "total_flos"}
+    return repr({key: f"{v:.4g}" if isinstance(v, float) else v for key, v in kept.items()})
+
+
+def _length(batches: Any) -> int | None:
+    try:
+        return len(batches)
+    except TypeError:
+        return None
+
+
+def _tqdm() -> Any:
+    from tqdm.auto import tqdm  # here, because it takes a third as long to import as NumPy
+
+    return tqdm

@@ -1,0 +1,203 @@
+"""Exports the state of callbacks, and gives it back to them."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import attrs
+
+from orchestra.core import _json
+from orchestra.core._control import TrainerControl
+from orchestra.core._exportable import ExportableState
+from orchestra.core._logging import logger
+from orchestra.core._packing import Packer, pack, unpack
+from orchestra.errors import UnstorableError
+
+CONTROL_NAME = TrainerControl.__name__
+# Larger arrays, such as averaged weights, would swell the journal at every save.
+_INLINE_BYTES = 4096
+
+Arguments = dict[str, list[dict[str, Any] | None]]
+"""For each class name, the packed constructor arguments of its callbacks, where known."""
+
+
+@attrs.frozen
+class Exported:
+    """A value for `TrainerState.stateful_callbacks`, and the large arrays that it refers to."""
+
+    states: dict[str, Any]
+    arrays: dict[str, Any]
+
+
+def export(callbacks: Iterable[object], control: TrainerControl) -> Exported:
+    packer = Packer(_INLINE_BYTES, checksums=True)
+    states = {}
+    for name, group in _by_name(callbacks).items():
+        entries = [packer.pack(_state_of(callback), f"{name}.state()") for callback in group]
+        states[name] = entries if len(entries) > 1 else entries[0]
+    return Exported({**states, CONTROL_NAME: TrainerControl.state(control)}, packer.arrays)
+
+
+class GivenArguments:
+    """Finds the constructor arguments that the user gave to a trainer's callbacks.
+
+    Training may change those. One that stands as the last `train()` left it is not the user's.
+    """
+
+    def __init__(self) -> None:
+        self._given: Arguments = {}
+        self._left: Arguments = {}
+
+    def before_training(self, callbacks: Iterable[object]) -> Arguments:
+        current = _constructor_arguments(callbacks)
+        for name, group in current.items():
+            for index, arguments in enumerate(group):
+                given, left = _at(self._given, name, index), _at(self._left, name, index)
+                if arguments and given and left:
+                    group[index] = {**arguments, **given, **_json.differing(arguments, left)}
+        self._given, self._left = current, {}
+        return current
+
+    def after_training(self, callbacks: Iterable[object]) -> None:
+        # A state() that fails has already ended the training with its own error.
+        with suppress(Exception):
+            self._left = _constructor_arguments(callbacks)
+
+
+def saved_control(states: Mapping[str, Any]) -> TrainerControl | None:
+    return TrainerControl.from_state(states[CONTROL_NAME]) if CONTROL_NAME in states else None
+
+
+def warn_of_unmatched(callbacks: Iterable[object], states: Mapping[str, Any]) -> None:
+    if names := sorted(states.keys() - _by_name(callbacks).keys() - {CONTROL_NAME}):
+        logger.warning(
+            f"The checkpoint has the state of callbacks that this Trainer lacks: "
+            f"{', '.join(names)}. That state is ignored; add them to restore it."
+        )
+
+
+def restore_by_replacing(callbacks: list[Any], saved: Exported) -> None:
+    """Swap each paired callback for a new one at the end of the list, as Transformers does."""
+    pairs = _pairs(callbacks, saved)
+    rebuilt = [type(callback).from_state(entry) for _, _, callback, entry in pairs]
+    replaced = {id(callback) for _, _, callback, _ in pairs}
+    callbacks[:] = [*(each for each in callbacks if id(each) not in replaced), *rebuilt]
+
+
+def restore_in_place(callbacks: Iterable[object], saved: Exported, changed: Arguments) -> None:
+    """Give each paired callback its saved state, but for the arguments that the user *changed*."""
+    for name, index, callback, entry in _pairs(callbacks, saved):
+        kept = unpack(_at(changed, name, index) or {})
+        arguments = {**entry.get("args", {}), **kept}
+        attributes = {key: v for key, v in entry.get("attributes", {}).items() if key not in kept}
+        _assign(callback, {**entry, "args": arguments, "attributes": attributes})
+
+
+def changed_arguments(before: Arguments, now: Arguments) -> Arguments:
+    """Return the arguments that differ from those that the run was given *before*, and say so."""
+    changed: Arguments = {}
+    for name, group in now.items():
+        changed[name] = []
+        for index, arguments in enumerate(group):
+            old = _at(before, name, index)
+            differing = {} if old is None else _json.differing(arguments or {}, old)
+            changed[name].append(differing)
+            for key, value in differing.items():
+                logger.info(
+                    f"{name} keeps its new {key}={value!r}; the run had {(old or {}).get(key)!r}."
+                )
+    return changed
+
+
+def _by_name(callbacks: Iterable[object]) -> dict[str, list[ExportableState]]:
+    groups = defaultdict(list)
+    for callback in callbacks:
+        if isinstance(callback, ExportableState):
+            groups[type(callback).__name__].append(callback)
+    return groups
+
+
+def _constructor_arguments(callbacks: Iterable[object]) -> Arguments:
+    return {name: list(map(_arguments_of, group)) for name, group in _by_name(callbacks).items()}
+
+
+def _pairs(callbacks: Iterable[object], saved: Exported) -> list[tuple[str, int, Any, Any]]:
+    """Pair first with first and second with second, in the order of class names."""
+    pairs = []
+    for name, group in sorted(_by_name(callbacks).items()):
+        entries = saved.states.get(name, [])
+        entries = entries if isinstance(entries, list) else [entries]
+        for index, (callback, entry) in enumerate(zip(group, entries, strict=False)):
+            pairs.append((name, index, callback, unpack(entry, saved.arrays)))
+    return pairs
+
+
+def _at(arguments: Arguments, name: str, index: int) -> dict[str, Any] | None:
+    group = arguments.get(name, [])
+    return group[index] if index < len(group) else None
+
+
+def _state_of(callback: ExportableState) -> dict[str, Any]:
+    state = callback.state()
+    has_own_format = _has_own_from_state(callback)
+    if not isinstance(state, dict) or not (
+        has_own_format
+        or all(key in ("args", "attributes") and isinstance(v, dict) for key, v in state.items())
+    ):
+        found = f"the keys {list(state)}" if isinstance(state, dict) else type(state).__name__
+        raise UnstorableError(
+            f'{type(callback).__name__}.state() must return {{"args": {{...}}, "attributes": '
+            f"{{...}}}}, or nothing could be restored, but it returned {found}."
+        )
+    return state
+
+
+def _arguments_of(callback: ExportableState) -> dict[str, Any] | None:
+    try:
+        state = _state_of(callback)
+    except AttributeError:  # its attributes are made in on_train_begin
+        return None
+    where = f"{type(callback).__name__}.state()['args']"
+    return {key: pack(v, f"{where}[{key!r}]") for key, v in state.get("args", {}).items()}
+
+
+def _has_own_from_state(callback: ExportableState) -> bool:
+    owner = next(cls for cls in type(callback).__mro__ if "from_state" in vars(cls))
+    return owner is not ExportableState
+
+
+def _assign(callback: ExportableState, state: dict[str, Any]) -> None:
+    """Make *callback* what `from_state(state)` would be, and leave its other attributes alone."""
+    wanted = {key: pack(value, key) for key, value in state["args"].items()}
+    stale = _json.differing(wanted, _arguments_of(callback) or {})
+    if _has_own_from_state(callback) or not stale.keys() <= vars(callback).keys():
+        # Only the class knows which attributes the state stands for, so let it build one.
+        vars(callback).update(_attributes_set_by(callback, state))
+        return
+    for name, value in {
+        **{key: state["args"][key] for key in stale},
+        **state["attributes"],
+    }.items():
+        setattr(callback, name, value)
+
+
+def _attributes_set_by(callback: ExportableState, state: dict[str, Any]) -> dict[str, Any]:
+    rebuilt = vars(type(callback).from_state(state))
+    try:
+        current = unpack(pack(callback.state(), "state"))
+    except AttributeError:  # its attributes are made in on_train_begin
+        return rebuilt
+    baseline = vars(type(callback).from_state(current))
+    return {
+        name: value
+        for name, value in rebuilt.items()
+        if name not in baseline or not _known_equal(value, baseline[name])
+    }
+
+
+def _known_equal(one: Any, other: Any) -> bool:
+    try:
+        return one is other or _json.encode(pack(one, "")) == _json.encode(pack(other, ""))
+    except UnstorableError:
+        return False

@@ -1,0 +1,1 @@
+"""Internal: checkpoints that commit atomically, are verified on loading and hold no pickle."""

@@ -1,0 +1,82 @@
+"""`manifest.json`: whose checkpoint a folder is, and the size and checksum of each file in it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import attrs
+import xxhash
+
+from orchestra.core import _files, _json
+from orchestra.errors import DamagedCheckpointError, NewerFormatError
+
+FORMAT_VERSION = 1
+MANIFEST_NAME = "manifest.json"
+
+
+@attrs.frozen
+class Manifest:
+    """*seq* is the number of the journal's next event, which orders the saves of one step."""
+
+    run: str
+    step: int
+    seq: int
+    files: dict[str, dict[str, Any]]
+
+
+def seal(folder: Path, *, run: str, step: int, seq: int) -> None:
+    """Put the folder's files on the disk, and then a manifest of them."""
+    files = {}
+    for path in sorted(folder.iterdir()):
+        size = path.stat().st_size
+        files[path.name] = {"size": size, "checksum": _files.checksum(path, size)}
+        _files.sync(path)
+    fields = {"format": FORMAT_VERSION, **attrs.asdict(Manifest(run, step, seq, files))}
+    (folder / MANIFEST_NAME).write_bytes(_text(fields))
+    _files.sync(folder / MANIFEST_NAME)
+    _files.sync(folder)
+
+
+def read(folder: Path) -> Manifest:
+    """Return the manifest, having checked it but not the files that it lists."""
+    try:
+        text = (folder / MANIFEST_NAME).read_bytes()
+    except OSError as error:
+        raise damaged(folder, f"{MANIFEST_NAME} cannot be read ({error.strerror})") from error
+    try:
+        fields = _json.decode(text)
+        if fields["format"] > FORMAT_VERSION:
+            raise NewerFormatError(
+                f"{folder} is in checkpoint format {fields['format']}, and this release reads up "
+                f"to format {FORMAT_VERSION}. Upgrade orchestra-train."
+            )
+        del fields["checksum"]
+        if text != _text(fields) or any(Path(name).name != name for name in fields["files"]):
+            raise ValueError
+        return Manifest(fields["run"], fields["step"], fields["seq"], fields["files"])
+    except (ValueError, LookupError, TypeError) as error:
+        raise damaged(folder, f"{MANIFEST_NAME} does not match its own checksum") from error
+
+
+def verify(folder: Path) -> Manifest:
+    """Return the manifest, having checked every file against it."""
+    manifest = read(folder)
+    for name, expected in manifest.files.items():
+        try:
+            size = (folder / name).stat().st_size
+            if size != expected["size"]:
+                raise damaged(folder, f"{name} has {size} bytes instead of {expected['size']}")
+            if _files.checksum(folder / name, size) != expected["checksum"]:
+                raise damaged(folder, f"{name} does not match its checksum")
+        except OSError as error:
+            raise damaged(folder, f"{name} cannot be read ({error.strerror})") from error
+    return manifest
+
+
+def damaged(folder: Path, reason: str) -> DamagedCheckpointError:
+    return DamagedCheckpointError(f"{folder} is damaged, or no Orchestra checkpoint: {reason}.")
+
+
+def _text(fields: dict[str, Any]) -> bytes:
+    checksum = xxhash.xxh3_64_hexdigest(json.dumps(fields).encode())
+    return json.dumps({**fields, "checksum": checksum}, indent=2).encode() + b"\n"

@@ -1,0 +1,1 @@
+"""Internal: reading a run without its code or its model."""

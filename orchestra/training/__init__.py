@@ -1,0 +1,1 @@
+"""Internal: the `Trainer`, and the one loop."""

@@ -1,0 +1,99 @@
+"""The Trainer's policy: logs, evaluates and saves when the control flags say so."""
+
+import math
+from collections.abc import Callable
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+from orchestra import events
+from orchestra.checkpoint import _manifest
+from orchestra.checkpoint._store import checkpoint_name
+from orchestra.core import _checks
+from orchestra.core._arguments import SAVE_BEST, watched_metric
+from orchestra.core._logging import logger
+from orchestra.training._job import Job
+from orchestra.training._saving import Saver
+
+
+class ControlPolicy:
+    def __init__(self, job: Job, saver: Saver, evaluate: Callable[[], dict[str, Any]]) -> None:
+        self._job = job
+        self._bench = job.bench
+        self._hooks = job.bench.hooks
+        self._saver = saver
+        self._evaluate = evaluate
+
+    def act(self) -> None:
+        # Each of these runs hooks, which may replace the control.
+        if self._hooks.control.should_log and self._bench.fold.progress.unlogged_steps:
+            self._log()
+        if self._hooks.control.should_evaluate:
+            self._job.loop.release_gradients()
+            self._judge(self._evaluate())
+        if self._hooks.control.should_save:
+            self._saver.save()
+
+    def leaves_epoch(self) -> bool:
+        return bool(self._hooks.control.should_epoch_stop)
+
+    def stops(self) -> bool:
+        return bool(self._hooks.control.should_training_stop)
+
+    def touches_gradients(self) -> bool:
+        return self._hooks.has_gradient_listeners()
+
+    def load_best_model(self) -> None:
+        state = self._bench.fold.state
+        best = state.best_model_checkpoint
+        if state.best_global_step is not None:
+            wanted = checkpoint_name(state.best_global_step)
+            if best is None or Path(best).name != wanted:
+                instead = "the last model stays" if best is None else f"{best} is loaded instead"
+                logger.warning(
+                    f"The best evaluation was at step {state.best_global_step}, which was not "
+                    f"saved, so {instead}. Save at every evaluation, or use save_strategy='best'."
+                )
+        if best is not None:
+            _manifest.verify(Path(best))
+            self._job.load_weights(Path(best))
+            self._bench.bus.publish(events.BestModelLoaded(name=Path(best).name))
+
+    def _log(self) -> None:
+        progress = self._bench.fold.progress
+        logs = {
+            "loss": progress.unlogged_loss / progress.unlogged_steps,
+            "grad_norm": self._job.loop.gradient_norm,
+            "learning_rate": progress.learning_rate,
+        }
+        self._bench.log(logs, "training")
+
+    def _judge(self, metrics: dict[str, Any]) -> None:
+        args, state = self._bench.args, self._bench.fold.state
+        name = watched_metric(args)
+        value = metrics.get("eval_loss") if name is None else _watched_value(name, metrics)
+        self._job.optimization.after_evaluation(value)
+        if name is None or value is None:
+            return
+        best = state.best_metric
+        is_better = best is None or (value > best if args.greater_is_better else value < best)
+        is_new_best = is_better and not math.isnan(value)
+        if is_new_best:
+            step = None if args.save_strategy == "no" else state.global_step
+            self._bench.bus.publish(events.BestImproved(value=value, best_global_step=step))
+        if args.save_strategy == SAVE_BEST:
+            self._hooks.set_flags(should_save=is_new_best)
+
+
+def _watched_value(name: str, metrics: dict[str, Any]) -> float:
+    if name not in metrics:
+        raise KeyError(
+            f"metric_for_best_model asks for {name!r}, but the evaluation gave {list(metrics)}."
+            f"{_checks.suggestion(name, metrics)}"
+        )
+    if not isinstance(metrics[name], Real):
+        raise TypeError(
+            f"metric_for_best_model asks for {name!r}, which is {metrics[name]!r:.80}. "
+            "Make compute_metrics return one number for it."
+        )
+    return float(metrics[name])

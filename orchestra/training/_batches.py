@@ -1,0 +1,141 @@
+"""Turns whatever a user gives as a dataset into a plan that ends in batches."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import attrs
+
+from orchestra import events
+from orchestra.backends._numpy import NumpyBackend
+from orchestra.backends._protocol import Backend
+from orchestra.dataset import Dataset, config
+from orchestra.dataset._executor import Executor
+from orchestra.dataset._items import Layout
+from orchestra.dataset._iterators import only_values
+from orchestra.dataset._plan import Node
+from orchestra.dataset._rows import Rows
+from orchestra.dataset._sources import source_node
+from orchestra.dataset._stages.batch import Batch
+from orchestra.dataset._stages.collate import Collate
+from orchestra.dataset._stages.stream import StreamSource
+from orchestra.training._collating import stack_rows
+
+SizedBatch = tuple[Any, int]
+"""A batch as the model takes it, and the number of rows in it."""
+
+
+@attrs.frozen(eq=False)
+class Batches:
+    """What `get_train_dataloader` and `get_eval_dataloader` return."""
+
+    dataset: Any
+    batch_size: int | None
+    """None if the dataset came with batches of its own."""
+    _plan: Node
+    _seed: int
+    _backend: Backend
+    _unwrap: Callable[[Rows], SizedBatch]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (batch for batch, _ in Feed(self).epoch())
+
+    def __len__(self) -> int:
+        if (count := self._plan.size()) is None:
+            raise TypeError("These batches come from a stream, so their number is not known.")
+        return count
+
+    def __bool__(self) -> bool:
+        return True
+
+
+class Feed:
+    """One reading of `Batches`, epoch after epoch."""
+
+    def __init__(self, batches: Batches, bus: events.EventBus | None = None) -> None:
+        self.batches = batches
+        self.executor = Executor(batches._plan, batches._seed, bus)
+        self.batches_per_epoch = batches._plan.size()
+        self._unwrap = batches._unwrap
+        self._prepare = batches._backend.prepare
+
+    def take(self, epoch: int, count: int) -> list[SizedBatch]:
+        """Return the next *count* batches of *epoch*; fewer if it ends."""
+        taken: list[SizedBatch] = []
+        executor = self.executor
+        while len(taken) < count and executor.epoch == epoch:
+            if (row := executor.next_row()) is not None:
+                batch, size = self._unwrap(row)
+                taken.append((self._prepare(batch), size))
+        return taken
+
+    def epoch(self) -> Iterator[SizedBatch]:
+        """Read the first epoch."""
+        try:
+            while taken := self.take(0, 1):
+                yield taken[0]
+        finally:
+            self.executor.close()
+
+
+@attrs.frozen(kw_only=True)
+class Batching:
+    """How to batch a dataset that has no batches yet."""
+
+    size: int
+    drop_last: bool
+    shuffle: bool
+    collator: Callable[..., Any] | None
+
+
+def batches_of(name: str, dataset: Any, batching: Batching, seed: int, backend: Backend) -> Batches:
+    """Return the batches of the dataset that the argument *name* holds."""
+    torch = sys.modules.get("torch")
+    if isinstance(dataset, Batches) or (torch and isinstance(dataset, torch.utils.data.DataLoader)):
+        return ready_batches(dataset, seed, backend)
+    is_pipeline = isinstance(dataset, Dataset)
+    if is_pipeline:
+        plan, seed = dataset._plan, config._iterator_seed(seed)
+        if plan.is_batched():
+            return Batches(dataset, None, plan, seed, backend, _unwrap_columns)
+        if batching.collator is None:
+            plan = Batch(plan, batching.size, batching.drop_last)
+            return Batches(dataset, batching.size, plan, seed, backend, _unwrap_columns)
+    else:
+        plan = source_node(name, dataset, Layout(opaque=True), shuffle=batching.shuffle)
+    default = partial(stack_rows, single_precision=not isinstance(backend, NumpyBackend))
+    plan = Collate(
+        plan,
+        batching.size,
+        batching.drop_last,
+        collator=batching.collator or default,
+        opaque=not is_pipeline,
+        is_user_code=batching.collator is not None,
+    )
+    return Batches(dataset, batching.size, plan, seed, backend, _unwrap_collated)
+
+
+def ready_batches(loader: Any, seed: int, backend: Backend) -> Batches:
+    """Read an iterable of finished batches, such as a torch DataLoader, as a stream."""
+    if isinstance(loader, Batches):
+        return loader
+    plan = StreamSource(stream=loader, layout=Layout(opaque=True))
+    return Batches(getattr(loader, "dataset", loader), None, plan, seed, backend, _unwrap_ready)
+
+
+def _unwrap_collated(row: Rows) -> SizedBatch:
+    return row.columns[0][0], row.columns[1][0]
+
+
+def _unwrap_columns(row: Rows) -> SizedBatch:
+    columns = only_values(row)
+    size = len(columns[0]) if columns[0].ndim else 1
+    return dict(zip(row.names, columns, strict=True)), size
+
+
+def _unwrap_ready(row: Rows) -> SizedBatch:
+    batch = row.columns[0][0]
+    parts = batch.values() if isinstance(batch, Mapping) else batch
+    parts = parts if isinstance(batch, Mapping | tuple | list) else [batch]
+    return batch, next((len(part) for part in parts if getattr(part, "ndim", 0)), 1)

@@ -1,0 +1,48 @@
+"""The collator for rows that are dicts of tensors, arrays or numbers."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from orchestra.core._plain import is_tensor
+
+
+def stack_rows(rows: list[Any], *, single_precision: bool) -> dict[str, Any]:
+    """Stack each key's values. With *single_precision*, Python floats become float32."""
+    first = rows[0]
+    for row in rows:
+        if type(row) is not dict and not isinstance(row, Mapping):
+            raise TypeError(
+                f"a row is a {type(row).__name__}. Give rows as dicts, or a data_collator that "
+                "turns a list of rows into a batch."
+            )
+        if row.keys() != first.keys():
+            raise ValueError(
+                f"one row has the keys {list(first)} and another {list(row)}. "
+                "Give every row the same keys, or use a data_collator."
+            )
+    return {name: _stacked(name, [row[name] for row in rows], single_precision) for name in first}
+
+
+def _stacked(name: str, column: list[Any], single_precision: bool) -> Any:
+    first = column[0]
+    if first is None or isinstance(first, str | bytes):
+        return None if all(value is None for value in column) else column
+    try:
+        if is_tensor(first):
+            return sys.modules["torch"].stack(column)
+        stacked = np.array(column)
+    except (ValueError, RuntimeError) as error:
+        shapes = sorted({tuple(np.shape(value)) for value in column})
+        raise ValueError(
+            f"the values of {name!r} cannot be stacked; they have the shapes {shapes}. "
+            "Pad them in a data_collator."
+        ) from error
+    if stacked.dtype.hasobject:
+        return column
+    is_python = not isinstance(first, np.ndarray | np.generic)
+    if single_precision and is_python and stacked.dtype == np.float64:
+        return stacked.astype(np.float32)
+    return stacked

@@ -1,0 +1,96 @@
+"""Takes over a run folder for one attempt: its lock, its leftovers and its journal."""
+
+import platform
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from orchestra import events
+from orchestra._version import __version__
+from orchestra.checkpoint import _previous
+from orchestra.checkpoint._store import CheckpointStore
+from orchestra.core import _files
+from orchestra.core._logging import logger
+from orchestra.errors import RunFolderError
+from orchestra.events._bus import Turn
+from orchestra.journal._lock import locked
+from orchestra.journal._segments import JOURNAL_NAME
+from orchestra.journal._writer import JournalWriter
+from orchestra.training._start import Start
+from orchestra.training._workbench import Workbench
+
+
+@contextmanager
+def claimed(run_folder: Path) -> Iterator[CheckpointStore]:
+    with locked(run_folder):
+        store = CheckpointStore(run_folder)
+        with _files.writing(run_folder):
+            _previous.recover(run_folder)
+            store.recover()
+        yield store
+
+
+@contextmanager
+def making_way(store: CheckpointStore, start: Start, bench: Workbench) -> Iterator[None]:
+    """Set aside what the start displaces. A new run that fails before a step puts it back."""
+    if not start.displaced:
+        yield
+        return
+    folder, first_step = store.folder, bench.fold.state.global_step
+    with _files.writing(folder):
+        kept_in = _previous.set_aside(folder, start.displaced)
+    what = "the run that was there" if start.is_new_run else "what does not lead to this start"
+    names = ", ".join(path.name for path in start.displaced)
+    logger.warning(f"Moved {what} ({names}) from {folder} to {kept_in}.")
+    try:
+        yield
+    except Exception:
+        if start.is_new_run and bench.fold.state.global_step == first_step:
+            with suppress(OSError):  # the error under way matters more
+                _swap_back(store, kept_in)
+        raise
+
+
+@contextmanager
+def journaling(store: CheckpointStore, start: Start, bench: Workbench) -> Iterator[JournalWriter]:
+    journal = JournalWriter(store.folder, start.opening)
+    subscription = bench.bus._subscribe(events.Event, journal.record, Turn.JOURNAL)
+    try:
+        yield journal
+        bench.bus.publish(events.AttemptEnded(error=None))
+        journal.sync()
+    except BaseException as error:
+        # Straight to the journal: the handlers have just failed, and so may the disk.
+        with suppress(RunFolderError):
+            journal.record(events.AttemptEnded(error=f"{type(error).__name__}: {error}"))
+        raise
+    finally:
+        subscription.remove()
+        journal.close()
+
+
+def copy_in(store: CheckpointStore, checkpoint: Path, name: str) -> None:
+    def write(folder: Path) -> None:
+        for file in filter(Path.is_file, checkpoint.iterdir()):
+            _files.sync(Path(shutil.copyfile(file, folder / file.name)))
+        _files.sync(folder)
+
+    store.commit(name, write)
+
+
+def environment() -> dict[str, Any]:
+    """Return the versions on which an exact resume depends."""
+    loaded = {name: sys.modules.get(name) for name in ("numpy", "torch")}
+    versions = {name: str(module.__version__) for name, module in loaded.items() if module}
+    python = {"python": platform.python_version(), "machine": platform.machine()}
+    return {"orchestra": __version__, **versions, **python}
+
+
+def _swap_back(store: CheckpointStore, kept_in: Path) -> None:
+    failed = [store.folder / JOURNAL_NAME, *(save.path for save in store.saves())]
+    _previous.set_aside(store.folder, [path for path in failed if path.exists()])
+    _previous.put_back(store.folder, kept_in)
+    logger.warning(f"No step was taken, so the earlier run is back in {store.folder}.")

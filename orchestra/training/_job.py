@@ -1,0 +1,105 @@
+"""`Job`: the live parts of one call of `train()`, which a checkpoint saves and a resume loads."""
+
+from pathlib import Path
+from typing import Any
+
+from orchestra.callbacks import _states
+from orchestra.checkpoint import _contents
+from orchestra.core import _generators
+from orchestra.core._arrays import is_unmaterialized
+from orchestra.core._plain import is_tensor, to_plain
+from orchestra.errors import ResumeError, UnstorableError
+from orchestra.training._batches import Batches, Feed
+from orchestra.training._loop import Loop
+from orchestra.training._optimization import Optimization
+from orchestra.training._planning import data_identity, plan_run
+from orchestra.training._workbench import Workbench
+
+_NAMES_SHOWN = 5
+
+
+class Job:
+    def __init__(
+        self,
+        bench: Workbench,
+        batches: Batches,
+        optimizers: tuple[Any, Any],
+        callback_arguments: _states.Arguments,
+    ) -> None:
+        args, handler = bench.args, bench.hooks.handler
+        self.bench = bench
+        self.plan = plan_run(args, batches)
+        self.feed = Feed(batches, bench.bus)
+        self.data_identity = data_identity(args, self.feed)
+        self.arguments = _recorded_arguments(args.to_dict())
+        self.callback_arguments = callback_arguments
+        self.optimization = Optimization(bench.backend, args, optimizers, self.plan["max_steps"])
+        self.loop = Loop(
+            bus=bench.bus,
+            fold=bench.fold,
+            backend=bench.backend,
+            optimization=self.optimization,
+            feed=self.feed,
+            accumulation=args.gradient_accumulation_steps,
+            max_grad_norm=args.max_grad_norm,
+        )
+        handler.optimizer = self.optimization.optimizer
+        handler.lr_scheduler = self.optimization.scheduler
+        handler.train_dataloader = batches
+
+    def export_callbacks(self) -> _states.Exported:
+        hooks = self.bench.hooks
+        return _states.export(hooks.handler.callbacks, hooks.control)
+
+    def parts(self) -> dict[str, Any]:
+        """Return the state that is neither weights nor plain data, by file name."""
+        optimizer = {**self.optimization.state(), "model": self.bench.backend.snapshot()}
+        return {"optimizer": optimizer, "random": _generators.capture()}
+
+    def check_storable(self) -> None:
+        """Find out before the first step, not hours later, that a save would fail."""
+        self.export_callbacks()
+        if self.bench.args.save_strategy != "no":
+            weights = self.bench.backend.weights()
+            extra = {name: value for name, value in weights.items() if not is_tensor(value)}
+            for name, state in {**self.parts(), "model": extra}.items():
+                _contents.pack_part(name, state)
+
+    def load_weights(self, checkpoint: Path) -> None:
+        backend = self.bench.backend
+        saved = _contents.read_weights(checkpoint)
+        if difference := _weights_difference(saved, backend.weights()):
+            raise ResumeError(
+                f"Cannot load {checkpoint} into this model: {difference}. Build the model as it "
+                "was, or start a new run by leaving out resume_from_checkpoint."
+            )
+        backend.load_weights(saved)
+
+
+def _recorded_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Leave out the path, so that the folder can move, and a subclass's live objects."""
+    recorded = {}
+    for name, value in arguments.items():
+        try:
+            recorded[name] = to_plain(value, name)
+        except UnstorableError:
+            continue
+    del recorded["output_dir"]
+    return recorded
+
+
+def _weights_difference(saved: dict[str, Any], current: dict[str, Any]) -> str | None:
+    for names, verdict in [
+        (current.keys() - saved.keys(), "it lacks"),
+        (saved.keys() - current.keys(), "the model lacks"),
+    ]:
+        if names:
+            more = " and more" * (len(names) > _NAMES_SHOWN)
+            return f"{verdict} {', '.join(sorted(names)[:_NAMES_SHOWN])}{more}"
+    for name, value in saved.items():
+        if is_unmaterialized(current[name]):
+            continue
+        old, new = (tuple(getattr(each, "shape", ())) for each in (value, current[name]))
+        if old != new:
+            return f"{name} was saved with shape {old}, and now has shape {new}"
+    return None

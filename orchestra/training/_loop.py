@@ -1,0 +1,182 @@
+"""The one loop. It owns time, and publishes what happens; a `Policy` says what else is due."""
+
+from typing import Protocol
+
+from orchestra import events
+from orchestra.backends._protocol import Backend
+from orchestra.core._fold import Fold
+from orchestra.core._logging import logger
+from orchestra.training._batches import Feed, SizedBatch
+from orchestra.training._optimization import Optimization
+
+
+class Policy(Protocol):
+    """What a front end, such as the Trainer, decides for the loop."""
+
+    def act(self) -> None:
+        """Do what is due after a step or an epoch, such as logging, evaluating and saving."""
+
+    def leaves_epoch(self) -> bool:
+        """Tell whether the rest of this epoch's data is given up."""
+
+    def stops(self) -> bool:
+        """Tell whether training is to end, once the epoch has been closed."""
+
+    def touches_gradients(self) -> bool:
+        """Tell whether user code runs between the backward pass and the end of the step."""
+
+
+class Loop:
+    """All that it must remember is in the fold, so a restored fold is a resumed loop."""
+
+    def __init__(
+        self,
+        *,
+        bus: events.EventBus,
+        fold: Fold,
+        backend: Backend,
+        optimization: Optimization,
+        feed: Feed,
+        accumulation: int,
+        max_grad_norm: float,
+    ) -> None:
+        self._publish = bus.publish
+        self._fold = fold
+        self._backend = backend
+        self._optimization = optimization
+        self._feed = feed
+        self._accumulation = accumulation
+        self._max_grad_norm = max_grad_norm
+        self._gradient_norm: float | None = 0.0
+        self.rows_trained = 0
+        """In this attempt."""
+
+    def run(self, policy: Policy, *, in_epoch: bool = False) -> None:
+        """Train to the end; with *in_epoch*, from the middle of the fold's current epoch."""
+        fold = self._fold
+        if in_epoch and not self._finish_epoch(policy, resumed=True):
+            return
+        while (
+            fold.progress.epoch_index + 1 < fold.state.num_train_epochs
+            and fold.state.global_step < fold.state.max_steps
+        ):
+            index = fold.progress.epoch_index + 1
+            self._feed.executor.go_to_epoch(index)
+            self._publish(events.EpochBegan(index=index))
+            if not self._finish_epoch(policy):
+                return
+
+    def release_gradients(self) -> None:
+        """Measure the latest step's gradients if that was put off, and free their memory."""
+        if self._gradient_norm is None:
+            self._gradient_norm = self._backend.gradient_norm()
+            self._backend.clear_gradients()
+
+    @property
+    def gradient_norm(self) -> float:
+        """The latest step's, before clipping."""
+        self.release_gradients()
+        return self._gradient_norm or 0.0
+
+    @gradient_norm.setter
+    def gradient_norm(self, norm: float) -> None:
+        self._gradient_norm = norm
+
+    def _finish_epoch(self, policy: Policy, *, resumed: bool = False) -> bool:
+        """Take the epoch's remaining steps and close it. Return whether training goes on."""
+        index = self._fold.progress.epoch_index
+        # A checkpoint is written before the stop flags are read, so a resume reads them first.
+        going = not (resumed and (policy.leaves_epoch() or policy.stops()))
+        while going and (batches := self._feed.take(index, self._accumulation)):
+            if self._step(batches, policy):
+                policy.act()
+            going = not (policy.leaves_epoch() or policy.stops())
+        was_empty = going and self._fold.progress.steps_in_epoch == 0
+        if was_empty:
+            self._report_empty_epoch(index)
+        ran_out = self._feed.executor.epoch > index
+        is_stream = self._feed.batches_per_epoch is None
+        epoch = index + 1.0 if is_stream and ran_out else self._fold.state.epoch
+        complete = ran_out or epoch >= index + 1 or policy.leaves_epoch()
+        self._publish(events.EpochEnded(index=index, epoch=float(epoch), complete=complete))
+        policy.act()
+        return not (was_empty or policy.stops())
+
+    def _step(self, batches: list[SizedBatch], policy: Policy) -> bool:
+        """Take one step. Return False if a stop left it unfinished."""
+        publish, backend = self._publish, self._backend
+        step = self._fold.state.global_step + 1
+        publish(events.StepBegan(step=step))
+        backend.begin_step(step)
+        self._gradient_norm = self._gradient_norm or 0.0
+        if len(batches) == 1 and backend.label_count(batches[0][0]) != 0:
+            loss: float | None = backend.accumulate(batches[0][0], 1.0)
+        else:
+            loss = self._accumulate(step, batches, policy)
+        if loss is None:
+            backend.clear_gradients()
+            return False
+        clipped_from = backend.clip(self._max_grad_norm) if self._max_grad_norm else None
+        norm = self._norm_if_needed_now(policy) if clipped_from is None else clipped_from
+        publish(events.GradientsReady(step=step))
+        rate = self._optimization.rate()
+        backend.apply()
+        publish(events.OptimizerStepped(step=step))
+        self._optimization.after_step()
+        backend.clear_gradients(keep=norm is None)
+        self._gradient_norm = norm
+        for _, rows in batches:
+            self.rows_trained += rows
+        epoch = self._epoch_after_step()
+        publish(
+            events.StepEnded(
+                step=step, epoch=epoch, loss=loss, learning_rate=rate, grad_norm=clipped_from
+            )
+        )
+        return True
+
+    def _accumulate(self, step: int, batches: list[SizedBatch], policy: Policy) -> float | None:
+        """Weigh each batch by its share, so that the step equals one big batch."""
+        counts = [self._backend.label_count(batch) for batch, _ in batches]
+        weights = [rows for _, rows in batches] if None in counts else counts
+        total = sum(filter(None, weights)) or 1
+        loss = 0.0
+        for index, ((batch, _), weight) in enumerate(zip(batches, weights, strict=True)):
+            if index:
+                self._publish(events.SubstepEnded(step=step))
+                if policy.leaves_epoch() or policy.stops():
+                    return None
+            share = (weight or 0) / total
+            loss += share * self._backend.accumulate(batch, share)
+        return loss
+
+    def _norm_if_needed_now(self, policy: Policy) -> float | None:
+        """Without clipping only a log needs the norm, which can cost as much as a small step.
+
+        So it waits until it is asked for, as long as the gradients are sure to last that long.
+        """
+        can_wait = (
+            self._accumulation == 1
+            and self._backend.apply_keeps_gradients()
+            and not policy.touches_gradients()
+        )
+        return None if can_wait else self._backend.gradient_norm()
+
+    def _epoch_after_step(self) -> float:
+        progress, batch_count = self._fold.progress, self._feed.batches_per_epoch
+        if batch_count is None:
+            return float(progress.epoch_index)
+        done = min((progress.steps_in_epoch + 1) * self._accumulation, batch_count)
+        return progress.epoch_index + done / batch_count
+
+    def _report_empty_epoch(self, index: int) -> None:
+        if index == 0:
+            raise ValueError(
+                "train_dataset is empty: its first pass gave no batch. Check the source, and "
+                "that it has a whole batch if dataloader_drop_last is set."
+            )
+        logger.warning(
+            f"Training ends at step {self._fold.state.global_step}: train_dataset gave no batch "
+            f"in its pass number {index + 1}. An iterator can be read only once; give an "
+            "iterable, or a function that returns a new iterator."
+        )

@@ -1,0 +1,71 @@
+"""The optimiser and its schedule, whoever made them."""
+
+from typing import Any
+
+from orchestra.backends._protocol import Backend, adamw_settings
+from orchestra.backends._schedule import RateSchedule
+from orchestra.core._arguments import TrainingArguments
+
+_SETTING_OF_ARGUMENT = {
+    "adam_beta1": "betas",
+    "adam_beta2": "betas",
+    "adam_epsilon": "eps",
+    "weight_decay": "weight_decay",
+}
+
+
+class Optimization:
+    def __init__(
+        self, backend: Backend, args: TrainingArguments, given: tuple[Any, Any], max_steps: int
+    ) -> None:
+        optimizer, scheduler = given
+        self._args = args
+        self._is_default = optimizer is None
+        self.optimizer = backend.default_optimizer(args) if optimizer is None else optimizer
+        backend.begin_training(self.optimizer, args.seed)
+        self.scheduler = scheduler
+        if scheduler is None:
+            kind, warmup = args.lr_scheduler_type, args.warmup_steps
+            self.scheduler = RateSchedule(self.optimizer, kind, warmup, max_steps)
+        self._follows_metric = any(
+            cls.__name__ == "ReduceLROnPlateau" for cls in type(self.scheduler).__mro__
+        )
+
+    def rate(self) -> float:
+        return float(self.optimizer.param_groups[0]["lr"])
+
+    def after_step(self) -> None:
+        if not self._follows_metric:
+            self.scheduler.step()
+
+    def after_evaluation(self, watched_value: float | None) -> None:
+        if self._follows_metric and watched_value is not None:
+            self.scheduler.step(watched_value)
+
+    def kinds(self) -> dict[str, str]:
+        return {
+            "optimizer": type(self.optimizer).__name__,
+            "scheduler": type(self.scheduler).__name__,
+        }
+
+    def state(self) -> dict[str, Any]:
+        return {"optimizer": self.optimizer.state_dict(), "scheduler": self.scheduler.state_dict()}
+
+    def restore(self, state: dict[str, Any], changed_arguments: set[str]) -> None:
+        """Load the saved state, but let the arguments that the user changed take effect."""
+        self.optimizer.load_state_dict(state["optimizer"])
+        schedule = state["scheduler"]
+        if self._is_default:
+            self._apply_changes(changed_arguments)
+            if "learning_rate" in changed_arguments and isinstance(self.scheduler, RateSchedule):
+                rates = [self._args.learning_rate] * len(schedule["base_lrs"])
+                schedule = {**schedule, "base_lrs": rates}
+        self.scheduler.load_state_dict(schedule)
+
+    def _apply_changes(self, changed_arguments: set[str]) -> None:
+        settings = adamw_settings(self._args)
+        groups = self.optimizer.param_groups
+        for argument in changed_arguments & _SETTING_OF_ARGUMENT.keys():
+            name = _SETTING_OF_ARGUMENT[argument]
+            for group in groups[:1] if name == "weight_decay" else groups:
+                group[name] = settings[name]

@@ -1,0 +1,79 @@
+"""Works out a run's length and intervals, and what of its data a resume must find unchanged."""
+
+import math
+import sys
+from typing import Any
+
+from orchestra.core._arguments import TrainingArguments
+from orchestra.dataset._executor import plan_difference
+from orchestra.training._batches import Batches, Feed
+
+
+def check_not_empty(name: str, batches: Batches) -> None:
+    plan = batches._plan
+    if plan.size() == 0:
+        rows = plan.stages()[0].size()
+        remedy = "Use a smaller batch size, or keep the last batch." if rows else "Give it rows."
+        cause = f"its {rows} rows do not fill one batch" if rows else "it has no rows"
+        raise ValueError(f"{name} is empty: {cause}. {remedy}")
+
+
+def check_length_is_known(args: TrainingArguments, batches: Batches) -> None:
+    if args.max_steps <= 0 and batches._plan.size() is None:
+        raise ValueError(
+            "train_dataset has no length, and a stream is never read just to be counted, so the "
+            "schedule has no end. Set max_steps."
+        )
+
+
+def plan_run(args: TrainingArguments, batches: Batches) -> dict[str, Any]:
+    """Return the fields of `TrainBegan`."""
+    check_length_is_known(args, batches)
+    check_not_empty("train_dataset", batches)
+    max_steps, epochs = args.max_steps, sys.maxsize
+    if (batch_count := batches._plan.size()) is not None:
+        steps_per_epoch = -(-batch_count // args.gradient_accumulation_steps)
+        if max_steps > 0:
+            epochs = -(-max_steps // steps_per_epoch)
+        else:
+            max_steps = math.ceil(args.num_train_epochs * steps_per_epoch)
+            epochs = math.ceil(args.num_train_epochs)
+
+    def resolved(interval: float) -> int:
+        return math.ceil(max_steps * interval) if 0 < interval < 1 else int(interval)
+
+    return {
+        "max_steps": max_steps,
+        "num_train_epochs": epochs,
+        "logging_steps": resolved(args.logging_steps),
+        "eval_steps": 500 if args.eval_steps is None else resolved(args.eval_steps),
+        "save_steps": resolved(args.save_steps),
+        "train_batch_size": args.per_device_train_batch_size,
+    }
+
+
+def data_identity(args: TrainingArguments, feed: Feed) -> dict[str, Any]:
+    """Return what decides the rows of each step."""
+    plan, size = feed.executor.plan.describe(), feed.batches.batch_size
+    accumulation = args.gradient_accumulation_steps
+    if size is None:
+        settings: dict[str, Any] = {"gradient_accumulation_steps": accumulation}
+    else:
+        # The Trainer's own batch stage is left out: only the rows of a whole step matter.
+        plan, settings = plan[:-1], {"global batch size": size * accumulation}
+        settings["dataloader_drop_last"] = args.dataloader_drop_last
+        if args.dataloader_drop_last:
+            settings["per_device_train_batch_size"] = size
+    seeds = {"seed": args.seed, "dataset seed": feed.executor.seed}
+    return {"plan": plan, "settings": {**seeds, **settings}}
+
+
+def data_difference(saved: dict[str, Any], current: dict[str, Any]) -> str | None:
+    """Say how two data identities differ, with both values."""
+    if difference := plan_difference(saved["plan"], current["plan"]):
+        return difference
+    for name in {**saved["settings"], **current["settings"]}:
+        old, new = saved["settings"].get(name), current["settings"].get(name)
+        if old != new:
+            return f"it was saved with {name} {old}, which is now {new}"
+    return None

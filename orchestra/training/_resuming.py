@@ -1,0 +1,212 @@
+"""Puts a job back where a checkpoint left it."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from orchestra import events
+from orchestra.callbacks import _states
+from orchestra.checkpoint import _contents, _manifest
+from orchestra.checkpoint._store import CheckpointStore, checkpoint_name
+from orchestra.core import _generators, _json
+from orchestra.core._control import TrainerControl, stop_at_limit
+from orchestra.core._logging import logger
+from orchestra.core._state import CHECKPOINT_NAME
+from orchestra.core._watching import StateWatcher
+from orchestra.dataset._executor import check_state
+from orchestra.errors import DamagedCheckpointError, ResumeError
+from orchestra.journal._writer import JournalWriter
+from orchestra.training._job import Job
+from orchestra.training._planning import data_difference
+from orchestra.training._saving import Saver
+
+_INTERVALS = ("logging_steps", "eval_steps", "save_steps")
+_LENGTHS = ("max_steps", "num_train_epochs", "train_batch_size")
+
+
+@attrs.frozen
+class CallbackRestoration:
+    """What `Trainer._load_callback_state` needs during a resume, besides the trainer's state."""
+
+    arrays: dict[str, Any]
+    changed_arguments: _states.Arguments
+
+
+class Resumption:
+    def __init__(
+        self,
+        job: Job,
+        checkpoint: Path,
+        record: dict[str, Any],
+        load_callbacks: Callable[[CallbackRestoration], None],
+        *,
+        keeps_stop: bool,
+    ) -> None:
+        self._job = job
+        self._bench = job.bench
+        self._checkpoint = checkpoint
+        self._record = record
+        self._load_callbacks = load_callbacks
+        self._stays_stopped = keeps_stop and record["stop_requested"]
+        self._changes = {
+            name: [record["arguments"][name], value]
+            for name, value in _json.differing(job.arguments, record["arguments"]).items()
+            if name in record["arguments"]
+        }
+        self._is_exact = self._bench.args.restore_callback_states_from_checkpoint is None
+        self._changed_callback_arguments: _states.Arguments = {}
+        self._restarts_epoch = False
+
+    def load(self) -> None:
+        """Load everything, or raise. Nothing on disk has changed yet."""
+        self._check_kinds()
+        self._bench.fold.restore(self._record["fold"])
+        self._load_data()
+        if self._is_exact:
+            self._changed_callback_arguments = _states.changed_arguments(
+                self._record["callback_arguments"], self._job.callback_arguments
+            )
+        self._load_live_state()
+        logger.info(f"Resuming from {self._checkpoint}, at step {self._step}.")
+
+    def best_model_to_copy(self, store: CheckpointStore, displaced: list[Path]) -> Path | None:
+        """Return the best checkpoint if it is not in the run folder. Raise if it will be missed."""
+        best = self._record["fold"]["state"]["best_model_checkpoint"]
+        if best is None or not CHECKPOINT_NAME.fullmatch(best):
+            return None
+        local, needed = store.folder / best, self._bench.args.load_best_model_at_end
+        stays = local.is_dir() and local not in displaced
+        if stays and not needed:
+            return None
+        is_own = best == checkpoint_name(self._step)
+        elsewhere = self._checkpoint if is_own else self._checkpoint.parent / best
+        try:
+            run = _manifest.verify(local if stays else elsewhere).run
+            if run != _manifest.read(self._checkpoint).run:
+                raise _manifest.damaged(local if stays else elsewhere, "it is of another run")
+        except DamagedCheckpointError as error:
+            if needed:
+                raise ResumeError(
+                    f"Cannot resume from {self._checkpoint}: load_best_model_at_end will need "
+                    f"the best model, {best}. {error} Put a copy of it beside the checkpoint, "
+                    "or turn load_best_model_at_end off."
+                ) from error
+            return None
+        return None if stays else elsewhere
+
+    def announce(self, journal: JournalWriter, watcher: StateWatcher, saver: Saver) -> bool:
+        """Repeat the begin hooks, and do what was pending. Return whether an epoch is under way."""
+        bench, progress = self._bench, self._bench.fold.progress
+        self._publish_changes()
+        goes_on = not self._stays_stopped and self._step < bench.fold.state.max_steps
+        in_epoch = progress.in_epoch or (goes_on and not progress.epoch_complete)
+        before = bench.fold.snapshot()
+        with journal.muted() if self._is_exact else nullcontext():
+            plan = {name: getattr(bench.fold.state, name) for name in self._job.plan}
+            bench.bus.publish(events.TrainResumed(**plan))
+            if in_epoch:
+                bench.bus.publish(events.EpochResumed(index=progress.epoch_index))
+        if self._is_exact:
+            self._load_live_state()
+            bench.fold.restore(before)
+            watcher.watch_all()
+        self._settle_flags()
+        self._job.check_storable()
+        if bench.args.restore_callback_states_from_checkpoint is not False:
+            _states.warn_of_unmatched(bench.hooks.handler.callbacks, self._record["callbacks"])
+        if self._record["save_is_pending"]:
+            saver.finish_save(announce=self._is_exact)
+        if in_epoch and self._restarts_epoch and goes_on:
+            bench.bus.publish(events.EpochRestarted(index=progress.epoch_index))
+        return in_epoch
+
+    @property
+    def _step(self) -> int:
+        return self._bench.fold.state.global_step
+
+    def _check_kinds(self) -> None:
+        for role, kind in self._job.optimization.kinds().items():
+            if kind != (saved := self._record["kinds"][role]):
+                raise ResumeError(
+                    f"Cannot resume from {self._checkpoint}: its {role} was a {saved}, and this "
+                    f"one is a {kind}. Use the same kind, or load only the weights from its "
+                    "model.safetensors and start a new run."
+                )
+
+    def _load_data(self) -> None:
+        executor, saved = self._job.feed.executor, check_state(self._record["data"])
+        difference = data_difference(self._record["data_identity"], self._job.data_identity)
+        if not self._bench.args.ignore_data_skip:
+            if difference:
+                raise ResumeError(
+                    f"Cannot resume from {self._checkpoint}: {difference}, so the steps would "
+                    "get other rows than in an unbroken run. Go back to the saved value, or set "
+                    "ignore_data_skip=True to start this epoch's data afresh."
+                )
+            executor.restore(saved)
+            return
+        index = self._bench.fold.progress.epoch_index
+        self._restarts_epoch = saved["epoch"] == index and self._bench.fold.state.epoch < index + 1
+        executor.go_to_epoch(index if self._restarts_epoch else index + 1)
+
+    def _load_live_state(self) -> None:
+        job, bench, checkpoint = self._job, self._bench, self._checkpoint
+        job.load_weights(checkpoint)
+        optimizer = _contents.read_part(checkpoint, "optimizer")
+        try:
+            job.optimization.restore(optimizer, set(self._changes))
+        except ValueError as error:
+            raise ResumeError(
+                f"Cannot load the optimiser state of {checkpoint}: {error}. "
+                "Build the optimiser with the parameter groups that it had at that step."
+            ) from error
+        bench.backend.restore(optimizer["model"])
+        bench.backend.clear_gradients()
+        job.loop.gradient_norm = self._record["gradient_norm"]
+        self._load_callback_state()
+        _generators.restore(_contents.read_part(checkpoint, "random"))
+
+    def _load_callback_state(self) -> None:
+        has_arrays = (self._checkpoint / "callbacks.json").exists()
+        arrays = _contents.read_part(self._checkpoint, "callbacks") if has_arrays else {}
+        # A resume- save exports the callbacks anew, which the state is not to show.
+        state = vars(self._bench.fold.state)
+        folded = state["stateful_callbacks"]
+        state["stateful_callbacks"] = self._record["callbacks"]
+        try:
+            self._load_callbacks(CallbackRestoration(arrays, self._changed_callback_arguments))
+        finally:
+            state["stateful_callbacks"] = folded
+
+    def _publish_changes(self) -> None:
+        publish, plan = self._bench.bus.publish, self._job.plan
+        planned = self._bench.fold.progress.planned
+        if self._changes:
+            listed = ", ".join(f"{k} from {a!r} to {b!r}" for k, (a, b) in self._changes.items())
+            logger.info(f"The resumed run changes {listed}.")
+            publish(events.ArgumentsChanged(changes=self._changes))
+        if any(plan[name] != planned[name] for name in _LENGTHS):
+            publish(events.Replanned(**{name: plan[name] for name in _LENGTHS}))
+        for name in _INTERVALS:
+            if plan[name] != planned[name]:
+                logger.warning(
+                    f"{name} stays {planned[name]}, as it was saved, although the arguments "
+                    f"now give {plan[name]}."
+                )
+
+    def _settle_flags(self) -> None:
+        """Give the control what was pending at the save, whatever was restored of it."""
+        hooks, state = self._bench.hooks, self._bench.fold.state
+        saved = _states.saved_control(self._record["callbacks"]) or TrainerControl()
+        control = hooks.control
+        if not self._is_exact:
+            control.should_save = False  # on_save, which clears it, is not repeated
+            control.should_epoch_stop |= saved.should_epoch_stop
+        if self._is_exact or self._stays_stopped:
+            control.should_training_stop = self._stays_stopped
+        if self._step >= state.max_steps:
+            stop_at_limit(control)
+        hooks.set_control(control)

@@ -1,0 +1,110 @@
+"""Writes a job's checkpoints, and rotates them."""
+
+from pathlib import Path
+
+from orchestra import events
+from orchestra.callbacks._states import Exported
+from orchestra.checkpoint import _manifest
+from orchestra.checkpoint._contents import Contents
+from orchestra.checkpoint._store import CheckpointStore, Save, checkpoint_name, resume_name
+from orchestra.core._control import stop_was_requested
+from orchestra.journal._writer import JournalWriter
+from orchestra.training._job import Job
+
+
+class Saver:
+    def __init__(self, job: Job, store: CheckpointStore, journal: JournalWriter, run: str) -> None:
+        self._job = job
+        self._bench = job.bench
+        self._store = store
+        self._journal = journal
+        self._run = run
+
+    def save(self) -> None:
+        state = self._bench.fold.state
+        step, best_step = state.global_step, state.best_global_step
+        best = None if best_step is None else checkpoint_name(best_step)
+        if best is not None and best_step != step and not (self._store.folder / best).is_dir():
+            best = None
+        exported = self._job.export_callbacks()
+        self._bench.bus.publish(
+            events.SaveBegan(step=step, stateful_callbacks=exported.states, best_checkpoint=best)
+        )
+        self._commit(checkpoint_name(step), exported, save_is_pending=True)
+        self.finish_save()
+
+    def finish_save(self, *, announce: bool = True) -> None:
+        """Do what follows the commit. A run that is resumed from that checkpoint does it again."""
+        step = self._bench.fold.state.global_step
+        if (limit := self._bench.args.save_total_limit or 0) > 0:
+            checkpoints = self._checkpoints()
+            spare = [each for each in checkpoints if each.step != step and not self._is_best(each)]
+            self._delete(spare[: max(0, len(checkpoints) - limit)])
+        saved = events.Saved(step=step, name=checkpoint_name(step))
+        if announce:
+            self._bench.bus.publish(saved)
+        else:
+            self._journal.record(saved)
+
+    def leave_resume_point(self) -> None:
+        """Make sure that a save of the last step outlives the run, so that a rerun takes none."""
+        step = self._bench.fold.state.global_step
+        lasting = set(self._store.saves()) - set(self._surplus_at_end())
+        if self._bench.args.save_strategy != "no" and all(save.step != step for save in lasting):
+            self._commit(resume_name(step), self._job.export_callbacks(), save_is_pending=False)
+        self._delete([save for save in self._store.saves() if save.is_for_resume_only][:-1])
+
+    def keep_only_best(self) -> None:
+        self._delete(self._surplus_at_end())
+
+    def _surplus_at_end(self) -> list[Save]:
+        checkpoints = self._checkpoints()
+        if self._bench.args.save_total_limit == 1 and any(map(self._is_best, checkpoints)):
+            return [each for each in checkpoints if not self._is_best(each)]
+        return []
+
+    def _checkpoints(self) -> list[Save]:
+        return [save for save in self._store.saves() if not save.is_for_resume_only]
+
+    def _is_best(self, save: Save) -> bool:
+        best = self._bench.fold.state.best_model_checkpoint
+        return best is not None and Path(best).name == save.path.name
+
+    def _delete(self, saves: list[Save]) -> None:
+        for save in saves:
+            self._store.delete(save)
+            self._bench.bus.publish(events.CheckpointDeleted(name=save.path.name))
+
+    def _commit(self, name: str, exported: Exported, *, save_is_pending: bool) -> None:
+        job, bench = self._job, self._bench
+        state, control = bench.fold.state, bench.hooks.control
+        # The journal reaches the disk first: a checkpoint must never be ahead of it.
+        bookmark = self._journal.sync()
+        snapshot = bench.fold.snapshot()
+        is_early = control.should_training_stop and state.global_step < state.max_steps
+        record = {
+            "journal": bookmark.to_plain(),
+            "save_is_pending": save_is_pending,
+            "stop_requested": bool(is_early or stop_was_requested(control)),
+            "arguments": job.arguments,
+            "kinds": job.optimization.kinds(),
+            "data_identity": job.data_identity,
+            "data": job.feed.executor.state(),
+            "gradient_norm": job.loop.gradient_norm,
+            "callbacks": exported.states,
+            "callback_arguments": job.callback_arguments,
+            "fold": snapshot,
+        }
+        contents = Contents(
+            weights=bench.backend.weights(),
+            parts={**job.parts(), **({"callbacks": exported.arrays} if exported.arrays else {})},
+            record=record,
+            trainer_state={**snapshot["state"], "stateful_callbacks": exported.states},
+        )
+
+        def write(folder: Path) -> None:
+            contents.write(folder)
+            _manifest.seal(folder, run=self._run, step=state.global_step, seq=bookmark.seq)
+
+        self._store.commit(name, write)
+        bench.bus.publish(events.CheckpointCommitted(name=name))

@@ -1,0 +1,13 @@
+"""`set_seed`."""
+
+from orchestra.core import _generators
+from orchestra.dataset import config
+
+
+def set_seed(seed: int) -> None:
+    """Seed Python, NumPy, torch and `orchestra.dataset`. Call it before building the model.
+
+    It does not load torch: one that is imported later is seeded then.
+    """
+    config.set_seed(seed)
+    _generators.seed_all(config.get_seed())

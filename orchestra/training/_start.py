@@ -1,0 +1,173 @@
+"""Decides where an attempt starts, and what in its folder has to make way. It writes nothing."""
+
+import os
+import secrets
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from orchestra import events
+from orchestra.checkpoint import _contents, _manifest
+from orchestra.checkpoint._manifest import Manifest
+from orchestra.checkpoint._store import CheckpointStore, Save
+from orchestra.core._logging import logger
+from orchestra.errors import DamagedCheckpointError, ResumeError
+from orchestra.journal import _survey
+from orchestra.journal._segments import JOURNAL_NAME, Bookmark
+from orchestra.journal._writer import Opening
+
+AUTO = "auto"
+Resume = str | os.PathLike[str] | bool | None
+
+
+@attrs.frozen(kw_only=True)
+class Start:
+    opening: Opening
+    displaced: list[Path] = attrs.Factory(list)
+    """What goes to `previous/`."""
+    checkpoint: Path | None = None
+    record: dict[str, Any] = attrs.Factory(dict)
+    is_new_run: bool = False
+    """Whether the folder's journal, if it has one, is among the displaced."""
+    initial_weights: str | None = None
+    """Their checksum in the last attempt, if this one repeats it from step 0."""
+
+
+def check_request(resume: Resume, run_folder: Path) -> None:
+    """Refuse what is wrong already, before the run folder is so much as created."""
+    if not isinstance(resume, str | os.PathLike | bool | None):
+        raise TypeError(
+            f'resume_from_checkpoint must be a folder, True or "auto", but got {resume!r}.'
+        )
+    if resume is True and not run_folder.is_dir():
+        raise _no_checkpoint(run_folder)
+    if not isinstance(resume, bool | None) and resume != AUTO and not Path(resume).is_dir():
+        raise ResumeError(
+            f"Cannot resume from {os.fspath(resume)!r}: there is no such folder. Give a "
+            'checkpoint\'s folder, or "auto" for the newest one in output_dir.'
+        )
+
+
+def choose_start(resume: Resume, store: CheckpointStore) -> Start:
+    if resume is None or resume is False:
+        return _new_run(store)
+    if resume is not True and resume != AUTO:
+        return _from_checkpoint(store, Path(resume), _verified(Path(resume)))
+    run = _survey.run_id(store.folder)
+    if newest := _newest_intact(store, run):
+        return _from_checkpoint(store, *newest)
+    if resume is True:
+        raise _no_checkpoint(store.folder)
+    return _new_run(store) if run is None else _from_step_zero(store, run)
+
+
+def _new_run(store: CheckpointStore) -> Start:
+    displaced = [*_journal_if_any(store), *(save.path for save in store.saves())]
+    opening = Opening(run=_new_id(), origin=_new_id())
+    return Start(opening=opening, displaced=displaced, is_new_run=True)
+
+
+def _from_step_zero(store: CheckpointStore, run: str) -> Start:
+    initial_weights = None
+    for event in _survey.operational_events(store.folder):
+        if isinstance(event, events.AttemptStarted):
+            initial_weights = event.initial_weights
+        elif isinstance(event, events.CheckpointCommitted):
+            logger.warning(
+                f"The run in {store.folder} had saved {event.name}, but its checkpoints have "
+                "been deleted. A new run starts."
+            )
+            return _new_run(store)
+    logger.info(f"The run in {store.folder} has no checkpoint yet, so it goes on from step 0.")
+    return Start(
+        opening=Opening(run=run, origin=_new_id()),
+        displaced=[save.path for save in store.saves()],
+        initial_weights=initial_weights,
+    )
+
+
+def _from_checkpoint(store: CheckpointStore, path: Path, manifest: Manifest) -> Start:
+    folder, record = store.folder, _contents.read_record(path)
+    bookmark = Bookmark.from_plain(record["journal"])
+    journal_run = _survey.run_id(folder)
+    is_local = any(save.path.samefile(path) for save in store.saves())
+    # Every save in a run folder lies on that folder's history. One from elsewhere may not.
+    belongs = is_local or (journal_run == manifest.run and _survey.is_on_history(folder, bookmark))
+    keeps_journal = belongs and journal_run in (None, manifest.run)
+    displaced = [s.path for s in store.saves() if not (belongs and _leads_to(s, manifest))]
+    snapshot = record["fold"]
+    if keeps_journal and _survey.holds_origin_of(folder, bookmark):
+        if damage := _survey.damage_before(folder, bookmark):
+            logger.warning(f"Resuming in spite of damage to the journal. {damage}")
+        origin, follows = bookmark.origin, bookmark.spans
+        snapshot = snapshot if damage else None
+    else:
+        origin, follows = _new_id(), ()
+    return Start(
+        opening=Opening(
+            run=manifest.run, origin=origin, follows=follows, seq=bookmark.seq, snapshot=snapshot
+        ),
+        displaced=displaced if keeps_journal else [*_journal_if_any(store), *displaced],
+        checkpoint=path,
+        record=record,
+        is_new_run=not belongs,
+    )
+
+
+def _leads_to(save: Save, resumed: Manifest) -> bool:
+    manifest = save.manifest()
+    if manifest is None:
+        return save.step < resumed.step
+    return manifest.run == resumed.run and manifest.seq <= resumed.seq
+
+
+def _newest_intact(store: CheckpointStore, run: str | None) -> tuple[Path, Manifest] | None:
+    manifests = {save: save.manifest() for save in store.saves()}
+    own = [
+        (save.step, manifest.seq if manifest else 0, save.path)
+        for save, manifest in manifests.items()
+        if manifest is None or run in (None, manifest.run)
+    ]
+    problems: list[str] = []
+    for _, _, path in sorted(own, reverse=True):
+        try:
+            manifest = _manifest.verify(path)
+        except DamagedCheckpointError as error:
+            problems.append(str(error))
+            continue
+        if problems:
+            logger.warning(f"{' '.join(problems)} Falling back to {path.name}.")
+        return path, manifest
+    if problems:
+        raise DamagedCheckpointError(
+            f"Cannot resume: every checkpoint is damaged. {' '.join(problems)} Restore one from "
+            "a copy, or leave out resume_from_checkpoint to start a new run."
+        )
+    return None
+
+
+def _verified(path: Path) -> Manifest:
+    try:
+        return _manifest.verify(path)
+    except DamagedCheckpointError as error:
+        raise DamagedCheckpointError(
+            f'Cannot resume: {error} Give another checkpoint\'s folder, or "auto" for the newest '
+            "intact one in output_dir."
+        ) from error
+
+
+def _journal_if_any(store: CheckpointStore) -> list[Path]:
+    journal = store.folder / JOURNAL_NAME
+    return [journal] if journal.exists() else []
+
+
+def _no_checkpoint(run_folder: Path) -> ResumeError:
+    return ResumeError(
+        f"Cannot resume: there is no checkpoint in {run_folder}. Check output_dir, or use "
+        'resume_from_checkpoint="auto", which starts afresh when there is none.'
+    )
+
+
+def _new_id() -> str:
+    return secrets.token_hex(8)

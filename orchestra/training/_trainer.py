@@ -1,0 +1,265 @@
+"""`Trainer`: the public face of the loop."""
+
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from orchestra import events
+from orchestra.backends._select import backend_for
+from orchestra.callbacks import _states
+from orchestra.callbacks._base import TrainerCallback
+from orchestra.callbacks._flow import DEFAULT_CALLBACKS
+from orchestra.callbacks._handler import CallbackHandler, CallbackOrClass
+from orchestra.callbacks._progress import PrinterCallback, ProgressCallback
+from orchestra.core._arguments import SAVE_BEST, TrainingArguments
+from orchestra.core._control import TrainerControl
+from orchestra.core._state import TrainerState
+from orchestra.core._watching import guarding_counters
+from orchestra.training import _evaluation, _planning
+from orchestra.training._attempt import Attempt, TrainOutput
+from orchestra.training._batches import Batches, Batching, batches_of, ready_batches
+from orchestra.training._evaluation import ComputeMetrics, PredictionOutput
+from orchestra.training._job import Job
+from orchestra.training._resuming import CallbackRestoration
+from orchestra.training._start import Resume
+from orchestra.training._workbench import Workbench
+
+
+class Trainer:
+    """Trains a `torch.nn.Module` or a `NumpyModel`, and journals the run in `args.output_dir`.
+
+    A dataset is an `orchestra.dataset` pipeline, an iterable, or an indexable with a length.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        args: TrainingArguments | None = None,
+        data_collator: Callable[..., Any] | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        *,
+        processing_class: Any = None,
+        compute_metrics: ComputeMetrics | None = None,
+        callbacks: Iterable[CallbackOrClass] | None = None,
+        optimizers: tuple[Any, Any] = (None, None),
+    ) -> None:
+        args = TrainingArguments() if args is None else args
+        _check_inputs(args, data_collator, compute_metrics, callbacks, optimizers)
+        self.data_collator = data_collator
+        self.train_dataset = train_dataset
+        self.eval_dataset = eval_dataset
+        self.compute_metrics = compute_metrics
+        self._given_optimizers = optimizers
+        self._restoration: CallbackRestoration | None = None
+        self._callback_arguments = _states.GivenArguments()
+        self._is_training = False
+        backend = backend_for(model)
+        display = PrinterCallback if args.disable_tqdm else ProgressCallback
+        listed = [*DEFAULT_CALLBACKS, *(callbacks or ()), display]
+        self.callback_handler = CallbackHandler(listed, model, processing_class, *optimizers)
+        self._bench = Workbench(backend, args, self.callback_handler)
+        self._check_setup()
+        if args.full_determinism and "torch" in sys.modules:
+            from orchestra.backends._torch import make_deterministic
+
+            make_deterministic()
+        with guarding_counters(self._bench.fold):
+            self.bus.publish(events.TrainerInitialized())
+
+    @property
+    def args(self) -> TrainingArguments:
+        return self._bench.args
+
+    @args.setter
+    def args(self, args: TrainingArguments) -> None:
+        self._bench.hooks.args = args
+
+    @property
+    def state(self) -> TrainerState:
+        return self._bench.fold.state
+
+    @state.setter
+    def state(self, state: TrainerState) -> None:
+        self._refuse_while_training("replace the state")
+        self._bench.fold.state = state
+
+    @property
+    def control(self) -> TrainerControl:
+        return self._bench.hooks.control
+
+    @control.setter
+    def control(self, control: TrainerControl) -> None:
+        self._bench.hooks.control = control
+
+    @property
+    def model(self) -> Any:
+        return self.callback_handler.model
+
+    @model.setter
+    def model(self, model: Any) -> None:
+        self._refuse_while_training("replace the model")
+        self._bench.backend = backend_for(model)
+        self.callback_handler.model = model
+
+    @property
+    def bus(self) -> events.EventBus:
+        """Every event of this trainer is published here."""
+        return self._bench.bus
+
+    @property
+    def processing_class(self) -> Any:
+        return self.callback_handler.processing_class
+
+    @property
+    def optimizer(self) -> Any:
+        """The one that was given, or the default one once `train` has made it."""
+        return self.callback_handler.optimizer
+
+    @property
+    def lr_scheduler(self) -> Any:
+        """The one that was given, or the default one once `train` has made it."""
+        return self.callback_handler.lr_scheduler
+
+    def add_callback(self, callback: CallbackOrClass) -> None:
+        """Append a callback, or a new instance of a callback class."""
+        self.callback_handler.add_callback(callback)
+
+    def pop_callback(self, callback: CallbackOrClass) -> TrainerCallback | None:
+        """Remove and return the first instance of a class, or the first equal to an instance."""
+        return self.callback_handler.pop_callback(callback)
+
+    def remove_callback(self, callback: CallbackOrClass) -> None:
+        """As `pop_callback`, but an instance that is not in the list is a ValueError."""
+        self.callback_handler.remove_callback(callback)
+
+    def get_train_dataloader(self) -> Batches:
+        """Return the batches of the first epoch. A subclass may return any iterable of batches."""
+        size = self.args.per_device_train_batch_size
+        return self._batches("train_dataset", self.train_dataset, size, training=True)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Batches:
+        """Return the evaluation batches. A subclass may return any iterable of batches."""
+        dataset = self.eval_dataset if eval_dataset is None else eval_dataset
+        return self._batches("eval_dataset", dataset, self.args.per_device_eval_batch_size)
+
+    def train(self, resume_from_checkpoint: Resume = None) -> TrainOutput:
+        """Start a new run, or resume one.
+
+        *resume_from_checkpoint* is a checkpoint's folder; True for the newest intact one in
+        `output_dir`; or `"auto"`, which is True but starts afresh if there is none.
+        """
+        self._refuse_while_training("call train()")
+        self._check_setup()
+        bench, handler = self._bench, self.callback_handler
+        batches = ready_batches(self.get_train_dataloader(), self.args.seed, bench.backend)
+        given = self._callback_arguments.before_training(handler.callbacks)
+        job = Job(bench, batches, self._given_optimizers, given)
+        bench.fold.reset(self.args.output_dir)
+        bench.hooks.set_control(TrainerControl())
+        handler._find_hooks()
+        self._is_training = True
+        try:
+            attempt = Attempt(job, evaluate=self.evaluate, load_callbacks=self._restore_callbacks)
+            return attempt.run(resume_from_checkpoint)
+        finally:
+            self._is_training = False
+            job.feed.executor.close()
+            self._callback_arguments.after_training(handler.callbacks)
+
+    def evaluate(self, eval_dataset: Any = None, metric_key_prefix: str = "eval") -> dict[str, Any]:
+        """Evaluate the model, log the metrics, and return them."""
+        given = () if eval_dataset is None else (eval_dataset,)
+        batches = self._finite(self.get_eval_dataloader(*given), "eval_dataset")
+        return _evaluation.evaluate(self._bench, batches, self.compute_metrics, metric_key_prefix)
+
+    def predict(self, test_dataset: Any, metric_key_prefix: str = "test") -> PredictionOutput:
+        """Return the model's outputs for every row, with the labels and metrics if it has any."""
+        size = self.args.per_device_eval_batch_size
+        batches = self._finite(self._batches("test_dataset", test_dataset, size), "test_dataset")
+        return _evaluation.predict(self._bench, batches, self.compute_metrics, metric_key_prefix)
+
+    def log(self, logs: Mapping[str, Any]) -> None:
+        """Add *logs* to the log history, and call `on_log`."""
+        with self.bus._nested(), guarding_counters(self._bench.fold):
+            self._bench.log(dict(logs), "user")
+
+    def _load_callback_state(self) -> None:
+        """Give the callbacks and the control their state from `state.stateful_callbacks`."""
+        mode = self.args.restore_callback_states_from_checkpoint
+        if mode is False:
+            return
+        callbacks, states = self.callback_handler.callbacks, self.state.stateful_callbacks
+        restoration = self._restoration or CallbackRestoration({}, {})
+        saved = _states.Exported(states, restoration.arrays)
+        if mode is None:
+            _states.restore_in_place(callbacks, saved, restoration.changed_arguments)
+        else:
+            _states.restore_by_replacing(callbacks, saved)
+        self._bench.hooks.set_control(_states.saved_control(states) or self.control)
+        if self._restoration is None:  # a resume warns later, once its begin hooks have run
+            _states.warn_of_unmatched(callbacks, states)
+
+    def _restore_callbacks(self, restoration: CallbackRestoration) -> None:
+        self._restoration = restoration
+        try:
+            self._load_callback_state()
+        finally:
+            self._restoration = None
+
+    def _batches(self, name: str, dataset: Any, size: int, *, training: bool = False) -> Batches:
+        if dataset is None:
+            raise ValueError(f"There is no {name}. Give one to the Trainer, or to this call.")
+        batching = Batching(
+            size=size,
+            drop_last=training and self.args.dataloader_drop_last,
+            shuffle=training,
+            collator=self.data_collator,
+        )
+        return batches_of(name, dataset, batching, self.args.seed, self._bench.backend)
+
+    def _finite(self, loader: Any, name: str) -> Batches:
+        batches = ready_batches(loader, self.args.seed, self._bench.backend)
+        _planning.check_not_empty(name, batches)
+        if batches._plan.is_endless():
+            raise ValueError(f"{name} is endless, so it cannot be evaluated. Remove its repeat().")
+        return batches
+
+    def _check_setup(self) -> None:
+        args = self.args
+        if args.save_strategy == SAVE_BEST and args.metric_for_best_model is None:
+            raise ValueError(
+                "save_strategy='best' has nothing to judge by. Set metric_for_best_model."
+            )
+        if args.eval_strategy != "no" or args.eval_on_start:
+            if self.eval_dataset is None:
+                raise ValueError(
+                    "The arguments ask for evaluations, but there is no eval_dataset. Give one, "
+                    "or set eval_strategy='no' and leave eval_on_start off."
+                )
+            self._finite(Trainer.get_eval_dataloader(self), "eval_dataset")
+        if self.train_dataset is not None:
+            _planning.check_length_is_known(args, Trainer.get_train_dataloader(self))
+
+    def _refuse_while_training(self, action: str) -> None:
+        if self._is_training:
+            raise RuntimeError(f"Cannot {action} while this Trainer trains. Wait until it ends.")
+
+
+def _check_inputs(
+    args: object, collator: object, compute_metrics: object, callbacks: object, optimizers: object
+) -> None:
+    if not isinstance(args, TrainingArguments):
+        found = f"{type(args).__module__}.{type(args).__name__}"
+        raise TypeError(f"args must be an orchestra.TrainingArguments, but it is a {found}.")
+    for name, function in (("data_collator", collator), ("compute_metrics", compute_metrics)):
+        if function is not None and not callable(function):
+            raise TypeError(f"{name} must be a function, but it is a {type(function).__name__}.")
+    if not isinstance(callbacks, Iterable | None) or isinstance(callbacks, str):
+        raise TypeError(f"callbacks must be a list. Write callbacks=[{callbacks!r}].")
+    if not isinstance(optimizers, tuple | list) or len(optimizers) != 2:
+        raise TypeError(
+            "optimizers must be a pair: (optimizer, scheduler), with None for a default."
+        )
+    if optimizers[0] is None and optimizers[1] is not None:
+        raise ValueError("A scheduler drives its own optimiser. Give that as optimizers[0] too.")

@@ -1,0 +1,33 @@
+import logging
+import os
+
+# Tests run in parallel processes, which would otherwise each start a thread for every core.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from orchestra.dataset import config
+
+# HYPOTHESIS_PROFILE=thorough draws fresh examples, and many more of them.
+_COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("quick", derandomize=True, max_examples=100, **_COMMON)
+settings.register_profile("thorough", derandomize=False, max_examples=3000, **_COMMON)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    """Each test starts with no dataset seed, in a folder of its own."""
+    monkeypatch.setattr(config, "_seed", None)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def warnings_logged(caplog):
+    """A function that returns the texts of Orchestra's warnings so far."""
+    return lambda: [
+        record.getMessage()
+        for record in caplog.records
+        if record.name == "orchestra" and record.levelno == logging.WARNING
+    ]
