@@ -208,7 +208,10 @@ class TorchBackend:
 
     def _backward(self, batch: Any, share: float) -> float:
         outputs = self._forward(batch)
-        loss = outputs.get("loss") if isinstance(outputs, dict) else _split(outputs)[0]
+        if isinstance(outputs, tuple | list):
+            loss = outputs[0] if outputs else None
+        else:
+            loss = outputs.get("loss") if isinstance(outputs, dict) else _split(outputs)[0]
         if not (isinstance(loss, torch.Tensor) and loss.requires_grad and loss.numel() == 1):
             raise _no_loss(outputs, loss, batch)
         if share:  # without a label that counts, a mean is NaN
@@ -242,7 +245,8 @@ def _split(outputs: Any) -> tuple[Any, list[Any]]:
 def _no_loss(outputs: Any, loss: Any, batch: Any) -> ValueError:
     if isinstance(loss, torch.Tensor) and loss.numel() != 1:
         return ValueError(
-            f"The model's loss has shape {tuple(loss.shape)}. Reduce it to one number with mean()."
+            f"The model returned no loss: in its place is a tensor of shape {tuple(loss.shape)}. "
+            "Return the loss first, reduced to one number with mean()."
         )
     if loss is not None:
         return ValueError(

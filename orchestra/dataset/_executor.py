@@ -84,14 +84,13 @@ class Executor:
         self._failed = True
         if state["stages"] is not None:
             with self._sheltered():
-                self._cursor.restore(state["pass"], state["stages"])
+                self._cursor.restore(state["pass"] or 0, state["stages"])
         self.epoch, self._in_epoch, self._pass = state["epoch"], state["in_epoch"], state["pass"]
         self._announced = state["pass"] is not None
         self._failed = False
 
     def close(self) -> None:
-        for close in self._context.closers:
-            close()
+        self._cursor.close()
 
     def _open(self, seed: int) -> None:
         self._context = Context(seed)
@@ -102,7 +101,7 @@ class Executor:
 
     def _has_place(self) -> bool:
         # Between epochs, only a source with a state of its own has anything to remember.
-        return self._in_epoch or (self._pass is not None and not self._context.replays_cheaply)
+        return self._in_epoch or not self._context.replays_cheaply
 
     def _sheltered(self) -> AbstractContextManager[None]:
         return self._shelter or nullcontext()

@@ -97,6 +97,18 @@ class Cursor(ABC):
     def restore(self, pass_index: int, state: dict[str, Any]) -> None:
         """Go to the place in that pass at which `state` was called."""
 
+    def close(self) -> None:  # noqa: B027
+        """Let go of whatever is open."""
+
+
+class OperationCursor(Cursor):
+    def __init__(self, node: Operation, context: "Context") -> None:
+        self._input = node.input.open(context)
+        self._context = context
+
+    def close(self) -> None:
+        self._input.close()
+
 
 class Context:
     """What the cursors of one iterator share."""
@@ -109,7 +121,6 @@ class Context:
         self.runs_user_code = False
         self.replays_cheaply = True
         """False if the source keeps its own state, and so is not to be read twice."""
-        self.closers: list[Callable[[], None]] = []
         self._counts: Counter[str] = Counter()
 
     def name_stage(self, op: str) -> str:

@@ -104,7 +104,7 @@ def source_node(
 def _named_columns(data: Any, names: tuple[str, ...] | None) -> tuple[tuple[str, ...], list[Any]]:
     if isinstance(data, Mapping):
         columns = list(data.values())
-        names = names or _validation.names("The keys of data", list(data))
+        names = names or _validation.names("The keys of data", list(data) or None)
     else:
         columns = list(data) if isinstance(data, tuple) else [data]
     if not columns:

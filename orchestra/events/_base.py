@@ -63,6 +63,8 @@ def event(kind: str, *, version: int = 1) -> Callable[[type[T]], type[T]]:
     """
     if not isinstance(kind, str) or not kind:
         raise TypeError(f'An event needs a kind, as in @event("myapp.spike"), but got {kind!r}.')
+    if type(version) is not int or version < 1:
+        raise ValueError(f"An event's version must be an int from 1, but got {version!r}.")
 
     def declare(cls: type[T]) -> type[T]:
         declared = _as_frozen_event(cls)
@@ -94,9 +96,14 @@ def is_builtin(cls: type[Event]) -> bool:
 
 
 def _as_frozen_event(cls: type) -> type[Event]:
-    if dataclasses.is_dataclass(cls):
-        raise TypeError(f"Remove @dataclass from {cls.__name__}: @event makes the fields itself.")
-    if "__attrs_attrs__" not in vars(cls):
+    has_fields = "__attrs_attrs__" in vars(cls)
+    is_frozen = has_fields and "frozen" in cls.__setattr__.__name__
+    if dataclasses.is_dataclass(cls) or (has_fields and not is_frozen):
+        raise TypeError(
+            f"Remove the other decorator from {cls.__name__}: @event makes the fields itself, "
+            "and freezes them."
+        )
+    if not has_fields:
         cls = attrs.frozen(cls)
     if reserved := _RESERVED_FIELDS.intersection(attrs.fields_dict(cls)):
         raise TypeError(

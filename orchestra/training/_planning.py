@@ -1,7 +1,6 @@
 """Works out a run's length and intervals, and what of its data a resume must find unchanged."""
 
 import math
-import sys
 from typing import Any
 
 from orchestra.core._arguments import TrainingArguments
@@ -30,7 +29,8 @@ def plan_run(args: TrainingArguments, batches: Batches) -> dict[str, Any]:
     """Return the fields of `TrainBegan`."""
     check_length_is_known(args, batches)
     check_not_empty("train_dataset", batches)
-    max_steps, epochs = args.max_steps, sys.maxsize
+    # A stream's epochs cannot be counted in advance, but each takes at least one step.
+    max_steps = epochs = args.max_steps
     if (batch_count := batches._plan.size()) is not None:
         steps_per_epoch = -(-batch_count // args.gradient_accumulation_steps)
         if max_steps > 0:

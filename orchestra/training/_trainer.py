@@ -156,7 +156,7 @@ class Trainer:
         given = self._callback_arguments.before_training(handler.callbacks)
         job = Job(bench, batches, self._given_optimizers, given)
         bench.fold.reset(self.args.output_dir)
-        bench.hooks.set_control(TrainerControl())
+        bench.hooks.set_control(self.control)
         handler._find_hooks()
         self._is_training = True
         try:

@@ -91,8 +91,10 @@ def test_a_pipeline_and_its_caller_do_not_disturb_each_others_draws(spec):
     assert found == expected
 
 
-@pytest.mark.parametrize("draw", parts.GLOBAL_DRAWS.values(), ids=parts.GLOBAL_DRAWS)
-def test_the_caller_draws_the_same_with_and_without_a_map_in_between(draw):
+# Not "normal": NumPy's cached second Gaussian is dropped with each row, as documented.
+@pytest.mark.parametrize("name", sorted(parts.GLOBAL_DRAWS.keys() - {"normal"}))
+def test_the_caller_draws_the_same_with_and_without_a_map_in_between(name):
+    draw = parts.GLOBAL_DRAWS[name]
     seed_globals(1)
     alone = [draw() for _ in range(4)]
     seed_globals(1)

@@ -11,6 +11,7 @@ from orchestra.dataset._plan import (
     Context,
     Cursor,
     Operation,
+    OperationCursor,
     column_indices,
     takes_rng,
     with_outputs,
@@ -65,11 +66,10 @@ class Batch(Operation):
         return BatchCursor(self, context)
 
 
-class BatchCursor(Cursor):
+class BatchCursor(OperationCursor):
     def __init__(self, node: Batch, context: Context) -> None:
-        self._input = node.input.open(context)
+        super().__init__(node, context)
         self._node = node
-        self._context = context
         self._stage = context.name_stage("batch")
         if callable(node.batch_size):
             self._size_draws = context.draws(f"{self._stage} size", batched=True)

@@ -10,6 +10,7 @@ from orchestra.dataset._plan import (
     Context,
     Cursor,
     Operation,
+    OperationCursor,
     column_indices,
     takes_rng,
     with_outputs,
@@ -35,11 +36,10 @@ def listed(names: Sequence[str] | None) -> list[str] | None:
     return None if names is None else list(names)
 
 
-class _MapCursor(Cursor):
+class _MapCursor(OperationCursor):
     def __init__(self, node: Map, context: Context) -> None:
-        self._input = node.input.open(context)
+        super().__init__(node, context)
         self._node = node
-        self._context = context
         self._stage = context.name_stage("map")
         names = ", ".join(getattr(f, "__name__", type(f).__name__) for f in node.functions)
         self._title = f"{self._stage} ({names})"

@@ -4,7 +4,7 @@ from typing import Any
 
 import attrs
 
-from orchestra.dataset._plan import Context, Cursor, Operation
+from orchestra.dataset._plan import Context, Cursor, Operation, OperationCursor
 from orchestra.dataset._rows import Rows, joined
 
 # An endless pass has no end to count from, so the next one starts this many rounds later.
@@ -32,9 +32,9 @@ class Repeat(Operation):
         return _RepeatCursor(self, context)
 
 
-class _RepeatCursor(Cursor):
+class _RepeatCursor(OperationCursor):
     def __init__(self, node: Repeat, context: Context) -> None:
-        self._input = node.input.open(context)
+        super().__init__(node, context)
         self._count = node.count
         self._first_pass = self._round = 0
         self._round_has_rows = False

@@ -7,7 +7,7 @@ import attrs
 from orchestra.core._keys import derive_int
 from orchestra.core._packing import pack, unpack
 from orchestra.dataset._permutation import splitmix64
-from orchestra.dataset._plan import Context, Cursor, Operation
+from orchestra.dataset._plan import Context, Cursor, Operation, OperationCursor
 from orchestra.dataset._rows import NO_ROWS, Rows, values
 from orchestra.dataset._stages.stream import stream_changed
 
@@ -29,13 +29,12 @@ class Shuffle(Operation):
         return _ShuffleCursor(self, context)
 
 
-class _ShuffleCursor(Cursor):
+class _ShuffleCursor(OperationCursor):
     _buffer: list[Entry]
 
     def __init__(self, node: Shuffle, context: Context) -> None:
-        self._input = node.input.open(context)
+        super().__init__(node, context)
         self._capacity = node.buffer_size
-        self._context = context
         self._stage = context.name_stage("shuffle")
         self._names: tuple[str, ...] = ()
         self._reset(0)
@@ -66,7 +65,7 @@ class _ShuffleCursor(Cursor):
         return Rows(self._names, list(columns), positions)
 
     def state(self) -> dict[str, Any]:
-        state = {"read": self._read_count, "input": self._input.state()}
+        state = {"read": self._read_count, "ended": self._ended, "input": self._input.state()}
         if self._context.replays_cheaply:
             return {**state, "offsets": [entry[0] for entry in self._buffer]}
         entries = [[offset, _listed(position), *row] for offset, position, *row in self._buffer]
@@ -82,20 +81,24 @@ class _ShuffleCursor(Cursor):
         else:
             self.begin(pass_index)
             self._refill(state["offsets"], state["read"])
+            if state["ended"]:
+                self._read(1)  # finding the end reads the rows that an earlier stage drops
             if _last_row(self._input.state()) != _last_row(state["input"]):
                 raise stream_changed(f"{self._stage} read it again and arrived at another row")
-        self._read_count = state["read"]
+        self._read_count, self._ended = state["read"], state["ended"]
         self._emitted = self._read_count - len(self._buffer)
 
     def _reset(self, pass_index: int) -> None:
         self._key = derive_int(self._context.seed, self._stage, pass_index)
         self._buffer = []
         self._read_count = self._emitted = 0
+        self._ended = False
         self._drawn_from = 0
         self._drawn: list[int] = []
 
     def _read(self, count: int) -> list[Entry]:
         rows = self._input.take(count)
+        self._ended |= len(rows) < count
         if not rows:
             return []
         self._names = rows.names

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Sized
 from itertools import chain, islice
+from types import GeneratorType
 from typing import Any
 
 import attrs
 
 from orchestra.core._arrays import fingerprint
+from orchestra.core._logging import logger
 from orchestra.core._packing import pack, unpack
 from orchestra.dataset._items import ItemReader, Layout
 from orchestra.dataset._order import STREAM_STRIDE, SourceOrder
@@ -51,10 +53,14 @@ class _StreamCursor(Cursor):
         self._iterator: Iterator[Any] | None = None
         self._pass = self._offset = 0
         self._ended = False
-        context.closers.append(self._close)
 
     def begin(self, pass_index: int) -> None:
-        self._close()
+        if self._ended and self._offset and isinstance(self._stream, GeneratorType):
+            logger.warning(
+                "The source is a generator, which can be read only once, so its later passes "
+                "are empty. Give the function that makes it instead."
+            )
+        self.close()
         self._pass, self._offset, self._ended = pass_index, 0, False
         self._draws.begin(pass_index)
 
@@ -65,6 +71,10 @@ class _StreamCursor(Cursor):
             return NO_ROWS
         names, columns = self._reader.names or (), self._reader.columns(rows)
         return Rows(names, columns, range(first, first + len(rows)))
+
+    def close(self) -> None:
+        # Dropping a generator runs its finally blocks, unless the user still holds it.
+        self._iterator = None
 
     def _read(self, count: int, first: int) -> list[Any]:
         rows: list[Any] = []
@@ -91,10 +101,6 @@ class _StreamCursor(Cursor):
         is_iterable = hasattr(self._stream, "__iter__") or not callable(self._stream)
         iterator: Iterator[Any] = iter(self._stream if is_iterable else self._stream())
         return iterator
-
-    def _close(self) -> None:
-        # Dropping a generator runs its finally blocks, unless the user still holds it.
-        self._iterator = None
 
 
 class _ReplayedCursor(_StreamCursor):

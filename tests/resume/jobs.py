@@ -1,0 +1,338 @@
+"""Jobs described by plain data, full of things that an inexact resume gets wrong.
+
+As a script it trains one, and can kill itself: `python -m tests.resume.jobs JOB FOLDER KILL_AT`.
+"""
+
+import collections
+import json
+import os
+import random
+import signal
+import sys
+
+import numpy as np
+from hypothesis import strategies as st
+
+import orchestra
+import orchestra.dataset as ds
+from orchestra import EarlyStoppingCallback, ExportableState, TrainerCallback
+from orchestra.core._arrays import fingerprint
+from orchestra.events._comparing import comparable
+
+
+@orchestra.event("tests.rate_halved")
+class RateHalved:
+    epoch: float
+    draw: float
+
+
+class Counter(TrainerCallback, ExportableState):
+    """Counts hooks, the repeated ones included, in types that JSON alone would lose."""
+
+    def __init__(self, weight=1):
+        self.weight = weight
+        self.counts = collections.Counter()
+        self.recent = collections.deque(maxlen=3)
+
+    def count(self, args, state, control, **kwargs):
+        self.counts[state.global_step % 3] += self.weight
+        self.recent.append((state.global_step, random.random()))
+
+    on_train_begin = on_epoch_begin = on_substep_end = on_step_end = count
+    on_evaluate = on_save = on_epoch_end = on_train_end = count
+
+    def state(self):
+        attributes = {"counts": self.counts, "recent": self.recent}
+        return {"args": {"weight": self.weight}, "attributes": attributes}
+
+
+class Meddler(TrainerCallback):
+    """Writes to everything that a Transformers callback may write to."""
+
+    def on_epoch_begin(self, args, state, control, lr_scheduler, bus, **kwargs):
+        lr_scheduler.base_lrs = [rate / 2 for rate in lr_scheduler.base_lrs]
+        state.total_flos += 1
+        bus.publish(RateHalved(state.epoch, np.random.rand()))
+
+    def on_step_end(self, args, state, control, **kwargs):
+        state.trial_params = state.trial_params or {"steps": []}
+        state.trial_params["steps"].append(state.global_step)
+        control.should_log |= state.global_step % 4 == 1
+
+    def on_log(self, args, state, control, logs, **kwargs):
+        logs["seen"] = True
+        state.log_history[-1]["entry"] = len(state.log_history)
+
+    def on_save(self, args, state, control, **kwargs):
+        state.log_history.append({"saved": state.global_step})
+
+
+class Averager(TrainerCallback, ExportableState):
+    """Has an array that is too large for the journal, and makes it only when training begins."""
+
+    def on_train_begin(self, args, state, control, **kwargs):
+        self.average = np.zeros(1000)
+
+    def on_step_end(self, args, state, control, **kwargs):
+        self.average = 0.9 * self.average + np.random.rand(1000)
+
+    def state(self):
+        return {"attributes": {"average": self.average}}
+
+
+class Poke(TrainerCallback):
+    def __init__(self, hook, step, flag):
+        def poke(args, state, control, **kwargs):
+            if state.global_step == step:
+                setattr(control, flag, True)
+
+        setattr(self, hook, poke)
+
+
+def _row(index):
+    return np.float32([np.sin(index), np.cos(3 * index), 1]), np.float32(index % 3)
+
+
+def _noise():
+    return np.float32(0.1 * (random.random() + np.random.normal()))
+
+
+def _noise_from_torch_too():
+    import torch
+
+    return _noise() + np.float32(0.1 * torch.rand(()).item())
+
+
+class NoisyRows:
+    def __init__(self, count, noise):
+        self.count, self.noise = count, noise
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        x, label = _row(index)
+        return {"x": x + self.noise(), "labels": label}
+
+
+class StatefulStream:
+    def __init__(self, count):
+        self.count, self.next = count, 0
+
+    def __iter__(self):
+        while self.next < self.count:
+            self.next += 1
+            yield _row(self.next)
+        self.next = 0
+
+    def state_dict(self):
+        return {"next": self.next}
+
+    def load_state_dict(self, state):
+        self.next = state["next"]
+
+
+def _jitter(x, *, rng):
+    return x + rng.normal(0, 0.1, x.shape).astype(np.float32)
+
+
+def _noisy_collator(rows):
+    batch = {name: np.stack([row[name] for row in rows]) for name in rows[0]}
+    return {**batch, "x": batch["x"] + _noise()}
+
+
+def _train_data(kind, count, batch_size, noise):
+    names = ["x", "labels"]
+    arrays = ds.NumpySlicesDataset(
+        tuple(map(np.array, zip(*map(_row, range(count)), strict=True))), names
+    )
+    stream = ds.GeneratorDataset(lambda: map(_row, range(count)), names)
+    return {
+        "list": [dict(zip(names, _row(index), strict=True)) for index in range(count)],
+        "getitem": NoisyRows(count, noise),
+        "pipeline": arrays.map(_jitter).map(lambda x: x + noise()),
+        "batched": arrays.repeat(2).shuffle(3).batch(batch_size).map(_jitter),
+        "stream": stream.map(lambda x: x + noise()).shuffle(4),
+        "stateful stream": ds.GeneratorDataset(StatefulStream(count), names).shuffle(3),
+        "endless": arrays.map(_jitter).repeat(),
+    }[kind]
+
+
+def _numpy_model(dropout):
+    def forward(params, x, mask):
+        hidden = np.tanh(x @ params["w1"]) * mask
+        return hidden, hidden @ params["w2"]
+
+    def loss_and_grad(params, batch, rng):
+        x = batch["x"]
+        mask = rng.random((len(x), 4)) >= dropout
+        hidden, outputs = forward(params, x, mask)
+        error = 2 * (outputs - batch["labels"]) / len(x)
+        d_hidden = np.outer(error, params["w2"]) * mask * (1 - hidden**2)
+        grads = {"w1": x.T @ d_hidden, "w2": hidden.T @ error}
+        return np.mean((outputs - batch["labels"]) ** 2), grads
+
+    params = {"w1": np.random.randn(3, 4), "w2": np.random.randn(4)}
+    return orchestra.NumpyModel(params, loss_and_grad, lambda p, b: forward(p, b["x"], 1)[1])
+
+
+def _torch_model(dropout, device):
+    import torch
+    from torch import nn
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.Sequential(
+                nn.Linear(3, 4), nn.Tanh(), nn.Dropout(dropout), nn.Linear(4, 1)
+            )
+            self.register_buffer("mean", torch.zeros(3))
+
+        def forward(self, x, labels):
+            if self.training:
+                self.mean.lerp_(x.mean(0), 0.1)
+            outputs = self.layers(x - self.mean)[:, 0]
+            return {"loss": nn.functional.mse_loss(outputs, labels), "logits": outputs}
+
+    return Net().to(device)
+
+
+_CALLBACKS = {
+    "counter": Counter,
+    "counter 2": lambda: Counter(2),
+    "meddler": Meddler,
+    "averager": Averager,
+}
+
+
+def build(job, folder):
+    """Build the job from nothing, as a new process would."""
+    orchestra.set_seed(job["args"].get("seed", 42))
+    is_numpy = job["backend"] == "numpy"
+    noise = _noise if is_numpy else _noise_from_torch_too
+    callbacks = [_CALLBACKS[name]() for name in job["callbacks"]]
+    if job.get("poke"):
+        callbacks.append(Poke(*job["poke"]))
+    if job.get("patience"):
+        callbacks.append(EarlyStoppingCallback(job["patience"], 0.01))
+    trainer = orchestra.Trainer(
+        _numpy_model(job["dropout"])
+        if is_numpy
+        else _torch_model(job["dropout"], job.get("device", "cpu")),
+        orchestra.TrainingArguments(folder, learning_rate=0.05, disable_tqdm=True, **job["args"]),
+        _noisy_collator if job.get("collator") else None,
+        _train_data(job["data"], job["rows"], job["args"]["per_device_train_batch_size"], noise),
+        NoisyRows(5, noise),
+        compute_metrics=lambda p: {"error": np.abs(p.predictions - p.label_ids).mean()},
+        callbacks=callbacks,
+    )
+    trainer.remove_callback(orchestra.PrinterCallback)
+    return trainer
+
+
+def outcome(trainer):
+    """Return all that the promise covers and that the journal does not hold."""
+    model = trainer.model
+    exportable = [c for c in trainer.callback_handler.callbacks if isinstance(c, ExportableState)]
+    state = {**vars(trainer.state)}
+    state["best_model_checkpoint"] = os.path.basename(state["best_model_checkpoint"] or "")
+    return {
+        "weights": fingerprint(getattr(model, "params", None) or dict(model.state_dict())),
+        "callbacks": [repr(callback.state()) for callback in exportable],
+        "arrays": [fingerprint(callback.state()) for callback in exportable],
+        "state": comparable(state),
+        "checkpoints": sorted(
+            name for name in os.listdir(trainer.args.output_dir) if name.startswith("checkpoint-")
+        ),
+    }
+
+
+@st.composite
+def jobs(draw, backend):
+    def one_of(*values):
+        return draw(st.sampled_from(values))
+
+    def up_to(most):
+        return draw(st.integers(1, most))
+
+    data = one_of("list", "getitem", "pipeline", "batched", "stream", "stateful stream", "endless")
+    has_length = "stream" not in data and data != "endless"
+    rows, batch_size = draw(st.integers(3, 14)), up_to(3)
+    args = {
+        "seed": up_to(1000),
+        "per_device_train_batch_size": batch_size,
+        "per_device_eval_batch_size": up_to(5),
+        "gradient_accumulation_steps": up_to(3),
+        "dataloader_drop_last": one_of(False, True),
+        "max_grad_norm": one_of(1.0, 0),
+        "lr_scheduler_type": one_of("linear", "constant"),
+        "warmup_steps": one_of(0, 2),
+        "logging_strategy": one_of("steps", "epoch", "no"),
+        "logging_steps": one_of(1, 2, 3, 0.4),
+        "eval_strategy": one_of("steps", "epoch", "no"),
+        "eval_steps": up_to(3),
+        "eval_on_start": one_of(False, True),
+        "save_strategy": one_of("steps", "steps", "epoch", "no"),
+        "save_steps": up_to(4),
+        "save_total_limit": one_of(None, 1, 2),
+    }
+    if has_length and one_of(False, True):
+        args["num_train_epochs"] = one_of(1, 1.5, 2)
+    else:
+        args["max_steps"] = draw(st.integers(2, 14))
+    patience = None
+    if args["eval_strategy"] != "no" and one_of(True, False):
+        args.update(
+            metric_for_best_model=one_of("loss", "error"),
+            greater_is_better=one_of(False, True),
+            load_best_model_at_end=True,
+            save_strategy=one_of(args["eval_strategy"], "best"),
+            save_steps=args["eval_steps"] * up_to(2),
+        )
+        patience = one_of(2, 3, None)
+    pokes = st.tuples(
+        st.sampled_from(
+            ["on_step_end", "on_substep_end", "on_epoch_end", "on_save", "on_evaluate"]
+        ),
+        st.integers(1, 6),
+        st.sampled_from(
+            ["should_epoch_stop", "should_training_stop", "should_save", "should_evaluate"]
+        ),
+    )
+    return {
+        "backend": backend,
+        "data": data,
+        "rows": rows,
+        "collator": one_of(False, True),
+        "dropout": one_of(0.5, 0),
+        "args": args,
+        "callbacks": draw(st.lists(st.sampled_from(list(_CALLBACKS)), unique=True)),
+        "poke": draw(st.none() | pokes),
+        "patience": patience,
+    }
+
+
+def at_event(trainer, number, action):
+    """Call *action* when the trainer's bus delivers its event of this *number*, from 0."""
+    numbers = iter(range(sys.maxsize))
+    trainer.bus.subscribe(orchestra.Event, lambda _: next(numbers) == number and action())
+
+
+def main(job, folder, kill_at):
+    """Train, and die at the event or the fsync that *kill_at* names, as in `fsync 7`."""
+    what, _, number = kill_at.partition(" ")
+    trainer = build(json.loads(job), folder)
+
+    def die():
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    if what == "event":
+        at_event(trainer, int(number), die)
+    elif what == "fsync":
+        calls, fsync = iter(range(sys.maxsize)), os.fsync
+        os.fsync = lambda descriptor: die() if next(calls) == int(number) else fsync(descriptor)
+    trainer.train(resume_from_checkpoint="auto")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
