@@ -16,7 +16,7 @@ import torch
 import orchestra
 import orchestra.dataset as ds
 
-STEPS, BATCH, ROUNDS = 3000, 8, 15
+STEPS, BATCH, ROUNDS = 3000, 8, 31
 X = np.random.default_rng(0).standard_normal((STEPS * BATCH, 1), np.float32)
 READY = [{"x": x, "labels": x} for x in torch.from_numpy(X).split(BATCH)]
 

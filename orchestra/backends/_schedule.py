@@ -35,10 +35,10 @@ class RateSchedule:
 
     def _refresh(self) -> None:
         factor = self._factor(self.last_epoch)
-        rates = [base * factor for base in self.base_lrs]
+        rates = [base * factor for base in self.base_lrs] if factor != 1 else self.base_lrs
         # Written only when they change, so under a constant schedule a callback's rate stays.
         if rates != self._rates:
-            self._rates = rates
+            self._rates = list(rates)
             for group, rate in zip(self.optimizer.param_groups, rates, strict=False):
                 group["lr"] = rate
 

@@ -63,17 +63,24 @@ class TorchBackend:
         needs_closure = closure is not None and closure.default is closure.empty
         self._step_batches = [] if needs_closure else None
         self._survey_model()
+        own = set(map(id, self._parameters))
+        optimized = (each for group in optimizer.param_groups for each in group["params"])
+        self._foreign_parameters = [each for each in optimized if id(each) not in own]
         self._model.train()
         self._trainable_at_start = self._trainable()
         self.clear_gradients()
 
     def prepare(self, batch: Any) -> Any:
-        if not isinstance(batch, Mapping):
+        if type(batch) is not dict and not isinstance(batch, Mapping):
             raise TypeError(
                 f"A torch model is called as model(**batch), so a batch must be a dict, but it "
                 f"is a {type(batch).__name__}. Return a dict from the data_collator."
             )
-        return {name: self._on_device(value) for name, value in batch.items()}
+        prepared = dict(batch)
+        for name, value in prepared.items():
+            if not (type(value) is torch.Tensor and self._is_on_cpu and value.is_cpu):
+                prepared[name] = self._on_device(value)
+        return prepared
 
     def label_count(self, batch: Any) -> int | None:
         if self._counts_items and isinstance(batch.get(LABELS), torch.Tensor):
@@ -114,13 +121,13 @@ class TorchBackend:
         return type(optimizer) in _LEAVE_GRADIENTS_ALONE and not optimizer.defaults.get("nesterov")
 
     def clear_gradients(self, *, keep: bool = False) -> None:
-        self._kept = [parameter.grad for parameter in self._parameters] if keep else []
+        parameters = self._parameters
+        self._kept = [parameter.grad for parameter in parameters] if keep else []
         # zero_grad() does the same, behind a profiler scope that costs tens of microseconds.
-        for parameter in self._parameters:
+        for parameter in parameters:
             parameter.grad = None
-        for group in self._optimizer.param_groups:  # it may have some that the model lacks
-            for parameter in group["params"]:
-                parameter.grad = None
+        for parameter in self._foreign_parameters:
+            parameter.grad = None
         if self._step_batches:
             self._step_batches.clear()
 
@@ -177,6 +184,7 @@ class TorchBackend:
         self._parameters = list(self._model.parameters())
         tensors = [*self._parameters[:1], *self._model.buffers()]
         self._device = tensors[0].device if tensors else torch.device("cpu")
+        self._is_on_cpu = self._device.type == "cpu"
         self._has_sparse_gradients = any(
             getattr(module, "sparse", False) is True for module in self._model.modules()
         )
@@ -189,11 +197,12 @@ class TorchBackend:
 
     def _on_device(self, value: Any) -> Any:
         if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
-            # from_numpy shares memory, which it can do with neither of these.
-            is_shareable = value.flags.writeable and value.flags.c_contiguous
-            value = torch.from_numpy(value if is_shareable else value.copy())
+            # from_numpy shares memory, which it can do only with a writable, dense array.
+            value = torch.from_numpy(value if value.flags.carray else value.copy())
+            if self._is_on_cpu:
+                return value
         if isinstance(value, torch.Tensor):
-            return value if value.device == self._device else value.to(self._device)
+            return value.to(self._device)
         if type(value) is dict:
             return {name: self._on_device(item) for name, item in value.items()}
         if type(value) in (list, tuple):
@@ -208,14 +217,14 @@ class TorchBackend:
 
     def _backward(self, batch: Any, share: float) -> float:
         outputs = self._forward(batch)
-        if isinstance(outputs, tuple | list):
-            loss = outputs[0] if outputs else None
+        if isinstance(outputs, (dict, Mapping)):
+            loss: Any = outputs.get("loss")
         else:
-            loss = outputs.get("loss") if isinstance(outputs, dict) else _split(outputs)[0]
-        if not (isinstance(loss, torch.Tensor) and loss.requires_grad and loss.numel() == 1):
+            loss = outputs[0] if isinstance(outputs, (tuple, list)) and outputs else None
+        if not (getattr(loss, "requires_grad", False) and loss.numel() == 1):
             raise _no_loss(outputs, loss, batch)
         if share:  # without a label that counts, a mean is NaN
-            (loss if share == 1 else loss * share).backward()  # type: ignore[no-untyped-call]
+            (loss if share == 1 else loss * share).backward()
         return float(loss.item()) if share else 0.0
 
     def _recompute(self) -> float:

@@ -80,22 +80,23 @@ class HookAdapter:
             or len(handlers_of(events.OptimizerStepped)) > _OWN_HANDLERS
         )
 
-    def _call(self, hook: str, cleared: dict[str, bool], _: events.Event, **keywords: Any) -> None:
+    def _call(self, hook: str, cleared: dict[str, bool], _: events.Event) -> None:
         if cleared:
-            vars(self.control).update(cleared)
+            self.control.__dict__.update(cleared)
             self._recorded.update(cleared)
-        state = self._fold.state
-        self.control = self.handler.call_event(hook, self.args, state, self.control, **keywords)
-        if vars(self.control) != self._recorded:
+        self.control = self.handler._call_plain(hook, self.args, self._fold.state, self.control)
+        if self.control.__dict__ != self._recorded:
             self._record_control(hook)
 
     def _call_with_values(self, hook: str, cleared: dict[str, bool], event: Any) -> None:
         keyword = _VALUES_KEYWORD[hook]
         before = getattr(event, keyword)
         values = to_plain(before, keyword) if self._values is None else self._values
-        self._call(hook, cleared, event, **{keyword: values})
-        if values != before:
-            self._record_values(hook, before, values)
+        self.set_flags(**cleared)
+        state, extra = self._fold.state, {keyword: values}
+        self.control = self.handler.call_event(hook, self.args, state, self.control, **extra)
+        self._record_control(hook)
+        self._record_values(hook, before, values)
 
     def _record_control(self, hook: str) -> None:
         flags = flags_of(self.control).items()

@@ -1,7 +1,6 @@
 """`CallbackHandler`: the list of callbacks, and the calling of their hooks."""
 
 from collections.abc import Callable, Iterable
-from operator import is_
 from typing import Any
 
 from orchestra.callbacks._base import HOOK_NAMES, TrainerCallback
@@ -13,6 +12,15 @@ from orchestra.core._state import TrainerState
 from orchestra.events import EventBus
 
 CallbackOrClass = TrainerCallback | type[TrainerCallback]
+_KEYWORDS = (
+    "model",
+    "processing_class",
+    "optimizer",
+    "lr_scheduler",
+    "train_dataloader",
+    "eval_dataloader",
+    "bus",
+)
 
 
 class CallbackHandler:
@@ -79,35 +87,58 @@ class CallbackHandler:
         **kwargs: Any,
     ) -> TrainerControl:
         """Call the hook named *event* on each callback that overrides it. Return the control."""
-        hooks = self._current_hooks()[event]
-        if not hooks:
-            return control
-        keywords = {
-            "model": self.model,
-            "processing_class": self.processing_class,
-            "optimizer": self.optimizer,
-            "lr_scheduler": self.lr_scheduler,
-            "train_dataloader": self.train_dataloader,
-            "eval_dataloader": self.eval_dataloader,
-            "bus": self.bus,
-            **kwargs,
-        }
-        for hook in hooks:
-            result = hook(args, state, control, **keywords)
+        for hook in self._current_hooks()[event]:
+            result = hook(args, state, control, **self._keywords(), **kwargs)
+            control = control if result is None else _as_control(result, hook)
+        return control
+
+    def _call_plain(
+        self, event: str, args: TrainingArguments, state: TrainerState, control: TrainerControl
+    ) -> TrainerControl:
+        """As `call_event` without extra keywords. Spelling them out halves the cost of a call."""
+        for hook in self._current_hooks()[event]:
+            result = hook(
+                args,
+                state,
+                control,
+                model=self.model,
+                processing_class=self.processing_class,
+                optimizer=self.optimizer,
+                lr_scheduler=self.lr_scheduler,
+                train_dataloader=self.train_dataloader,
+                eval_dataloader=self.eval_dataloader,
+                bus=self.bus,
+            )
             if result is not None and result is not control:
                 control = _as_control(result, hook)
         return control
 
+    def _keywords(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _KEYWORDS}
+
     def _current_hooks(self) -> dict[str, list[Callable[..., Any]]]:
         # The list is public, so any edit of it must show at the next hook.
-        callbacks, known = self.callbacks, self._hooks_are_of
-        if len(callbacks) != len(known) or not all(map(is_, callbacks, known)):
+        if self._hooks_are_of != self.callbacks:
             self._find_hooks()
         return self._hooks
 
     def _find_hooks(self) -> None:
-        self._hooks_are_of = list(self.callbacks)
+        # Lists compare by identity first, which is fast; the wrapper makes that the only way.
+        self._hooks_are_of: list[Any] = [
+            each if type(each).__eq__ is object.__eq__ else _Identical(each)
+            for each in self.callbacks
+        ]
         self._hooks = {name: _overrides(self.callbacks, name) for name in HOOK_NAMES}
+
+
+class _Identical:  # noqa: PLW1641
+    """Stands for a callback with an `__eq__` of its own, and equals that one object alone."""
+
+    def __init__(self, callback: object) -> None:
+        self._callback = callback
+
+    def __eq__(self, other: object) -> bool:
+        return other is self._callback
 
 
 def _overrides(callbacks: list[TrainerCallback], name: str) -> list[Callable[..., Any]]:

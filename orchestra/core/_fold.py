@@ -77,7 +77,7 @@ class Fold:
         self.progress.in_epoch = True
 
     def _step_ended(self, event: events.StepEnded) -> None:
-        state, progress = vars(self.state), self.progress
+        state, progress = self.state.__dict__, self.progress
         state["global_step"] = event.step
         state["epoch"] = event.epoch
         progress.in_epoch = True

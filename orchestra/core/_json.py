@@ -45,6 +45,8 @@ def differing(new: dict[str, Any], old: dict[str, Any]) -> dict[str, Any]:
 def _tagged(value: Any) -> Any:
     if isinstance(value, float):
         return value if math.isfinite(value) else {_FLOAT: repr(value)}
+    if isinstance(value, msgspec.Struct):
+        return _tagged(msgspec.structs.asdict(value))
     if isinstance(value, list | tuple):
         return [_tagged(item) for item in value]
     if isinstance(value, dict):

@@ -147,8 +147,13 @@ def plan_difference(saved: list[dict[str, Any]], current: list[dict[str, Any]]) 
 
 
 def _delivered(row: Rows) -> events.BatchDelivered:
-    positions = source_positions(row.positions[0])
+    positions = row.positions[0]
+    if type(positions) is range:
+        return events.BatchDelivered(first=positions.start, count=len(positions))
+    if type(positions) is int:
+        return events.BatchDelivered(first=positions, count=1)
+    positions = source_positions(positions)
     first, count = positions[0], len(positions)
-    if isinstance(positions, range) or list(positions) == list(range(first, first + count)):
+    if list(positions) == list(range(first, first + count)):
         return events.BatchDelivered(first=first, count=count)
     return events.BatchDelivered(first=first, count=count, positions=tuple(positions))

@@ -70,9 +70,7 @@ class EventBus:
 
     def publish(self, event: Any) -> None:
         """Deliver *event*: at once, or from inside a handler, after the current event."""
-        handlers = self._handlers.get(type(event))
-        if handlers is None:
-            handlers = self._handlers_of(type(event))
+        handlers = self._handlers.get(type(event)) or self._handlers_of(type(event))
         if self._delivering:
             self._waiting.append(lambda: event)
             return

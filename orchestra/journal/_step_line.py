@@ -7,6 +7,8 @@ takes two lines.
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
+
 from orchestra import events
 
 BATCH = "b"
@@ -17,7 +19,31 @@ MARKS: dict[type, str] = {
     events.GradientsReady: "g",
     events.OptimizerStepped: "o",
 }
+UPDATE = MARKS[events.GradientsReady] + MARKS[events.OptimizerStepped]
+"""What every finished step went through. The loop publishes these only if someone listens."""
 _MARKED = {letter: cls for cls, letter in MARKS.items()}
+
+
+# Structs are built and encoded several times as fast as dicts.
+class StepPart(msgspec.Struct, gc=False):
+    step: int | None
+    order: str
+    batches: list[tuple[Any, ...]]
+    """For each batch: `first`, `count`, and `positions` if it has those."""
+
+
+class FinishedStep(StepPart, gc=False):
+    epoch: float
+    loss: float
+    learning_rate: float
+    grad_norm: float | None
+
+
+class StepLine(msgspec.Struct, gc=False):
+    seq: int
+    kind: str
+    time: float
+    data: StepPart
 
 
 def expand(data: dict[str, Any]) -> Iterator[events.Event]:

@@ -16,7 +16,7 @@ from orchestra.core import _files, _json
 from orchestra.events._base import SEGMENT_KIND, STEP_LINE_KIND
 from orchestra.journal._lines import FORMAT_VERSION, fields_of, seal
 from orchestra.journal._segments import Bookmark, Span, segment_numbers, segment_path
-from orchestra.journal._step_line import BATCH, END, MARKS
+from orchestra.journal._step_line import BATCH, END, MARKS, UPDATE, FinishedStep, StepLine, StepPart
 
 
 @attrs.frozen(kw_only=True)
@@ -47,6 +47,7 @@ class JournalWriter:
         self._order = ""
         self._batches: list[tuple[Any, ...]] = []
         self._step: int | None = None
+        self._update_is_recorded = False
         with _files.writing(self._path):
             self._create()
 
@@ -54,17 +55,20 @@ class JournalWriter:
         if self._muted and not event.operational:
             return
         cls = type(event)
-        if cls in MARKS:
-            if self._step is not None and self._step != event.step:
-                self._flush()
-            self._step = event.step
-            self._order += MARKS[cls]
-        elif cls is events.BatchDelivered:
+        if cls is events.BatchDelivered:
             self._order += BATCH
-            listed = () if event.positions is None else (event.positions,)
-            self._batches.append((event.first, event.count, *listed))
-        elif cls is events.StepEnded and self._step == event.step:
-            self._end_step(event)
+            batch = (event.first, event.count, event.positions)
+            self._batches.append(batch[:2] if event.positions is None else batch)
+        elif cls in MARKS or cls is events.StepEnded:
+            if self._step != event.step:
+                if self._step is not None:
+                    self._flush()
+                self._step = event.step
+            if cls is events.StepEnded:
+                self._end_step(event)
+            else:
+                self._order += MARKS[cls]
+                self._update_is_recorded = cls is events.OptimizerStepped
         else:
             fields = fields_of(event)
             self._flush()
@@ -121,28 +125,20 @@ class JournalWriter:
             raise
 
     def _end_step(self, event: events.StepEnded) -> None:
-        data = {
-            "step": event.step,
-            "epoch": event.epoch,
-            "loss": event.loss,
-            "learning_rate": event.learning_rate,
-            "grad_norm": event.grad_norm,
-            "order": self._order + END,
-            "batches": self._batches,
-        }
-        finite = math.isfinite(event.loss + event.learning_rate + (event.grad_norm or 0))
-        self._write_step_line(data, finite)
+        loss, rate, norm = event.loss, event.learning_rate, event.grad_norm
+        order = self._order + (END if self._update_is_recorded else UPDATE + END)
+        data = FinishedStep(event.step, order, self._batches, event.epoch, loss, rate, norm)
+        line = StepLine(self._seq, STEP_LINE_KIND, time(), data)
+        self._order, self._batches, self._step = "", [], None
+        encode = _json.encode_finite if math.isfinite(loss + rate + (norm or 0)) else _json.encode
+        self._append(encode(line), len(order))
 
     def _flush(self) -> None:
         if self._order:
-            data = {"step": self._step, "order": self._order, "batches": self._batches}
-            self._write_step_line(data, True)
-
-    def _write_step_line(self, data: dict[str, Any], finite: bool) -> None:
-        self._order, self._batches, self._step = "", [], None
-        line = {"seq": self._seq, "kind": STEP_LINE_KIND, "time": time(), "data": data}
-        encoded = _json.encode_finite(line) if finite else _json.encode(line)
-        self._append(encoded, len(data["order"]))
+            data = StepPart(self._step, self._order, self._batches)
+            line = StepLine(self._seq, STEP_LINE_KIND, time(), data)
+            self._order, self._batches, self._step = "", [], None
+            self._append(_json.encode_finite(line), len(data.order))
 
     def _append(self, json_object: bytes, event_count: int) -> None:
         # After a write that failed or was interrupted, one more line would make a torn tail,

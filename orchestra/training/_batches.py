@@ -19,7 +19,6 @@ from orchestra.dataset._rows import Rows
 from orchestra.dataset._sources import source_node
 from orchestra.dataset._stages.batch import Batch
 from orchestra.dataset._stages.collate import Collate
-from orchestra.dataset._stages.stream import StreamSource
 from orchestra.training._collating import stack_rows
 
 SizedBatch = tuple[Any, int]
@@ -117,10 +116,10 @@ def batches_of(name: str, dataset: Any, batching: Batching, seed: int, backend: 
 
 
 def ready_batches(loader: Any, seed: int, backend: Backend) -> Batches:
-    """Read an iterable of finished batches, such as a torch DataLoader, as a stream."""
+    """Read an iterable of finished batches, such as a torch DataLoader, in its own order."""
     if isinstance(loader, Batches):
         return loader
-    plan = StreamSource(stream=loader, layout=Layout(opaque=True))
+    plan = source_node("The dataloader", loader, Layout(opaque=True), shuffle=False)
     return Batches(getattr(loader, "dataset", loader), None, plan, seed, backend, _unwrap_ready)
 
 
@@ -136,6 +135,11 @@ def _unwrap_columns(row: Rows) -> SizedBatch:
 
 def _unwrap_ready(row: Rows) -> SizedBatch:
     batch = row.columns[0][0]
-    parts = batch.values() if isinstance(batch, Mapping) else batch
-    parts = parts if isinstance(batch, Mapping | tuple | list) else [batch]
-    return batch, next((len(part) for part in parts if getattr(part, "ndim", 0)), 1)
+    if isinstance(batch, (dict, Mapping)):
+        parts: Any = batch.values()
+    else:
+        parts = batch if isinstance(batch, (tuple, list)) else [batch]
+    for part in parts:
+        if shape := getattr(part, "shape", None):
+            return batch, shape[0]
+    return batch, 1

@@ -23,7 +23,7 @@ class Policy(Protocol):
         """Tell whether training is to end, once the epoch has been closed."""
 
     def touches_gradients(self) -> bool:
-        """Tell whether user code runs between the backward pass and the end of the step."""
+        """Tell whether any handler listens for `GradientsReady` or `OptimizerStepped`."""
 
 
 class Loop:
@@ -47,6 +47,7 @@ class Loop:
         self._feed = feed
         self._accumulation = accumulation
         self._max_grad_norm = max_grad_norm
+        self._gradients_last = accumulation == 1 and backend.apply_keeps_gradients()
         self._gradient_norm: float | None = 0.0
         self.rows_trained = 0
         """In this attempt."""
@@ -109,24 +110,29 @@ class Loop:
         publish(events.StepBegan(step=step))
         backend.begin_step(step)
         self._gradient_norm = self._gradient_norm or 0.0
-        if len(batches) == 1 and backend.label_count(batches[0][0]) != 0:
-            loss: float | None = backend.accumulate(batches[0][0], 1.0)
+        batch, rows = batches[0]
+        if len(batches) == 1 and backend.label_count(batch) != 0:
+            loss: float | None = backend.accumulate(batch, 1.0)
         else:
             loss = self._accumulate(step, batches, policy)
+            rows = sum(size for _, size in batches)
         if loss is None:
             backend.clear_gradients()
             return False
         clipped_from = backend.clip(self._max_grad_norm) if self._max_grad_norm else None
-        norm = self._norm_if_needed_now(policy) if clipped_from is None else clipped_from
-        publish(events.GradientsReady(step=step))
+        is_watched = policy.touches_gradients()
+        norm = self._norm_if_needed_now(is_watched) if clipped_from is None else clipped_from
+        # The end of a step implies these two events, so the journal has them either way.
+        if is_watched:
+            publish(events.GradientsReady(step=step))
         rate = self._optimization.rate()
         backend.apply()
-        publish(events.OptimizerStepped(step=step))
+        if is_watched:
+            publish(events.OptimizerStepped(step=step))
         self._optimization.after_step()
         backend.clear_gradients(keep=norm is None)
         self._gradient_norm = norm
-        for _, rows in batches:
-            self.rows_trained += rows
+        self.rows_trained += rows
         epoch = self._epoch_after_step()
         publish(
             events.StepEnded(
@@ -150,16 +156,12 @@ class Loop:
             loss += share * self._backend.accumulate(batch, share)
         return loss
 
-    def _norm_if_needed_now(self, policy: Policy) -> float | None:
+    def _norm_if_needed_now(self, is_watched: bool) -> float | None:
         """Without clipping only a log needs the norm, which can cost as much as a small step.
 
         So it waits until it is asked for, as long as the gradients are sure to last that long.
         """
-        can_wait = (
-            self._accumulation == 1
-            and self._backend.apply_keeps_gradients()
-            and not policy.touches_gradients()
-        )
+        can_wait = self._gradients_last and not is_watched
         return None if can_wait else self._backend.gradient_norm()
 
     def _epoch_after_step(self) -> float:

@@ -95,7 +95,7 @@ def test_a_field_cannot_hide_an_attribute_of_every_event(name):
 
 
 def test_a_dataclass_is_refused_with_the_remedy():
-    with pytest.raises(TypeError, match="Remove @dataclass"):
+    with pytest.raises(TypeError, match="Remove the other decorator"):
         orchestra.event("test_declaring.bad")(dataclasses.make_dataclass("Bad", ["step"]))
 
 

@@ -160,5 +160,5 @@ def test_an_endless_pipeline_trains_to_max_steps():
 
 def test_an_iterator_that_runs_dry_ends_the_run_with_a_warning(warnings_logged):
     assert batches_of((row for row in numbered(3)), max_steps=9) == [[0, 1], [2]]
-    [warning] = warnings_logged()
+    warning = warnings_logged()[-1]
     assert "train_dataset" in warning

@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from orchestra.dataset._items import ItemReader, Layout
+from orchestra.dataset._items import OPAQUE_NAMES, ItemReader, Layout
 from orchestra.dataset._order import SourceOrder, as_ints
 from orchestra.dataset._permutation import Indices
 from orchestra.dataset._plan import Context, Cursor, Node
@@ -114,6 +114,7 @@ class _ItemCursor(_IndexedCursor):
         self._items = node.items
         self._reader = ItemReader(node.layout)
         self._context = context
+        self._is_opaque = node.layout.opaque
         is_builtin = type(node.items) in (list, tuple, range, np.ndarray)
         self._draws = None if is_builtin else context.draws("source")
 
@@ -141,8 +142,10 @@ class _ItemCursor(_IndexedCursor):
             self._draws.restore(state.get("draws", {}), self._offset)
 
     def _read(self, indices: Indices | range, positions: range) -> Rows:
-        wanted, items, row = as_ints(indices), self._items, self._reader.row
-        count = len(wanted)
+        wanted, items = as_ints(indices), self._items
+        if self._draws is None and self._is_opaque:
+            return Rows(OPAQUE_NAMES, [list(map(items.__getitem__, wanted))], positions)
+        row, count = self._reader.row, len(wanted)
         spans = self._draws.spans(self._offset, count) if self._draws else [(0, count)]
         rows: list[Any] = []
         try:

@@ -1,0 +1,56 @@
+"""The examples in the README, the docs and `examples/` run."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import orchestra
+from orchestra import Run
+
+ROOT = Path(__file__).parents[1]
+PAGES = sorted((ROOT / "docs").glob("*.md"))
+
+
+def python_blocks(page):
+    return re.findall(r"^```python\n(.*?)^```$", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def run_python(*arguments):
+    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+@pytest.mark.parametrize("page", list(filter(python_blocks, PAGES)), ids=lambda page: page.name)
+def test_the_examples_of_a_page_run(page):
+    Path("page.py").write_text("\n".join(python_blocks(page)))
+    run_python("page.py")
+
+
+def test_the_readme_shows_the_torch_example_which_learns_and_reruns_without_a_step():
+    example = ROOT / "examples" / "digits_torch.py"
+    [shown] = python_blocks(ROOT / "README.md")
+    assert example.read_text().endswith(shown)
+
+    run_python(example)
+    history = list(Run("runs/digits").events())
+    run_python(example)
+
+    assert max(log.get("eval_accuracy", 0) for log in Run("runs/digits").metrics()) > 0.93
+    assert list(Run("runs/digits").events()) == history
+    assert not list(Run("runs/digits").abandoned_events("train.step_ended"))
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *PAGES], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_every_argument_and_event_is_in_the_docs():
+    text = "".join(page.read_text() for page in PAGES)
+    names = [*orchestra.TrainingArguments().to_dict(), *orchestra.events.__all__]
+    assert [name for name in names if name not in text] == []
