@@ -66,6 +66,6 @@ def test_the_demo_runs_without_torch_from_a_wheel_and_from_a_git_url(tmp_path):
     assert_demo_succeeded(run(command, "demo").stdout)
 
     run(pip, "uninstall", "--yes", "orchestra-train")
-    run(pip, "install", f"orchestra-train[demo] @ git+{source.as_uri()}")
+    run(pip, "install", f"git+{source.as_uri()}")
     assert_demo_succeeded(run(command, "demo").stdout)
     assert not list(Path("venv").glob("lib/*/site-packages/torch"))
