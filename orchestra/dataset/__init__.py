@@ -7,18 +7,30 @@
     batches = ds.NumpySlicesDataset({"x": images, "labels": labels}).map(augment).batch(32)
 """
 
-from orchestra.dataset import config
+from orchestra.dataset import config, vision
+from orchestra.dataset._combining import concat, mix, zip
 from orchestra.dataset._dataset import Dataset
+from orchestra.dataset._files import CSVDataset, JSONLinesDataset, ParquetDataset, TextFileDataset
+from orchestra.dataset._image_folder import ImageFolderDataset
 from orchestra.dataset._iterators import DictIterator, TupleIterator
 from orchestra.dataset._sources import GeneratorDataset, NumpySlicesDataset
 from orchestra.dataset._stages.batch import BatchInfo
 
 __all__ = [
     "BatchInfo",
+    "CSVDataset",
     "Dataset",
     "DictIterator",
     "GeneratorDataset",
+    "ImageFolderDataset",
+    "JSONLinesDataset",
     "NumpySlicesDataset",
+    "ParquetDataset",
+    "TextFileDataset",
     "TupleIterator",
+    "concat",
     "config",
+    "mix",
+    "vision",
+    "zip",
 ]

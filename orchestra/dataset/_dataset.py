@@ -1,22 +1,39 @@
 """`Dataset`: an immutable plan, and the operations that make new ones from it."""
 
-import inspect
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Literal
 
+import attrs
+
 from orchestra.core import _checks
+from orchestra.core._logging import logger
 from orchestra.dataset import _validation, config
+from orchestra.dataset._columns import can_take
 from orchestra.dataset._executor import Executor
+from orchestra.dataset._explain import explanation
 from orchestra.dataset._iterators import DictIterator, TupleIterator
-from orchestra.dataset._plan import Node, takes_rng
+from orchestra.dataset._plan import Node
 from orchestra.dataset._stages.batch import Batch, BatchInfo
-from orchestra.dataset._stages.map import Map
+from orchestra.dataset._stages.batch_map import MappedBatch
+from orchestra.dataset._stages.bucket import Bucket
+from orchestra.dataset._stages.cache import Cache
+from orchestra.dataset._stages.combine import Concat, Mix, Zip
+from orchestra.dataset._stages.indexed import IndexedSource
+from orchestra.dataset._stages.map import Filter, Function, Map, all_builtin
+from orchestra.dataset._stages.prefetch import Prefetch
+from orchestra.dataset._stages.regroup import Pack, Unbatch
 from orchestra.dataset._stages.repeat import Repeat
+from orchestra.dataset._stages.select import Project, Rename, Slice
 from orchestra.dataset._stages.shuffle import Shuffle
+from orchestra.dataset._stages.split import Split
+from orchestra.dataset._stages.stacking import PadValues
 from orchestra.events import EventBus
 
 Names = str | Sequence[str] | None
 Workers = int | Literal["auto"] | None
+OnError = Literal["raise", "skip"]
 
 
 class Dataset:
@@ -36,33 +53,89 @@ class Dataset:
 
     def map(
         self,
-        operations: Callable[..., Any] | Sequence[Callable[..., Any]],
+        operations: Function | Sequence[Function],
         input_columns: Names = None,
         output_columns: Names = None,
         num_parallel_workers: Workers = None,
+        *,
+        python_multiprocessing: bool = True,
+        on_error: OnError = "raise",
     ) -> "Dataset":
         """Apply a function, or several in turn, to each row.
 
         It gets an array for each of *input_columns* (by default the first column alone), and
         returns a value or a tuple of values. If it has a keyword-only `rng` parameter, that is a
         NumPy `Generator` which depends only on the seed, the epoch, this stage and the row.
+        Two or more workers declare it pure, and run it in processes.
         """
-        functions = tuple(operations) if isinstance(operations, list | tuple) else (operations,)
-        if not functions or not all(map(callable, functions)):
-            raise TypeError(
-                f"operations must be a callable or a list of them, but got {operations!r}."
+        functions = _validation.functions("operations", operations)
+        threads = not _checks.flag("python_multiprocessing", python_multiprocessing)
+        return Dataset(
+            Map(
+                self._plan,
+                functions=functions,
+                input_columns=_validation.names("input_columns", input_columns),
+                output_columns=_validation.names("output_columns", output_columns),
+                parallelism=_validation.parallelism(
+                    num_parallel_workers, threads=threads or all_builtin(functions)
+                ),
+                skips_errors=_validation.skips_errors(on_error),
             )
-        _validation.workers(num_parallel_workers)
-        inputs = _validation.names("input_columns", input_columns)
-        outputs = _validation.names("output_columns", output_columns)
-        return Dataset(Map(self._plan, functions, inputs, outputs))
+        )
+
+    def map_batches(
+        self,
+        function: Function,
+        input_columns: Names = None,
+        output_columns: Names = None,
+        num_parallel_workers: Workers = None,
+        *,
+        batch_size: int = 256,
+        python_multiprocessing: bool = True,
+    ) -> "Dataset":
+        """Apply a vectorised function to *batch_size* stacked rows at a time, and give the rows.
+
+        After a `batch`, it is applied to those batches instead. By default it gets every column
+        if it can take them, and otherwise the first.
+        """
+        size = _checks.whole("batch_size", batch_size, 1)
+        is_batched = self._plan.is_batched()
+        mapped = (self if is_batched else self.batch(size)).map(
+            function,
+            input_columns,
+            output_columns,
+            num_parallel_workers,
+            python_multiprocessing=python_multiprocessing,
+        )
+        assert isinstance(mapped._plan, Map)
+        plan = attrs.evolve(mapped._plan, takes_all_columns=True)
+        return Dataset(plan if is_batched else Unbatch(plan))
+
+    def filter(
+        self, predicate: Function, input_columns: Names = None, num_parallel_workers: Workers = None
+    ) -> "Dataset":
+        """Keep the rows for which *predicate* is true.
+
+        By default it gets every column if it can take them, and otherwise the first.
+        """
+        if not callable(predicate):
+            raise TypeError(f"predicate must be a callable, but got {predicate!r}.")
+        return Dataset(
+            Filter(
+                self._plan,
+                functions=(predicate,),
+                input_columns=_validation.names("input_columns", input_columns),
+                takes_all_columns=True,
+                parallelism=_validation.parallelism(num_parallel_workers),
+            )
+        )
 
     def batch(
         self,
         batch_size: int | Callable[[BatchInfo], int],
         drop_remainder: bool = False,
         num_parallel_workers: Workers = None,
-        per_batch_map: Callable[..., Any] | None = None,
+        per_batch_map: Function | None = None,
         input_columns: Names = None,
         output_columns: Names = None,
     ) -> "Dataset":
@@ -71,24 +144,192 @@ class Dataset:
         `per_batch_map(column, ..., info)` runs before stacking, on a list of arrays for each of
         *input_columns* (by default all), and returns such a list for each output column.
         """
-        if not callable(batch_size):
-            batch_size = _checks.whole("batch_size", batch_size, 1)
-        _checks.flag("drop_remainder", drop_remainder)
-        _validation.workers(num_parallel_workers)
+        grouping = (
+            self._plan,
+            _batch_size(batch_size),
+            _checks.flag("drop_remainder", drop_remainder),
+        )
+        parallelism = _validation.parallelism(num_parallel_workers)
         inputs = _validation.names("input_columns", input_columns)
         outputs = _validation.names("output_columns", output_columns)
         if per_batch_map is not None:
             _check_per_batch_map(per_batch_map, inputs)
-        elif inputs or outputs:
+            return Dataset(
+                MappedBatch(
+                    *grouping,
+                    function=per_batch_map,
+                    input_columns=inputs,
+                    output_columns=outputs,
+                    parallelism=parallelism,
+                )
+            )
+        if inputs or outputs:
             raise ValueError(
                 "input_columns and output_columns say what a per_batch_map takes and returns. "
                 "Give one, or leave them out."
             )
-        if callable(batch_size) and not _can_take(batch_size, 1):
-            raise ValueError("A callable batch_size must take one argument, a BatchInfo.")
+        return Dataset(Batch(*grouping))
+
+    def padded_batch(
+        self,
+        batch_size: int | Callable[[BatchInfo], int],
+        pad_values: PadValues = 0,
+        drop_remainder: bool = False,
+    ) -> "Dataset":
+        """As `batch`, with each axis padded at its end to the batch's longest.
+
+        *pad_values* is one value, or a dict by column in which a missing column means 0.
+        """
+        drops = _checks.flag("drop_remainder", drop_remainder)
+        fills = _validation.pad_values(pad_values)
+        return Dataset(Batch(self._plan, _batch_size(batch_size), drops, fills))
+
+    def bucket_batch_by_length(
+        self,
+        column_names: str | Sequence[str],
+        bucket_boundaries: Sequence[int],
+        bucket_batch_sizes: Sequence[int],
+        element_length_function: Callable[..., int] | None = None,
+        pad_values: PadValues = 0,
+        pad_to_bucket_boundary: bool = False,
+        drop_remainder: bool = False,
+    ) -> "Dataset":
+        """Sort rows into buckets by length, and give a padded batch whenever one is full.
+
+        Bucket i holds the lengths from boundary i - 1 up to, but without, boundary i. A row's
+        length is that of the first of *column_names*, or what the function makes of them all.
+        """
+        count = partial(_checks.whole, minimum=1)
+        boundaries = _validation.numbers("bucket_boundaries", bucket_boundaries, count)
+        sizes = _validation.numbers("bucket_batch_sizes", bucket_batch_sizes, count)
+        if list(boundaries) != sorted(set(boundaries)) or len(sizes) != len(boundaries) + 1:
+            raise ValueError(
+                "bucket_boundaries must rise, and bucket_batch_sizes needs one more entry than "
+                f"it, but they are {list(boundaries)} and {list(sizes)}."
+            )
+        if element_length_function is not None:
+            _validation.functions("element_length_function", element_length_function)
         return Dataset(
-            Batch(self._plan, batch_size, drop_remainder, per_batch_map, inputs, outputs)
+            Bucket(
+                self._plan,
+                columns=_validation.required_names("column_names", column_names),
+                boundaries=boundaries,
+                batch_sizes=sizes,
+                measure=element_length_function,
+                pad_values=_validation.pad_values(pad_values),
+                pad_to_boundary=_checks.flag("pad_to_bucket_boundary", pad_to_bucket_boundary),
+                drop_remainder=_checks.flag("drop_remainder", drop_remainder),
+            )
         )
+
+    def pack(self, length: int, drop_remainder: bool = True) -> "Dataset":
+        """Join the rows' sequences end to end, in every column, and cut rows of *length*."""
+        drops = _checks.flag("drop_remainder", drop_remainder)
+        return Dataset(Pack(self._plan, _checks.whole("length", length, 1), drops))
+
+    def take(self, count: int) -> "Dataset":
+        """Keep the first *count* rows of each pass; -1 keeps all."""
+        count = _checks.whole("count", count, -1)
+        return Dataset(self._plan if count == -1 else Slice(self._plan, 0, count))
+
+    def skip(self, count: int) -> "Dataset":
+        """Leave out the first *count* rows of each pass."""
+        if _checks.whole("count", count, 0) and self._plan.is_shuffled():
+            logger.warning(
+                "skip() follows a shuffle, so it leaves out other rows in each epoch, and rows "
+                "will leak between it and a take(). For parts that stay apart, use split()."
+            )
+        return Dataset(Slice(self._plan, int(count), None))
+
+    def split(
+        self, sizes: Sequence[float], randomize: bool | None = None, *, seed: int = 0
+    ) -> tuple["Dataset", ...]:
+        """Return parts that share no row, and that hold the same rows in every epoch and run.
+
+        *sizes* are counts or fractions that add up to the whole. The rows are dealt at random, by
+        *seed* alone, if *randomize*; by default, if the source is shuffled.
+        """
+        split = Split(
+            _validation.numbers("sizes", sizes, _validation.positive),
+            None if randomize is None else _checks.flag("randomize", randomize),
+            _checks.whole("seed", seed, 0),
+            lambda plan: Dataset(plan).get_dataset_size(),
+        )
+        if not (split.is_by_count or math.isclose(sum(split.sizes), 1, abs_tol=1e-6)):
+            raise ValueError(f"The fractions {list(sizes)} must add up to 1.")
+        return tuple(map(Dataset, split.parts(self._plan)))
+
+    def shard(self, num_shards: int, index: int) -> "Dataset":
+        """Keep one row in *num_shards*, from row *index* on. Shards need the same seed.
+
+        Straight after an indexable source, the other shards' rows are not even read.
+        """
+        count = _checks.whole("num_shards", num_shards, 1)
+        index = _checks.whole("index", index, 0, count - 1)
+        if isinstance(self._plan, IndexedSource) and self._plan.shard == (1, 0):
+            return Dataset(attrs.evolve(self._plan, shard=(count, index)))
+        return Dataset(Slice(self._plan, index, None, count))
+
+    def concat(self, *others: "Dataset | Sequence[Dataset]") -> "Dataset":
+        """Give these rows and then those of *others*, which have the same columns."""
+        return Dataset(Concat(_plans(self, *others)))
+
+    def zip(self, *others: "Dataset | Sequence[Dataset]") -> "Dataset":
+        """Put the columns of *others* beside these, row by row, until one of them ends."""
+        return Dataset(Zip(_plans(self, *others)))
+
+    def mix(
+        self,
+        others: "Dataset | Sequence[Dataset]",
+        weights: Sequence[float] | None = None,
+        *,
+        until: Literal["all", "first"] = "all",
+    ) -> "Dataset":
+        """Draw each row from this dataset or one of *others*, by their *weights*.
+
+        It goes on *until* all of them have run out, or until the first has.
+        """
+        plans = _plans(self, others)
+        given = [1] * len(plans) if weights is None else weights
+        checked = _validation.numbers("weights", given, _validation.positive)
+        if len(checked) != len(plans):
+            raise ValueError(f"There are {len(plans)} datasets, but {len(checked)} weights.")
+        if until not in ("all", "first"):
+            raise ValueError(f"until must be 'all' or 'first', but got {until!r}.")
+        return Dataset(Mix(plans, checked, until == "first"))
+
+    def project(self, columns: str | Sequence[str]) -> "Dataset":
+        """Keep these columns, in this order."""
+        return Dataset(Project(self._plan, _validation.required_names("columns", columns)))
+
+    def rename(
+        self, input_columns: str | Sequence[str] | Mapping[str, str], output_columns: Names = None
+    ) -> "Dataset":
+        """Rename columns, given as two lists or as one dict from old names to new ones."""
+        if isinstance(input_columns, Mapping) and output_columns is None:
+            return self.rename(list(input_columns), list(input_columns.values()))
+        old = _validation.required_names("input_columns", input_columns)
+        new = _validation.required_names("output_columns", output_columns)
+        if len(old) != len(new):
+            raise ValueError(f"Cannot rename {list(old)} to {list(new)}: their numbers differ.")
+        return Dataset(Rename(self._plan, {name: new[index] for index, name in enumerate(old)}))
+
+    def cache(self) -> "Dataset":
+        """Keep the first pass in memory, and give it in every pass. Shuffle and augment after."""
+        if self._plan.is_endless():
+            raise ValueError("An endless dataset cannot be cached. Put cache() before repeat().")
+        return Dataset(Cache(self._plan))
+
+    def prefetch(self, buffer_size: int = 2) -> "Dataset":
+        """Keep up to *buffer_size* rows ready, from a thread.
+
+        That needs all user code before it to be in workers. Otherwise it has no effect.
+        """
+        return Dataset(Prefetch(self._plan, _checks.whole("buffer_size", buffer_size, 1)))
+
+    def explain(self) -> None:
+        """Print the plan: what is fused, where each stage runs, and what a resume costs."""
+        print(explanation(self._plan))
 
     def create_dict_iterator(
         self, num_epochs: int = -1, output_numpy: bool = True, *, bus: EventBus | None = None
@@ -128,34 +369,48 @@ class Dataset:
             )
         return size
 
+    def __add__(self, other: "Dataset") -> "Dataset":
+        return self.concat(other) if isinstance(other, Dataset) else NotImplemented
+
     def __bool__(self) -> bool:
         return True
 
     def _executor(self, bus: EventBus | None) -> Executor:
         if not isinstance(bus, EventBus | None):
             raise TypeError(f"bus must be an orchestra.EventBus, but got {bus!r}.")
+        if config._seed is None and any(map(_is_shuffled_shard, self._plan.walk())):
+            logger.warning(
+                "This pipeline shards shuffled rows, and has no seed, so its shards will overlap. "
+                "Call ds.config.set_seed() with the same seed for each."
+            )
         return Executor(self._plan, config._iterator_seed(), bus)
 
 
 def _check_per_batch_map(function: Callable[..., Any], inputs: tuple[str, ...] | None) -> None:
     if not callable(function):
         raise TypeError(f"per_batch_map must be a callable, but got {function!r}.")
-    if not _can_take(function, len(inputs) + 1 if inputs else None):
+    if not can_take(function, len(inputs) + 1 if inputs else None):
         columns = ", ".join(inputs) if inputs else "one list for each column"
         raise ValueError(f"per_batch_map must take the arguments ({columns}, batch_info).")
 
 
-def _can_take(function: Callable[..., Any], count: int | None) -> bool:
-    """Tell whether it takes *count* positional arguments; with None, some number above one."""
-    try:
-        signature = inspect.signature(function)
-    except (TypeError, ValueError):  # many built-ins have no signature
-        return True
-    keywords = {"rng": None} if takes_rng(function) else {}
-    for each in range(2, len(signature.parameters) + 2) if count is None else [count]:
-        try:
-            signature.bind(*[None] * each, **keywords)
-        except TypeError:
-            continue
-        return True
-    return False
+def _batch_size(size: Any) -> int | Callable[[BatchInfo], int]:
+    if not callable(size):
+        return _checks.whole("batch_size", size, 1)
+    if not can_take(size, 1):
+        raise ValueError("A callable batch_size must take one argument, a BatchInfo.")
+    return size  # type: ignore[no-any-return]
+
+
+def _plans(*given: Dataset | Sequence[Dataset]) -> tuple[Node, ...]:
+    datasets = [d for each in given for d in (each if isinstance(each, list | tuple) else [each])]
+    if odd := [each for each in datasets if not isinstance(each, Dataset)]:
+        raise TypeError(f"Only datasets can be combined, but got a {type(odd[0]).__name__}.")
+    return tuple(dataset._plan for dataset in datasets if isinstance(dataset, Dataset))
+
+
+def _is_shuffled_shard(node: Node) -> bool:
+    is_shard = (isinstance(node, IndexedSource) and node.shard[0] > 1) or (
+        isinstance(node, Slice) and node.step > 1
+    )
+    return is_shard and node.is_shuffled()

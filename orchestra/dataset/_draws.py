@@ -52,7 +52,9 @@ class Draws:
     def __init__(self, seed: int, stage: str, block: int) -> None:
         self.block = block
         self._name = (seed, "globals", stage)
-        self._pass = 0
+        self.reports = False
+        """Whether `drawn` is going to be asked, also at the end of a block."""
+        self._pass = self._last_block = 0
         self._parked: dict[str, Any] = {}
 
     def begin(self, pass_index: int) -> None:
@@ -73,13 +75,19 @@ class Draws:
             stop = min(count, start + self.block - into_block)
             yield start, stop
             start = stop
-        self._parked = self._park() if (offset + count) % self.block else {}
+        self._last_block = (offset + count - 1) // self.block
+        is_needed = (offset + count) % self.block or (self.reports and self.block > 1)
+        self._parked = self._park() if is_needed else {}
 
     def state(self, offset: int) -> dict[str, Any]:
-        """Return the generators that the block under way has drawn from; usually none."""
+        """Return what the row at *offset* needs of the rows before it; usually nothing."""
+        return self.drawn() if offset % self.block else {}
+
+    def drawn(self) -> dict[str, Any]:
+        """Return the generators that the latest block has drawn from."""
         if not self._parked:
             return {}
-        fresh = self._fresh(offset // self.block)
+        fresh = self._fresh(self._last_block)
         drawn = {name: s for name, s in self._parked.items() if not _same(s, fresh[name])}
         if "python" in drawn:
             version, words, gaussian = drawn["python"]
@@ -92,8 +100,9 @@ class Draws:
         packed: dict[str, Any] = pack(drawn, "the state of the global generators")
         return packed
 
-    def restore(self, state: dict[str, Any], offset: int) -> None:
-        drawn = unpack(state)
+    def restore(self, pass_index: int, state: dict[str, Any], offset: int) -> None:
+        self._pass, self._last_block = pass_index, offset // self.block
+        drawn = unpack(state) if offset % self.block else {}
         if "python" in drawn:
             version, words, gaussian = drawn["python"]
             drawn["python"] = (version, tuple(words.tolist()), gaussian)
@@ -104,7 +113,7 @@ class Draws:
         if "numpy" in drawn:
             words = {name: int(word, 16) for name, word in drawn["numpy"]["state"].items()}
             drawn["numpy"]["state"] = words
-        self._parked = {**self._fresh(offset // self.block), **drawn} if drawn else {}
+        self._parked = {**self._fresh(self._last_block), **drawn} if drawn else {}
 
     def _seeds(self, block_index: int) -> tuple[int, dict[str, Any], int]:
         key = int.from_bytes(derive(*self._name, self._pass, block_index), "little")

@@ -1,13 +1,18 @@
 """Runs a plan epoch by epoch, publishes what it delivers, and saves and restores its place."""
 
 import copy
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from orchestra import events
+from orchestra.core._logging import logger
+from orchestra.dataset._context import Context
 from orchestra.dataset._draws import Shelter
-from orchestra.dataset._plan import Context, Node
-from orchestra.dataset._rows import Rows, source_positions
+from orchestra.dataset._optimizer import optimized
+from orchestra.dataset._plan import Node
+from orchestra.dataset._positions import TAG_STRIDE, skips_in, source_positions
+from orchestra.dataset._rows import Rows
 from orchestra.errors import NewerFormatError, PipelineError, ResumeError
 
 _STATE_VERSION = 1
@@ -26,7 +31,7 @@ class Executor:
         self._open(seed)
         self.epoch = 0
         """The epoch under way, or between epochs the next one."""
-        self._announced = False
+        self._announced = self._has_warned = False
 
     @property
     def seed(self) -> int:
@@ -42,17 +47,21 @@ class Executor:
         if not self._in_epoch:
             self._begin_epoch()
         self._failed = True
-        if self._shelter is None:
-            row = self._cursor.take(1)
-        else:
-            with self._shelter:
+        try:
+            if self._shelter is None:
                 row = self._cursor.take(1)
+            else:
+                with self._shelter:
+                    row = self._cursor.take(1)
+        except BaseException:
+            self.close()
+            raise
         self._failed = False
         if not row.positions:
-            self._in_epoch = False
-            self.epoch += 1
-            self._publish(events.DataEpochEnded(index=self.epoch - 1))
+            self._end_epoch()
             return None
+        if self._context.may_skip_rows:
+            self._report(skips_in(row.positions))
         if self._bus is not None:
             self._bus.publish(_delivered(row))
         return row
@@ -74,7 +83,7 @@ class Executor:
             "epoch": self.epoch,
             "in_epoch": self._in_epoch,
             "pass": self._pass,
-            "stages": self._cursor.state() if self._has_place() else None,
+            "stages": self._stages_state() if self._has_place() else None,
         }
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -83,8 +92,10 @@ class Executor:
         self._open(state["seed"])
         self._failed = True
         if state["stages"] is not None:
+            self._context.reads_ahead = False
             with self._sheltered():
-                self._cursor.restore(state["pass"] or 0, state["stages"])
+                self._cursor.restore(state["pass"] or 0, copy.deepcopy(state["stages"]))
+            self._context.reads_ahead = True
         self.epoch, self._in_epoch, self._pass = state["epoch"], state["in_epoch"], state["pass"]
         self._announced = state["pass"] is not None
         self._failed = False
@@ -94,14 +105,21 @@ class Executor:
 
     def _open(self, seed: int) -> None:
         self._context = Context(seed)
-        self._cursor = self.plan.open(self._context)
+        self._cursor = optimized(self.plan).open(self._context)
         self._shelter = Shelter() if self._context.runs_user_code else None
         self._pass = None
         self._in_epoch = self._failed = False
 
+    def _stages_state(self) -> dict[str, Any]:
+        self._context.is_saving = True
+        try:
+            return copy.deepcopy(self._cursor.state())
+        finally:
+            self._context.is_saving = False
+
     def _has_place(self) -> bool:
         # Between epochs, only a source with a state of its own has anything to remember.
-        return self._in_epoch or not self._context.replays_cheaply
+        return self._in_epoch or self.plan.has_own_state()
 
     def _sheltered(self) -> AbstractContextManager[None]:
         return self._shelter or nullcontext()
@@ -113,6 +131,25 @@ class Executor:
         self._cursor.begin(self.epoch)
         self._pass, self._in_epoch = self.epoch, True
         self._publish(events.DataEpochBegan(index=self.epoch))
+
+    def _end_epoch(self) -> None:
+        if self._context.may_skip_rows:
+            with self._sheltered():
+                trailing = self._cursor.trailing_skips()
+            self._report(trailing)
+        self._in_epoch = False
+        self.epoch += 1
+        self._publish(events.DataEpochEnded(index=self.epoch - 1))
+
+    def _report(self, skips: Iterable[events.RowSkipped]) -> None:
+        for skip in skips:
+            if not self._has_warned:
+                self._has_warned = True
+                logger.warning(
+                    f"{skip.stage} skips {skip.row}: {skip.error}. This and any further skips are "
+                    "published as RowSkipped events."
+                )
+            self._publish(skip)
 
     def _publish(self, event: events.Event) -> None:
         if self._bus is not None:
@@ -147,13 +184,13 @@ def plan_difference(saved: list[dict[str, Any]], current: list[dict[str, Any]]) 
 
 
 def _delivered(row: Rows) -> events.BatchDelivered:
-    positions = row.positions[0]
-    if type(positions) is range:
-        return events.BatchDelivered(first=positions.start, count=len(positions))
-    if type(positions) is int:
-        return events.BatchDelivered(first=positions, count=1)
-    positions = source_positions(positions)
+    position = row.positions[0]
+    if type(position) is range and position.step == 1:
+        return events.BatchDelivered(first=position.start, count=len(position))
+    if type(position) is int:
+        return events.BatchDelivered(first=position % TAG_STRIDE, count=1)
+    positions = [each % TAG_STRIDE for each in source_positions(position)]
     first, count = positions[0], len(positions)
-    if list(positions) == list(range(first, first + count)):
-        return events.BatchDelivered(first=first, count=count)
-    return events.BatchDelivered(first=first, count=count, positions=tuple(positions))
+    is_consecutive = positions == list(range(first, first + count))
+    listed = None if is_consecutive else tuple(positions)
+    return events.BatchDelivered(first=first, count=count, positions=listed)

@@ -6,7 +6,8 @@ from typing import Any
 import attrs
 import numpy as np
 
-from orchestra.dataset._rows import Column
+from orchestra.dataset._positions import Position
+from orchestra.dataset._rows import Column, Rows
 
 OPAQUE_NAMES = ("row",)
 
@@ -41,8 +42,9 @@ class ItemReader:
             item = self._values(item)
         return [value.copy() if type(value) is np.ndarray else _owned(value) for value in item]
 
-    def columns(self, rows: list[Any]) -> list[Column]:
-        return [rows] if self._opaque else [list(column) for column in zip(*rows, strict=True)]
+    def rows(self, rows: list[Any], positions: Sequence[Position]) -> Rows:
+        columns: list[Column] = [rows] if self._opaque else list(map(list, zip(*rows, strict=True)))
+        return Rows(self.names or (), columns, positions)
 
     def _values(self, item: Any) -> Sequence[Any]:
         if isinstance(item, Mapping):

@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, Generic, Self, TypeVar
 
+from orchestra.dataset._columns import column_indices
 from orchestra.dataset._executor import Executor, check_state, plan_difference
-from orchestra.dataset._plan import column_indices
-from orchestra.dataset._rows import Rows
+from orchestra.dataset._rows import Rows, only_values
 from orchestra.errors import PipelineError, ResumeError
 
 T = TypeVar("T")
@@ -33,8 +33,16 @@ class _Iterator(ABC, Generic[T]):
             )
         row = self._executor.next_row()
         if row is None:
+            if self._executor.epoch == self._num_epochs:
+                self._executor.close()
             raise StopIteration
         return self._present(row)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last delivered row, with the seed, as JSON data."""
@@ -49,9 +57,10 @@ class _Iterator(ABC, Generic[T]):
                 "or skip rows. Build the pipeline as it was, or start it afresh without the state."
             )
         self._executor.restore(state)
+        self._stopped = False
 
     def stop(self) -> None:
-        """Let go of the source. `state_dict` still works afterwards."""
+        """End the workers, and let go of the source. `state_dict` still works afterwards."""
         self._stopped = True
         self._executor.close()
 
@@ -78,8 +87,3 @@ class TupleIterator(_Iterator[list[Any]]):
         if self._columns is None:
             return found
         return [found[index] for index in column_indices("The iterator", self._columns, row.names)]
-
-
-def only_values(row: Rows) -> list[Any]:
-    """Return the values of a run of one row."""
-    return [column[0] if isinstance(column, list) else column[0, ...] for column in row.columns]

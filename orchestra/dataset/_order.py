@@ -1,10 +1,9 @@
-"""Maps source positions to source rows.
+"""Maps a source's positions to its rows."""
 
-A position counts what a source has put out over all its passes: with *stride* rows in a pass,
-the row at offset i of pass p has position `p * stride + i`.
-"""
+from collections.abc import Callable, Sequence
 
-from collections.abc import Sequence
+import attrs
+import numpy as np
 
 from orchestra.core._keys import derive_int
 from orchestra.dataset._permutation import Indices, Permutation
@@ -13,45 +12,98 @@ STREAM_STRIDE = 1 << 40
 """The stride of a source whose length is not known in advance."""
 
 
-class SourceOrder:
-    """The order of a source of *size* rows. Without a *seed*, that is the order they are in."""
+@attrs.frozen
+class Subset:
+    """A part of a split: the places *start* to *stop* among *total* rows.
 
-    def __init__(self, size: int, stride: int, seed: int | None) -> None:
+    With a *seed*, those are places in a shuffled order that is the same in every epoch and run.
+    """
+
+    total: int
+    start: int
+    stop: int
+    seed: int | None
+
+
+class SourceOrder:
+    """The order of a source's *size* rows. Without a *seed*, that is the order they are in.
+
+    The rows are those of the last of *subsets*, each of which is a part of the one before. A
+    *shard* `(count, index)` keeps one in *count* of the ordered rows.
+    """
+
+    def __init__(
+        self,
+        size: int,
+        stride: int,
+        seed: int | None,
+        *,
+        subsets: Sequence[Subset] = (),
+        shard: tuple[int, int] = (1, 0),
+        name_row: Callable[[int], str] = "row {}".format,
+    ) -> None:
         self.stride = stride
+        self.name_row = name_row
         self._size = size
         self._seed = seed
+        self._step, self._first = shard
         self._permutations: dict[int, Permutation] = {}
+        self._subsets = [(each.start, _membership(each)) for each in reversed(subsets)]
 
     def indices(self, pass_index: int, start: int, stop: int) -> Indices | range:
         """Return the rows at these offsets of a pass."""
+        if self._step > 1:
+            start, stop = (
+                start * self._step + self._first,
+                (stop - 1) * self._step + self._first + 1,
+            )
         if self._seed is None:
-            return range(start, stop)
-        return self._permutation(pass_index).slice(start, stop)
+            places: Indices | range = range(start, stop, self._step)
+        else:
+            places = self._permutation(pass_index).slice(start, stop)[:: self._step]
+        return self._in_source(places) if self._subsets else places
 
     def locate(self, positions: Sequence[int]) -> list[tuple[int, int]]:
         """Return the pass and the row of each position."""
-        if isinstance(positions, range) and positions:
+        if isinstance(positions, range) and positions and positions.step == 1:
             pass_index, start = divmod(positions.start, self.stride)
             if start + len(positions) <= self.stride:
                 rows = self.indices(pass_index, start, start + len(positions))
                 return [(pass_index, row) for row in as_ints(rows)]
         places = [divmod(position, self.stride) for position in positions]
-        if self._seed is None:
-            return places
         rows_by_pass = {
-            each: iter(self._permutation(each).at([i for p, i in places if p == each]).tolist())
+            each: iter(self._rows_at(each, [offset for p, offset in places if p == each]))
             for each in {pass_index for pass_index, _ in places}
         }
         return [(pass_index, next(rows_by_pass[pass_index])) for pass_index, _ in places]
 
+    def _rows_at(self, pass_index: int, offsets: list[int]) -> Sequence[int]:
+        places = np.array(offsets, np.int64) * self._step + self._first
+        if self._seed is not None:
+            places = self._permutation(pass_index).at(places)
+        return as_ints(self._in_source(places))
+
+    def _in_source(self, places: Indices | range) -> Indices:
+        rows = np.asarray(places, np.int64)
+        for start, membership in self._subsets:
+            rows = rows + start if membership is None else membership.at(rows + start)
+        return rows
+
     def _permutation(self, pass_index: int) -> Permutation:
-        if pass_index not in self._permutations:
+        # One lookup, since a prefetching thread may evict an entry at any time.
+        permutation = self._permutations.get(pass_index)
+        if permutation is None:
             assert self._seed is not None
-            if len(self._permutations) > 1:
-                del self._permutations[min(self._permutations)]
-            key = derive_int(self._seed, "order", pass_index)
-            self._permutations[pass_index] = Permutation(self._size, key)
-        return self._permutations[pass_index]
+            permutation = Permutation(self._size, derive_int(self._seed, "order", pass_index))
+            latest = list(self._permutations.items())[-1:]
+            self._permutations = dict([*latest, (pass_index, permutation)])
+        return permutation
+
+
+def _membership(subset: Subset) -> Permutation | None:
+    if subset.seed is None:
+        return None
+    return Permutation(subset.total, derive_int(subset.seed, "split"))
 
 
 def as_ints(indices: Indices | range) -> Sequence[int]:

@@ -16,6 +16,7 @@ Indices = NDArray[np.int64]
 _SORTED_UP_TO = 4096
 _ROUNDS = 8
 _WINDOW = 8192
+_NUMBERS_AHEAD = 1024
 
 
 def splitmix64(key: int, start: int, stop: int) -> NDArray[np.uint64]:
@@ -30,15 +31,32 @@ def splitmix64(key: int, start: int, stop: int) -> NDArray[np.uint64]:
     return x
 
 
+class Numbers:
+    """The outputs of SplitMix64 by offset, computed some way ahead since NumPy calls are dear."""
+
+    def __init__(self, key: int) -> None:
+        self._key = key
+        self._start = 0
+        self._numbers: list[int] = []
+
+    def at(self, start: int, count: int) -> list[int]:
+        if not self._start <= start <= self._start + len(self._numbers) - count:
+            self._start = start
+            self._numbers = splitmix64(
+                self._key, start, start + max(count, _NUMBERS_AHEAD)
+            ).tolist()
+        return self._numbers[start - self._start : start - self._start + count]
+
+
 class Permutation:
     """A shuffled order of `range(size)`, any part of which is computed without the rest."""
 
     def __init__(self, size: int, key: int) -> None:
         self._size = size
-        self._window_start = 0
-        self._window: Indices = np.empty(0, np.int64)
+        # One attribute, so that a prefetching thread never sees half of a change.
+        self._window: tuple[int, Indices] = 0, np.empty(0, np.int64)
         if size <= _SORTED_UP_TO:
-            self._window = np.argsort(splitmix64(key, 0, size), kind="stable").astype(np.int64)
+            self._window = 0, np.argsort(splitmix64(key, 0, size), kind="stable").astype(np.int64)
         self._round_keys = splitmix64(key, 0, _ROUNDS).astype(np.uint32)
         # The network permutes a grid that is barely larger than size, so few results fall
         # outside and have to go round again.
@@ -46,15 +64,16 @@ class Permutation:
         self._high_size = -(-size >> self._low_bits)
 
     def slice(self, start: int, stop: int) -> Indices:
-        if start < self._window_start or stop > self._window_start + len(self._window):
+        first, window = self._window
+        if start < first or stop > first + len(window):
             # NumPy's cost for each call would swamp a batch's worth of arithmetic.
             end = min(self._size, max(stop, start + _WINDOW))
-            self._window_start, self._window = start, self._computed(np.arange(start, end))
-        return self._window[start - self._window_start : stop - self._window_start]
+            first, window = self._window = start, self._computed(np.arange(start, end))
+        return window[start - first : stop - first]
 
     def at(self, places: Sequence[int] | Indices) -> Indices:
         indices = np.asarray(places, np.int64)
-        return self._window[indices] if self._size <= _SORTED_UP_TO else self._computed(indices)
+        return self._window[1][indices] if self._size <= _SORTED_UP_TO else self._computed(indices)
 
     def _computed(self, places: Indices) -> Indices:
         result = self._feistel(places)

@@ -1,25 +1,21 @@
 """The two halves of every stage: an immutable `Node` of the plan, and the `Cursor` that runs it.
 
 Cursors pull. Each asks its input for exactly the rows that it was asked for, so a batch over
-arrays is one gather, nothing is read ahead, and the cursors' state is that of the delivered row.
+arrays is one gather, and a cursor's state is that of the delivered row. One that does read ahead
+saves its input's state from before that, and how many rows to replay.
 """
 
-import inspect
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import attrs
 
-from orchestra.core import _checks, _keys
-from orchestra.dataset._draws import ROW_BLOCK, Draws
-from orchestra.dataset._order import SourceOrder
-from orchestra.dataset._rows import Position, Rows, first_position, source_positions
-from orchestra.errors import PipelineError
+from orchestra.dataset._context import Context
+from orchestra.dataset._rows import Rows
+from orchestra.events import RowSkipped
 
 _SKIP_CHUNK = 64
-_ROWS_NAMED = 8
 
 
 class Node(ABC):
@@ -28,47 +24,78 @@ class Node(ABC):
     op: ClassVar[str]
 
     @abstractmethod
-    def open(self, context: "Context") -> "Cursor":
+    def open(self, context: Context) -> "Cursor":
         """Return a new cursor for this stage, over new cursors for those before it."""
 
     @abstractmethod
     def size(self) -> int | None:
         """Return the number of rows in each pass, if it is finite and known without reading."""
 
-    @abstractmethod
     def settings(self) -> dict[str, Any]:
         """Return, as plain data, what decides this stage's rows. A resume compares it."""
+        return {}
 
-    def stages(self) -> list["Node"]:
-        return [self]
+    def inputs(self) -> tuple["Node", ...]:
+        return ()
+
+    def rebuilt(self, change: Callable[["Node"], "Node"]) -> "Node":
+        """Return this stage over `change(input)` for each of its inputs."""
+        return self
+
+    def walk(self) -> Iterator["Node"]:
+        """Yield every stage, each after its inputs."""
+        for each in self.inputs():
+            yield from each.walk()
+        yield self
 
     def describe(self) -> list[dict[str, Any]]:
-        return [{"op": stage.op, **stage.settings()} for stage in self.stages()]
+        return [{"op": stage.op, **stage.settings()} for stage in self.walk()]
 
     def is_endless(self) -> bool:
-        return False
+        return any(each.is_endless() for each in self.inputs())
 
     def is_batched(self) -> bool:
+        return any(each.is_batched() for each in self.inputs())
+
+    def is_shuffled(self) -> bool:
+        """Tell whether the order of the rows differs from pass to pass."""
+        return any(each.is_shuffled() for each in self.inputs())
+
+    def has_own_state(self) -> bool:
+        """Tell whether a source is an object with a state that lasts from pass to pass."""
+        return any(each.has_own_state() for each in self.inputs())
+
+    def resumes_from_start(self) -> bool:
+        """Tell whether a source can only find its place again by reading up to it."""
+        return any(each.resumes_from_start() for each in self.inputs())
+
+    def runs_user_code_inline(self) -> bool:
+        """Tell whether this stage itself has to stay on the consumer's thread."""
         return False
+
+    def placement(self) -> str:
+        """Say where this stage runs, if that is not simply on the consumer's thread."""
+        return ""
+
+    def resume_cost(self) -> str:
+        """Say what this stage has to do again on a resume, if anything."""
+        return ""
 
 
 @attrs.frozen(eq=False, slots=False)
 class Operation(Node):
-    """A stage that has an input."""
+    """A stage that has one input."""
 
     input: Node
 
     def size(self) -> int | None:
         return self.input.size()
 
-    def stages(self) -> list[Node]:
-        return [*self.input.stages(), self]
+    def inputs(self) -> tuple[Node, ...]:
+        return (self.input,)
 
-    def is_endless(self) -> bool:
-        return self.input.is_endless()
-
-    def is_batched(self) -> bool:
-        return self.input.is_batched()
+    def rebuilt(self, change: Callable[[Node], Node]) -> Node:
+        return attrs.evolve(self, input=change(self.input))
 
 
 class Cursor(ABC):
@@ -84,10 +111,7 @@ class Cursor(ABC):
 
     def skip(self, count: int) -> int:
         """Pass over *count* rows, with as little work as possible. Return how many there were."""
-        skipped = 0
-        while skipped < count and (rows := self.take(min(count - skipped, _SKIP_CHUNK))):
-            skipped += len(rows)
-        return skipped
+        return discard(self, count)
 
     @abstractmethod
     def state(self) -> dict[str, Any]:
@@ -95,103 +119,42 @@ class Cursor(ABC):
 
     @abstractmethod
     def restore(self, pass_index: int, state: dict[str, Any]) -> None:
-        """Go to the place in that pass at which `state` was called."""
+        """Go to the place in that pass at which `state` was called, under any worker count."""
+
+    def trailing_skips(self) -> list[RowSkipped]:
+        """Return the skips that came after the last row of a pass that has ended."""
+        return []
 
     def close(self) -> None:  # noqa: B027
-        """Let go of whatever is open."""
+        """Let go of whatever is open, workers included. `state` still works afterwards."""
 
 
 class OperationCursor(Cursor):
-    def __init__(self, node: Operation, context: "Context") -> None:
-        self._input = node.input.open(context)
+    """A cursor over one input. As it stands, it has no state of its own."""
+
+    def __init__(self, source: Cursor, context: Context) -> None:
+        self._input = source
         self._context = context
+
+    def begin(self, pass_index: int) -> None:
+        self._input.begin(pass_index)
+
+    def state(self) -> dict[str, Any]:
+        return self._input.state()
+
+    def restore(self, pass_index: int, state: dict[str, Any]) -> None:
+        self._input.restore(pass_index, state)
+
+    def trailing_skips(self) -> list[RowSkipped]:
+        return self._input.trailing_skips()
 
     def close(self) -> None:
         self._input.close()
 
 
-class Context:
-    """What the cursors of one iterator share."""
-
-    order: SourceOrder
-    """Set by the source."""
-
-    def __init__(self, seed: int) -> None:
-        self.seed = seed
-        self.runs_user_code = False
-        self.replays_cheaply = True
-        """False if the source keeps its own state, and so is not to be read twice."""
-        self._counts: Counter[str] = Counter()
-
-    def name_stage(self, op: str) -> str:
-        """Number stages within their kind, so that adding a shuffle leaves a map's draws alone."""
-        self._counts[op] += 1
-        return f"{op} {self._counts[op]}"
-
-    def draws(self, stage: str, *, batched: bool = False) -> Draws:
-        self.runs_user_code = True
-        return Draws(self.seed, stage, 1 if batched else ROW_BLOCK)
-
-    def generators(self, stage: str, positions: Sequence[Position]) -> Iterator[Any]:
-        """Yield each row's `rng`. A batch's depends on its first row."""
-        if not isinstance(positions, range):
-            positions = [first_position(position) for position in positions]
-        for pass_index, row in self.order.locate(positions):
-            yield _keys.generator(self.seed, "rng", stage, pass_index, row)
-
-    def name_rows(self, position: Position) -> str:
-        rows = [str(row) for _, row in self.order.locate(source_positions(position))]
-        more = ", ..." if len(rows) > _ROWS_NAMED else ""
-        return f"row{'s' * (len(rows) > 1)} {', '.join(rows[:_ROWS_NAMED])}{more}"
-
-    def failure(self, stage: str, position: Position, error: Exception) -> PipelineError:
-        """Return the error that stands for one that user code raised."""
-        where = self.name_rows(position)
-        return PipelineError(f"{stage} failed at {where}: {type(error).__name__}: {error}")
-
-
-def takes_rng(function: Callable[..., Any]) -> bool:
-    try:
-        parameter = inspect.signature(function).parameters.get("rng")
-    except (TypeError, ValueError):  # many built-ins have no signature
-        return False
-    return parameter is not None and parameter.kind is parameter.KEYWORD_ONLY
-
-
-def column_indices(stage: str, wanted: Sequence[str], names: tuple[str, ...]) -> list[int]:
-    for name in wanted:
-        if name not in names:
-            raise PipelineError(
-                f"{stage} asks for the column {name!r}, but its input has {list(names)}."
-                f"{_checks.suggestion(name, names)}"
-            )
-    return [names.index(name) for name in wanted]
-
-
-def with_outputs(
-    stage: str,
-    rows: Rows,
-    inputs: list[int],
-    output_names: Sequence[str] | None,
-    outputs: list[Any],
-) -> Rows:
-    """Return *rows* with the columns at *inputs* replaced by *outputs*."""
-    expected = output_names or [rows.names[index] for index in inputs]
-    if len(outputs) != len(expected):
-        raise PipelineError(
-            f"{stage} returned {len(outputs)} column(s), but its output columns are "
-            f"{list(expected)}. Return one value for each, or name them all in output_columns."
-        )
-    names, columns = list(rows.names), list(rows.columns)
-    if len(outputs) == len(inputs):
-        for index, name, column in zip(inputs, expected, outputs, strict=True):
-            names[index], columns[index] = name, column
-    else:
-        kept = [index for index in range(len(names)) if index not in inputs]
-        names = [*expected, *(names[index] for index in kept)]
-        columns = [*outputs, *(columns[index] for index in kept)]
-    if output_names and len(set(names)) < len(names):
-        raise PipelineError(
-            f"{stage} would give two columns one name: {names}. Change its output_columns."
-        )
-    return Rows(tuple(names), columns, rows.positions)
+def discard(cursor: Cursor, count: int) -> int:
+    """Make *count* rows and throw them away. Return how many there were."""
+    done = 0
+    while done < count and (rows := cursor.take(min(count - done, _SKIP_CHUNK))):
+        done += len(rows)
+    return done

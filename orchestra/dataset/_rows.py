@@ -1,15 +1,16 @@
 """`Rows`: the run of rows that one stage hands to the next, column by column."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from orchestra.dataset._positions import Position, joined_positions
+
 Column = list[Any] | np.ndarray[Any, Any]
 """One value for each row: a list, or an array whose first axis runs over the rows."""
 
-Position = Any
-"""Where a row came from: its source position, or for a batch, the positions of its rows."""
+_OBJECT_BYTES = 120
 
 
 class Rows:
@@ -25,6 +26,34 @@ class Rows:
     def __len__(self) -> int:
         return len(self.positions)
 
+    def __getitem__(self, which: slice) -> "Rows":
+        return Rows(self.names, [column[which] for column in self.columns], self.positions[which])
+
+    def at(self, indices: list[int]) -> "Rows":
+        columns: list[Column] = [
+            [column[i] for i in indices] if isinstance(column, list) else column[indices]
+            for column in self.columns
+        ]
+        return Rows(self.names, columns, [self.positions[index] for index in indices])
+
+    def copy(self) -> "Rows":
+        """Return rows that a later stage may change in place."""
+        columns: list[Column] = [
+            [value.copy() for value in column] if isinstance(column, list) else column.copy()
+            for column in self.columns
+        ]
+        return Rows(self.names, columns, self.positions)
+
+    @property
+    def nbytes(self) -> int:
+        """About the memory that the values take."""
+        return sum(
+            sum(getattr(value, "nbytes", 0) + _OBJECT_BYTES for value in column)
+            if isinstance(column, list)
+            else column.nbytes
+            for column in self.columns
+        )
+
 
 NO_ROWS = Rows((), [], ())
 
@@ -38,33 +67,18 @@ def values(column: Column) -> list[Any]:
     return [column[index, ...] for index in range(len(column))]
 
 
+def only_values(row: Rows) -> list[Any]:
+    """Return the values of a run of one row."""
+    return [column[0] if isinstance(column, list) else column[0, ...] for column in row.columns]
+
+
 def joined(parts: list[Rows]) -> Rows:
     """Return the rows of all *parts*, which have the same columns, as one run."""
     parts = [part for part in parts if part]
     if len(parts) <= 1:
         return parts[0] if parts else NO_ROWS
     columns = [_joined_column(each) for each in zip(*(p.columns for p in parts), strict=True)]
-    return Rows(parts[0].names, columns, _joined_positions([part.positions for part in parts]))
-
-
-def source_positions(position: Position) -> Sequence[int]:
-    """Return the positions of all the source rows that went into one row."""
-    if isinstance(position, range):
-        return position
-    if isinstance(position, int):
-        return range(position, position + 1)
-    return position if set(map(type, position)) == {int} else list(_flattened(position))
-
-
-def first_position(position: Position) -> int:
-    while not isinstance(position, int):
-        position = position[0]
-    return position
-
-
-def _flattened(positions: Sequence[Position]) -> Iterator[int]:
-    for position in positions:
-        yield from source_positions(position)
+    return Rows(parts[0].names, columns, joined_positions([part.positions for part in parts]))
 
 
 def _joined_column(parts: tuple[Column, ...]) -> Column:
@@ -72,10 +86,3 @@ def _joined_column(parts: tuple[Column, ...]) -> Column:
     if len(arrays) == len(parts) and len({(a.dtype, a.shape[1:]) for a in arrays}) == 1:
         return np.concatenate(arrays)
     return [value for part in parts for value in values(part)]
-
-
-def _joined_positions(parts: list[Sequence[Position]]) -> Sequence[Position]:
-    ranges = [part for part in parts if isinstance(part, range)]
-    if len(ranges) == len(parts) and [r.stop for r in ranges[:-1]] == [r.start for r in ranges[1:]]:
-        return range(ranges[0].start, ranges[-1].stop)
-    return [position for part in parts for position in part]

@@ -1,16 +1,19 @@
 """Where pipelines start."""
 
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import attrs
 import numpy as np
 
+from orchestra.core import _checks
 from orchestra.dataset import _validation
-from orchestra.dataset._dataset import Dataset, Names, Workers
+from orchestra.dataset._dataset import Dataset, Names, OnError, Workers
 from orchestra.dataset._items import Layout, default_names
 from orchestra.dataset._plan import Node
-from orchestra.dataset._stages.indexed import ArraySource, ItemSource
+from orchestra.dataset._stages.indexed import ArraySource, ItemSource, ListSource, is_plain_sequence
+from orchestra.dataset._stages.map import Map
 from orchestra.dataset._stages.stream import StreamSource
 
 
@@ -29,7 +32,7 @@ class NumpySlicesDataset(Dataset):
         num_parallel_workers: Workers = 1,
         shuffle: bool | None = None,
     ) -> None:
-        _validation.workers(num_parallel_workers)
+        _validation.parallelism(num_parallel_workers)
         names, columns = _named_columns(data, _validation.names("column_names", column_names))
         arrays = tuple(_as_array(name, column) for name, column in zip(names, columns, strict=True))
         if len({len(array) for array in arrays}) > 1:
@@ -49,7 +52,8 @@ class GeneratorDataset(Dataset):
     """Rows from Python code. Each item is a tuple with a value for each column, or a dict.
 
     *source* is an indexable with a length, which is shuffled unless `shuffle=False`; an iterable;
-    or a callable that returns an iterator, and is called afresh for every pass.
+    or a callable that returns an iterator, and is called afresh for every pass. torch's and
+    Hugging Face's datasets are of the first two kinds. Workers read an indexable's items.
     """
 
     def __init__(
@@ -60,8 +64,11 @@ class GeneratorDataset(Dataset):
         num_samples: int | None = None,
         num_parallel_workers: Workers = 1,
         shuffle: bool | None = None,
+        python_multiprocessing: bool = True,
+        on_error: OnError = "raise",
     ) -> None:
-        _validation.workers(num_parallel_workers)
+        threads = not _checks.flag("python_multiprocessing", python_multiprocessing)
+        parallelism = _validation.parallelism(num_parallel_workers, threads=threads)
         layout = Layout(_validation.names("column_names", column_names))
         limit = _validation.sample_limit(num_samples)
         shuffled = _validation.shuffled(shuffle, default=is_indexable(source))
@@ -70,7 +77,41 @@ class GeneratorDataset(Dataset):
                 "shuffle=True needs a source with __getitem__ and __len__. "
                 "Shuffle a stream with .shuffle(buffer_size)."
             )
-        super().__init__(source_node("source", source, layout, shuffle=shuffled, limit=limit))
+        plan = source_node("source", source, layout, shuffle=shuffled)
+        changes = {"limit": limit, "skips_errors": _validation.skips_errors(on_error)}
+        # A stream cannot be shared out, and a plain list leaves workers nothing to do.
+        is_shared = isinstance(plan, ItemSource) and not is_plain_sequence(source)
+        super().__init__(
+            attrs.evolve(plan, **changes, **({"parallelism": parallelism} if is_shared else {}))
+        )
+
+
+def builtin_items_plan(
+    items: Any,
+    names: tuple[str, ...],
+    *,
+    then: Callable[..., Any] | None,
+    shuffle: bool | None,
+    num_samples: int | None,
+    num_parallel_workers: Workers,
+    on_error: OnError,
+) -> Node:
+    """Return the plan of one of Orchestra's own indexables, whose first column *then* decodes."""
+    shared: dict[str, Any] = {
+        "parallelism": _validation.parallelism(num_parallel_workers, threads=True),
+        "skips_errors": _validation.skips_errors(on_error),
+    }
+    source = ItemSource(
+        items=items,
+        layout=Layout(names),
+        shuffle=_validation.shuffled(shuffle, default=True),
+        limit=_validation.sample_limit(num_samples),
+        is_ours=True,
+        **shared,
+    )
+    if then is None:
+        return source
+    return Map(source, functions=(then,), input_columns=names[:1], kinds=("decode",), **shared)
 
 
 def is_indexable(source: Any) -> bool:
@@ -81,9 +122,7 @@ def is_indexable(source: Any) -> bool:
     return hasattr(type(source), "__getitem__") and hasattr(type(source), "__len__")
 
 
-def source_node(
-    argument: str, source: Any, layout: Layout, *, shuffle: bool, limit: int | None = None
-) -> Node:
+def source_node(argument: str, source: Any, layout: Layout, *, shuffle: bool) -> Any:
     """Return the first stage for a user's object. A stream cannot be shuffled, and is not."""
     is_table = isinstance(source, Mapping) and not all(isinstance(key, int) for key in source)
     if is_table or isinstance(source, str | bytes | set | frozenset):
@@ -91,10 +130,12 @@ def source_node(
             f"{argument} is a {type(source).__name__}, not a sequence of rows. Give a list of "
             "rows; for a dict of columns, use orchestra.dataset.NumpySlicesDataset."
         )
+    if layout.opaque and is_plain_sequence(source):
+        return ListSource(items=source, shuffle=shuffle)
     if is_indexable(source):
-        return ItemSource(items=source, layout=layout, shuffle=shuffle, limit=limit)
+        return ItemSource(items=source, layout=layout, shuffle=shuffle)
     if isinstance(source, Iterable) or callable(source):
-        return StreamSource(stream=source, layout=layout, limit=limit)
+        return StreamSource(stream=source, layout=layout)
     raise TypeError(
         f"{argument} must be an indexable with a length, an iterable, or a callable that returns "
         f"an iterator, but it is a {type(source).__name__}."

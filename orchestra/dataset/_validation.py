@@ -1,8 +1,14 @@
 """Checks of the arguments that sources and operations share."""
 
+import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from orchestra.core import _checks
+from orchestra.core._plain import to_plain
+from orchestra.dataset._row_work import INLINE, Parallelism
 
 
 def names(argument: str, value: Any) -> tuple[str, ...] | None:
@@ -17,9 +23,50 @@ def names(argument: str, value: Any) -> tuple[str, ...] | None:
     return tuple(given)
 
 
-def workers(value: Any) -> None:
-    if value is not None and value != "auto":
-        _checks.whole("num_parallel_workers", value, 1)
+def required_names(argument: str, value: Any) -> tuple[str, ...]:
+    return names(argument, [] if value is None else value) or ()
+
+
+def parallelism(workers: Any, *, threads: bool = False) -> Parallelism:
+    """Return where `num_parallel_workers` lets a stage run. One worker is the consumer itself."""
+    if isinstance(workers, str) and workers == "auto":
+        return Parallelism("auto", threads)
+    count = 1 if workers is None else _checks.whole("num_parallel_workers", workers, 0)
+    return Parallelism(count, threads) if count > 1 else INLINE
+
+
+def skips_errors(on_error: Any) -> bool:
+    if on_error not in ("raise", "skip"):
+        raise ValueError(f"on_error must be 'raise' or 'skip', but got {on_error!r}.")
+    return bool(on_error == "skip")
+
+
+def functions(argument: str, value: Any) -> tuple[Callable[..., Any], ...]:
+    given = tuple(value) if isinstance(value, list | tuple) else (value,)
+    if not given or not all(map(callable, given)):
+        raise TypeError(f"{argument} must be a callable or a list of them, but got {value!r}.")
+    return given
+
+
+def numbers(argument: str, value: Any, check: Callable[[str, Any], Any]) -> tuple[Any, ...]:
+    if not isinstance(value, list | tuple | range | np.ndarray) or not len(value):
+        raise TypeError(f"{argument} must be a list of numbers, but got {value!r}.")
+    return tuple(check(f"{argument}[{index}]", each) for index, each in enumerate(value))
+
+
+def positive(argument: str, value: Any) -> float:
+    if not 0 < (number := _checks.number(argument, value)) < math.inf:
+        raise ValueError(f"{argument} must be positive, but got {value!r}.")
+    return number
+
+
+def pad_values(value: Any) -> Any:
+    fills = value.values() if isinstance(value, Mapping) else [value]
+    if not all(np.isscalar(fill) for fill in fills):
+        raise TypeError(
+            f"pad_values must be a scalar, or a dict of scalars by column, but got {value!r}."
+        )
+    return to_plain(value, "pad_values")
 
 
 def sample_limit(value: Any) -> int | None:

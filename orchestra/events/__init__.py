@@ -8,6 +8,7 @@ from orchestra.events._data import (
     DataEpochEnded,
     DataEvent,
     PipelineStarted,
+    RowSkipped,
 )
 from orchestra.events._operational import (
     AttemptEnded,
@@ -79,6 +80,7 @@ __all__ = [
     "Predicted",
     "PredictionStepped",
     "Replanned",
+    "RowSkipped",
     "SaveBegan",
     "Saved",
     "StateRestored",

@@ -39,6 +39,18 @@ class BatchDelivered(DataEvent):
     positions: tuple[int, ...] | None = None
 
 
+@builtin("data.row_skipped")
+class RowSkipped(DataEvent):
+    """Under `on_error="skip"`, *stage* left out *row*, because of *error*.
+
+    It is published just before the batch that holds the next row that the stage kept.
+    """
+
+    stage: str
+    row: str
+    error: str
+
+
 @builtin("data.epoch_ended")
 class DataEpochEnded(DataEvent):
     """The consumer asked for a row, and the epoch had no more."""

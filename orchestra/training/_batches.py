@@ -13,9 +13,8 @@ from orchestra.backends._protocol import Backend
 from orchestra.dataset import Dataset, config
 from orchestra.dataset._executor import Executor
 from orchestra.dataset._items import Layout
-from orchestra.dataset._iterators import only_values
 from orchestra.dataset._plan import Node
-from orchestra.dataset._rows import Rows
+from orchestra.dataset._rows import Rows, only_values
 from orchestra.dataset._sources import source_node
 from orchestra.dataset._stages.batch import Batch
 from orchestra.dataset._stages.collate import Collate

@@ -11,7 +11,7 @@ from orchestra.training._batches import Batches, Feed
 def check_not_empty(name: str, batches: Batches) -> None:
     plan = batches._plan
     if plan.size() == 0:
-        rows = plan.stages()[0].size()
+        rows = next(plan.walk()).size()
         remedy = "Use a smaller batch size, or keep the last batch." if rows else "Give it rows."
         cause = f"its {rows} rows do not fill one batch" if rows else "it has no rows"
         raise ValueError(f"{name} is empty: {cause}. {remedy}")

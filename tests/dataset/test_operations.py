@@ -44,7 +44,7 @@ def test_building_reads_no_rows_and_calls_no_user_code(kind):
         ("map", {"operations": [abs, 3]}, TypeError),
         ("map", {"input_columns": 3, "operations": abs}, TypeError),
         ("map", {"output_columns": ["a", "a"], "operations": abs}, ValueError),
-        ("map", {"num_parallel_workers": 0, "operations": abs}, ValueError),
+        ("map", {"num_parallel_workers": -1, "operations": abs}, ValueError),
         ("batch", {"batch_size": 0}, ValueError),
         ("batch", {"batch_size": 2.0}, TypeError),
         ("batch", {"batch_size": True}, TypeError),

@@ -110,7 +110,8 @@ def test_a_billion_rows_are_resumed_near_their_end_without_reading_up_to_there(s
     dataset = ds.GeneratorDataset(source, shuffle=shuffle).batch(4)
     state = stored(after(dataset, 1))
     # Nobody can wait for an iterator to get there.
-    state["stages"]["input"]["offset"] = 10**9 - 6
+    reading = state["stages"]["input"]
+    reading["offset"] = reading["input"]["offset"] = 10**9 - 6
 
     iterator = dataset.create_tuple_iterator()
     iterator.load_state_dict(state)

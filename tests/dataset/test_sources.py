@@ -145,7 +145,7 @@ def test_bad_data_is_refused_at_once(make, error, text):
         ("column_names", [1], TypeError),
         ("num_samples", -1, ValueError),
         ("num_samples", 1.5, TypeError),
-        ("num_parallel_workers", 0, ValueError),
+        ("num_parallel_workers", -1, ValueError),
         ("num_parallel_workers", "many", TypeError),
         ("shuffle", 1, TypeError),
     ],

@@ -1,23 +1,15 @@
-"""Consecutive rows, stacked on a new first axis."""
+"""Consecutive rows as one batch."""
 
 from collections.abc import Callable
 from numbers import Integral
 from typing import Any
 
 import attrs
-import numpy as np
 
-from orchestra.dataset._plan import (
-    Context,
-    Cursor,
-    Operation,
-    OperationCursor,
-    column_indices,
-    takes_rng,
-    with_outputs,
-)
-from orchestra.dataset._rows import NO_ROWS, Column, Rows, joined, values
-from orchestra.dataset._stages.map import listed
+from orchestra.dataset._context import Context
+from orchestra.dataset._plan import Cursor, Operation, OperationCursor
+from orchestra.dataset._rows import NO_ROWS, Rows, joined
+from orchestra.dataset._stages.stacking import PadValues, Stacker
 from orchestra.errors import PipelineError
 
 
@@ -42,9 +34,7 @@ class Batch(Operation):
     op = "batch"
     batch_size: int | Callable[[BatchInfo], int]
     drop_remainder: bool
-    per_batch_map: Callable[..., Any] | None = None
-    input_columns: tuple[str, ...] | None = None
-    output_columns: tuple[str, ...] | None = None
+    pad_values: PadValues | None = None
 
     def size(self) -> int | None:
         rows = self.input.size()
@@ -57,25 +47,26 @@ class Batch(Operation):
 
     def settings(self) -> dict[str, Any]:
         size = "callable" if callable(self.batch_size) else self.batch_size
-        settings: dict[str, Any] = {"batch_size": size, "drop_remainder": self.drop_remainder}
-        if self.per_batch_map:
-            settings.update(inputs=listed(self.input_columns), outputs=listed(self.output_columns))
-        return settings
+        padding = {} if self.pad_values is None else {"pad_values": repr(self.pad_values)}
+        return {"batch_size": size, "drop_remainder": self.drop_remainder, **padding}
+
+    def runs_user_code_inline(self) -> bool:
+        return callable(self.batch_size)
 
     def open(self, context: Context) -> Cursor:
         return BatchCursor(self, context)
 
 
 class BatchCursor(OperationCursor):
+    """Gathers each batch's rows. A subclass may assemble them in another way than stacking."""
+
     def __init__(self, node: Batch, context: Context) -> None:
-        super().__init__(node, context)
+        super().__init__(node.input.open(context), context)
         self._node = node
         self._stage = context.name_stage("batch")
+        self.stacker = Stacker(context, self._stage, node.pad_values)
         if callable(node.batch_size):
             self._size_draws = context.draws(f"{self._stage} size", batched=True)
-        if node.per_batch_map:
-            self._map_draws = context.draws(self._stage, batched=True)
-            self._wants_rng = takes_rng(node.per_batch_map)
         self._pass = self._number = 0
 
     def begin(self, pass_index: int) -> None:
@@ -124,13 +115,7 @@ class BatchCursor(OperationCursor):
         return batch
 
     def _assemble(self, rows: Rows) -> Rows:
-        if self._node.per_batch_map:
-            rows = self._mapped(self._node.per_batch_map, rows)
-        stacked: list[Column] = [
-            [self._stacked(rows, index) if type(column) is list else column]
-            for index, column in enumerate(rows.columns)
-        ]
-        return Rows(rows.names, stacked, [rows.positions])
+        return self.stacker.stack(rows)
 
     def _ask_size(self, ask: Callable[[BatchInfo], int], first: Rows) -> int:
         self._size_draws.begin(self._pass)
@@ -146,47 +131,3 @@ class BatchCursor(OperationCursor):
                 "It must return a positive int."
             )
         return int(size)
-
-    def _mapped(self, function: Callable[..., Any], rows: Rows) -> Rows:
-        title = f"The per_batch_map of {self._stage}"
-        inputs = column_indices(title, self._node.input_columns or rows.names, rows.names)
-        arguments = [values(rows.columns[index]) for index in inputs]
-        keywords = {}
-        if self._wants_rng:
-            keywords["rng"] = next(self._context.generators(self._stage, [rows.positions]))
-        self._map_draws.begin(self._pass)
-        try:
-            for _ in self._map_draws.spans(self._number, 1):
-                result = function(*arguments, BatchInfo(self._pass, self._number), **keywords)
-            outputs = _as_columns(result, len(self._node.output_columns or inputs), len(rows))
-        except Exception as error:
-            raise self._context.failure(title, rows.positions, error) from error
-        return with_outputs(title, rows, inputs, self._node.output_columns, outputs)
-
-    def _stacked(self, rows: Rows, index: int) -> Any:
-        column = rows.columns[index]
-        try:
-            stacked = np.array(column)  # several times as fast as np.stack
-            # np.array would keep 0-d object arrays as the elements, not unwrap them.
-            return np.stack(list(column)) if stacked.dtype.hasobject else stacked
-        except (ValueError, TypeError) as error:
-            odd = next((i for i, value in enumerate(column) if value.shape != column[0].shape), 0)
-            one, other = (self._context.name_rows(rows.positions[i]) for i in (0, odd))
-            raise PipelineError(
-                f"{self._stage} cannot stack the column {rows.names[index]!r}: {one} has shape "
-                f"{column[0].shape} and {other} has shape {column[odd].shape}. "
-                "Bring them to one shape in a map or a per_batch_map."
-            ) from error
-
-
-def _as_columns(result: Any, column_count: int, row_count: int) -> list[Column]:
-    is_container = isinstance(result, tuple) or (isinstance(result, list) and column_count > 1)
-    columns: list[Column] = []
-    for column in result if is_container else [result]:
-        if len(column) != row_count:
-            raise ValueError(
-                f"it was given {row_count} rows and returned a column of {len(column)}. "
-                "Return as many rows as it gets."
-            )
-        columns.append(column if type(column) is np.ndarray else list(map(np.asarray, column)))
-    return columns

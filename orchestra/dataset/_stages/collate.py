@@ -5,7 +5,10 @@ from typing import Any
 
 import attrs
 
-from orchestra.dataset._plan import Context, Cursor, takes_rng
+from orchestra.core import _keys
+from orchestra.dataset._columns import takes_rng
+from orchestra.dataset._context import Context
+from orchestra.dataset._plan import Cursor
 from orchestra.dataset._rows import Rows, values
 from orchestra.dataset._stages.batch import Batch, BatchCursor
 
@@ -41,7 +44,8 @@ class _CollateCursor(BatchCursor):
             items = [dict(zip(rows.names, row, strict=True)) for row in by_row]
         keywords = {}
         if self._wants_rng:
-            keywords["rng"] = next(self._context.generators("collator", [rows.positions]))
+            [origin] = self._context.origins([rows.positions])
+            keywords["rng"] = _keys.generator(self._context.seed, "rng", "collator", *origin)
         if self._draws:
             self._draws.begin(self._pass)
         try:

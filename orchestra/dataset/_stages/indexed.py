@@ -1,32 +1,73 @@
 """Sources that can be read at any index, and so are shuffled in full and seek in constant time."""
 
 from abc import abstractmethod
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
 import numpy as np
 
+from orchestra.dataset._context import Context
 from orchestra.dataset._items import OPAQUE_NAMES, ItemReader, Layout
-from orchestra.dataset._order import SourceOrder, as_ints
+from orchestra.dataset._order import SourceOrder, Subset, as_ints
 from orchestra.dataset._permutation import Indices
-from orchestra.dataset._plan import Context, Cursor, Node
+from orchestra.dataset._plan import Cursor, Node
+from orchestra.dataset._row_work import INLINE, Parallelism, RowWork
 from orchestra.dataset._rows import NO_ROWS, Column, Rows
+from orchestra.dataset._steps import Step, Task
+
+Read = Callable[[Indices | range, range], Rows]
 
 
 @attrs.frozen(eq=False, slots=False, kw_only=True)
 class IndexedSource(Node):
+    """A split or a shard that follows it is folded into it, so that only their rows are read."""
+
     op = "indexed"
     shuffle: bool
+    subsets: tuple[Subset, ...] = ()
     limit: int | None = None
+    shard: tuple[int, int] = (1, 0)
 
     @abstractmethod
     def length(self) -> int: ...
 
-    def size(self) -> int:
-        return min(self.length(), self.limit or self.length())
+    def size(self) -> int | None:
+        return self.rows_read()
+
+    def rows_read(self) -> int:
+        """Return the number of rows in a pass, bad ones included."""
+        count, index = self.shard
+        return len(range(index, min(self.members(), self.limit or self.members()), count))
 
     def settings(self) -> dict[str, Any]:
-        return {"rows": self.length(), "shuffle": self.shuffle, "num_samples": self.limit}
+        settings: dict[str, Any] = {
+            "rows": self.length(),
+            "shuffle": self.shuffle,
+            "num_samples": self.limit,
+        }
+        if self.subsets:
+            settings["split"] = [list(attrs.astuple(subset)) for subset in self.subsets]
+        if self.shard != (1, 0):
+            settings["shard"] = list(self.shard)
+        return settings
+
+    def is_shuffled(self) -> bool:
+        return self.shuffle
+
+    def resume_cost(self) -> str:
+        return "seeks in constant time"
+
+    def members(self) -> int:
+        return self.subsets[-1].stop - self.subsets[-1].start if self.subsets else self.length()
+
+    def _cursor(self, context: Context, read: Read, **naming: Any) -> Cursor:
+        size, seed = self.rows_read(), context.seed if self.shuffle else None
+        order = SourceOrder(
+            self.members(), max(1, size), seed, subsets=self.subsets, shard=self.shard, **naming
+        )
+        context.shard += self.shard if self.shard != (1, 0) else ()
+        return _IndexedCursor(order, size, context.add_source(order), read)
 
 
 @attrs.frozen(eq=False, slots=False, kw_only=True)
@@ -38,27 +79,106 @@ class ArraySource(IndexedSource):
         return len(self.arrays[0])
 
     def open(self, context: Context) -> Cursor:
-        return _ArrayCursor(self, context)
+        return self._cursor(context, self._gather)
+
+    def _gather(self, indices: Indices | range, positions: range) -> Rows:
+        # Always copies, so that a map or a model that works in place leaves the source alone.
+        columns: list[Column]
+        if isinstance(indices, range):
+            columns = [a[indices.start : indices.stop : indices.step].copy() for a in self.arrays]
+        else:
+            # take() is twice as fast as indexing, but first copies a strided array whole.
+            columns = [a.take(indices, 0) if _is_dense(a) else a[indices] for a in self.arrays]
+        return Rows(self.names, columns, positions)
 
 
 @attrs.frozen(eq=False, slots=False, kw_only=True)
-class ItemSource(IndexedSource):
-    items: Any
-    layout: Layout
+class ListSource(IndexedSource):
+    """Whole objects from a plain sequence. Reading one runs no user code and cannot fail."""
+
+    items: Sequence[Any]
 
     def length(self) -> int:
         return len(self.items)
 
     def open(self, context: Context) -> Cursor:
-        return _ItemCursor(self, context)
+        return self._cursor(context, self._pick)
+
+    def _pick(self, indices: Indices | range, positions: range) -> Rows:
+        return Rows(OPAQUE_NAMES, [list(map(self.items.__getitem__, as_ints(indices)))], positions)
+
+
+@attrs.frozen(eq=False, slots=False, kw_only=True)
+class ItemSource(IndexedSource, RowWork):
+    items: Any
+    layout: Layout
+    parallelism: Parallelism = INLINE
+    skips_errors: bool = False
+    is_ours: bool = False
+    """Whether *items* is one of Orchestra's, with `name_row` and `settings`."""
+
+    def length(self) -> int:
+        return len(self.items)
+
+    def size(self) -> int | None:
+        return None if self.skips_errors else self.rows_read()
+
+    def settings(self) -> dict[str, Any]:
+        return {**super().settings(), **(self.items.settings() if self.is_ours else {})}
+
+    def may_drop(self) -> bool:
+        return self.skips_errors
+
+    def is_builtin(self) -> bool:
+        return self.is_ours or is_plain_sequence(self.items)
+
+    def open_input(self, context: Context) -> Cursor:
+        naming = {"name_row": self.items.name_row} if self.is_ours else {}
+        return self._cursor(context, _indices_as_rows, **naming)
+
+    def step(self, context: Context) -> Step:
+        return _Load(
+            title="The source",
+            draws=None if self.is_builtin() else context.draws(context.name_source()),
+            skips_errors=self.skips_errors,
+            items=self.items,
+            reader=ItemReader(self.layout),
+        )
+
+
+def is_plain_sequence(items: Any) -> bool:
+    return type(items) in (list, tuple, range, np.ndarray)
+
+
+def _is_dense(array: np.ndarray[Any, Any]) -> bool:
+    return array.flags.c_contiguous and array.flags.aligned
+
+
+def _indices_as_rows(indices: Indices | range, positions: range) -> Rows:
+    return Rows(("index",), [list(as_ints(indices))], positions)
+
+
+@attrs.define(kw_only=True, slots=False)
+class _Load(Step):
+    items: Any
+    reader: ItemReader
+
+    def arguments(self, task: Task, rows: Rows) -> Any:
+        return rows.columns[0]
+
+    def call(self, argument: int, rng: Any) -> Any:
+        return self.reader.row(self.items[argument])
+
+    def assemble(self, rows: Rows, results: list[Any]) -> Rows:
+        return self.reader.rows(results, rows.positions)
 
 
 class _IndexedCursor(Cursor):
-    def __init__(self, node: IndexedSource, context: Context) -> None:
-        self._size = node.size()
-        self._order = context.order = SourceOrder(
-            node.length(), max(1, self._size), context.seed if node.shuffle else None
-        )
+    def __init__(self, order: SourceOrder, size: int, first_position: int, read: Read) -> None:
+        self._order = order
+        self._size = size
+        self._first_position = first_position
+        self._read = read
         self._pass = self._offset = 0
 
     def begin(self, pass_index: int) -> None:
@@ -66,14 +186,12 @@ class _IndexedCursor(Cursor):
 
     def take(self, count: int) -> Rows:
         start = self._offset
-        stop = min(start + count, self._size)
+        stop = self._offset = min(start + count, self._size)
         if start == stop:
             return NO_ROWS
-        first = self._pass * self._size
+        first = self._first_position + self._pass * self._size
         indices = self._order.indices(self._pass, start, stop)
-        rows = self._read(indices, range(first + start, first + stop))
-        self._offset = stop
-        return rows
+        return self._read(indices, range(first + start, first + stop))
 
     def skip(self, count: int) -> int:
         count = min(count, self._size - self._offset)
@@ -84,74 +202,5 @@ class _IndexedCursor(Cursor):
         return {"offset": self._offset}
 
     def restore(self, pass_index: int, state: dict[str, Any]) -> None:
-        self.begin(pass_index)
-        self._offset = state["offset"]
-
-    @abstractmethod
-    def _read(self, indices: Indices | range, positions: range) -> Rows: ...
-
-
-class _ArrayCursor(_IndexedCursor):
-    def __init__(self, node: ArraySource, context: Context) -> None:
-        super().__init__(node, context)
-        self._node = node
-
-    def _read(self, indices: Indices | range, positions: range) -> Rows:
-        # Always copies, so that a map or a model that works in place leaves the source alone.
-        arrays = self._node.arrays
-        columns: list[Column]
-        if isinstance(indices, range):
-            columns = [array[indices.start : indices.stop].copy() for array in arrays]
-        else:
-            # take() is twice as fast as indexing, but first copies a strided array whole.
-            columns = [a.take(indices, 0) if a.flags.c_contiguous else a[indices] for a in arrays]
-        return Rows(self._node.names, columns, positions)
-
-
-class _ItemCursor(_IndexedCursor):
-    def __init__(self, node: ItemSource, context: Context) -> None:
-        super().__init__(node, context)
-        self._items = node.items
-        self._reader = ItemReader(node.layout)
-        self._context = context
-        self._is_opaque = node.layout.opaque
-        is_builtin = type(node.items) in (list, tuple, range, np.ndarray)
-        self._draws = None if is_builtin else context.draws("source")
-
-    def begin(self, pass_index: int) -> None:
-        super().begin(pass_index)
-        if self._draws:
-            self._draws.begin(pass_index)
-
-    def skip(self, count: int) -> int:
-        count = min(count, self._size - self._offset)
-        if self._draws is None:
-            return super().skip(count)
-        # Earlier rows of the last block advance the generators, so those are read after all.
-        replayed = min(count, (self._offset + count) % self._draws.block)
-        super().skip(count - replayed)
-        self.take(replayed)
-        return count
-
-    def state(self) -> dict[str, Any]:
-        return {**super().state(), "draws": self._draws.state(self._offset) if self._draws else {}}
-
-    def restore(self, pass_index: int, state: dict[str, Any]) -> None:
-        super().restore(pass_index, state)
-        if self._draws:
-            self._draws.restore(state.get("draws", {}), self._offset)
-
-    def _read(self, indices: Indices | range, positions: range) -> Rows:
-        wanted, items = as_ints(indices), self._items
-        if self._draws is None and self._is_opaque:
-            return Rows(OPAQUE_NAMES, [list(map(items.__getitem__, wanted))], positions)
-        row, count = self._reader.row, len(wanted)
-        spans = self._draws.spans(self._offset, count) if self._draws else [(0, count)]
-        rows: list[Any] = []
-        try:
-            for start, stop in spans:
-                for index in wanted[start:stop]:
-                    rows.append(row(items[index]))
-        except Exception as error:
-            raise self._context.failure("The source", positions[len(rows)], error) from error
-        return Rows(self._reader.names or (), self._reader.columns(rows), positions)
+        # The state may be that of another kind of indexed source, which had workers.
+        self._pass, self._offset = pass_index, state["offset"] + state.get("replay", 0)

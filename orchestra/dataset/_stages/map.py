@@ -1,110 +1,151 @@
-"""User functions, applied row by row."""
+"""User functions, applied row by row: `map` and `filter`."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import attrs
 import numpy as np
 
-from orchestra.dataset._plan import (
-    Context,
-    Cursor,
-    Operation,
-    OperationCursor,
+from orchestra.dataset._columns import (
+    can_take,
     column_indices,
+    function_names,
+    listed,
     takes_rng,
     with_outputs,
 )
+from orchestra.dataset._context import Context
+from orchestra.dataset._plan import Cursor, Operation
+from orchestra.dataset._row_work import INLINE, Parallelism, RowWork
 from orchestra.dataset._rows import Rows, values
+from orchestra.dataset._steps import DROP, Step, Task
+from orchestra.errors import PipelineError
+
+Function = Callable[..., Any]
 
 
-@attrs.frozen(eq=False, slots=False)
-class Map(Operation):
+@attrs.frozen(eq=False, slots=False, kw_only=True)
+class _FunctionStage(Operation, RowWork):
+    functions: tuple[Function, ...]
+    input_columns: tuple[str, ...] | None = None
+    takes_all_columns: bool = False
+    """Whether, without *input_columns*, a function that can take every column gets them all."""
+    parallelism: Parallelism = INLINE
+    skips_errors: bool = False
+
+    def size(self) -> int | None:
+        return None if self.may_drop() else self.input.size()
+
+    def is_builtin(self) -> bool:
+        return all_builtin(self.functions)
+
+    def open_input(self, context: Context) -> Cursor:
+        return self.input.open(context)
+
+    def _step_fields(self, stage: str, context: Context) -> dict[str, Any]:
+        calls = [(function, takes_rng(function)) for function in self.functions]
+        return {
+            "title": f"{stage} ({function_names(self.functions)})",
+            "draws": None if self.is_builtin() else context.draws(stage, batched=self.is_batched()),
+            "rng_name": (context.seed, "rng", stage) if any(wants for _, wants in calls) else None,
+            "skips_errors": self.skips_errors,
+            "calls": calls,
+            "input_columns": self.input_columns,
+            "takes_all_columns": self.takes_all_columns,
+        }
+
+
+@attrs.frozen(eq=False, slots=False, kw_only=True)
+class Map(_FunctionStage):
     op = "map"
-    functions: tuple[Callable[..., Any], ...]
-    input_columns: tuple[str, ...] | None
-    output_columns: tuple[str, ...] | None
+    output_columns: tuple[str, ...] | None = None
+    kinds: tuple[str, ...] = ("map",)
+    """The kind under which it is numbered, after those of any maps that were fused into it."""
 
     def settings(self) -> dict[str, Any]:
         return {"inputs": listed(self.input_columns), "outputs": listed(self.output_columns)}
 
-    def open(self, context: Context) -> Cursor:
-        return _MapCursor(self, context)
+    def may_drop(self) -> bool:
+        return self.skips_errors
+
+    def step(self, context: Context) -> Step:
+        *_, stage = map(context.name_stage, self.kinds)
+        return _Transform(**self._step_fields(stage, context), output_columns=self.output_columns)
 
 
-def listed(names: Sequence[str] | None) -> list[str] | None:
-    return None if names is None else list(names)
+@attrs.frozen(eq=False, slots=False, kw_only=True)
+class Filter(_FunctionStage):
+    op = "filter"
+
+    def settings(self) -> dict[str, Any]:
+        return {"inputs": listed(self.input_columns)}
+
+    def may_drop(self) -> bool:
+        return True
+
+    def step(self, context: Context) -> Step:
+        return _Select(**self._step_fields(context.name_stage("filter"), context))
 
 
-class _MapCursor(OperationCursor):
-    def __init__(self, node: Map, context: Context) -> None:
-        super().__init__(node, context)
-        self._node = node
-        self._stage = context.name_stage("map")
-        names = ", ".join(getattr(f, "__name__", type(f).__name__) for f in node.functions)
-        self._title = f"{self._stage} ({names})"
-        self._draws = context.draws(self._stage, batched=node.is_batched())
-        self._steps = [(function, takes_rng(function)) for function in node.functions]
-        self._offset = 0
+def all_builtin(functions: tuple[Function, ...]) -> bool:
+    """Tell whether they are Orchestra's own, which are pure and release the GIL."""
+    return all(
+        getattr(each, "is_builtin", False) and type(each).__module__.startswith("orchestra.")
+        for each in functions
+    )
 
-    def begin(self, pass_index: int) -> None:
-        self._input.begin(pass_index)
-        self._draws.begin(pass_index)
-        self._offset = 0
 
-    def take(self, count: int) -> Rows:
-        rows = self._input.take(count)
-        if not rows:
-            return rows
-        wanted = self._node.input_columns
-        inputs = column_indices(self._title, wanted, rows.names) if wanted else [0]
-        arguments = list(zip(*(values(rows.columns[index]) for index in inputs), strict=True))
-        wants_rng = any(wants for _, wants in self._steps)
-        generators = self._context.generators(self._stage, rows.positions) if wants_rng else None
-        results: list[tuple[Any, ...]] = []
-        try:
-            for start, stop in self._draws.spans(self._offset, len(rows)):
-                self._apply(arguments[start:stop], generators, results)
-        except Exception as error:
-            raise self._context.failure(self._title, rows.positions[len(results)], error) from error
-        self._offset += len(rows)
+@attrs.define(kw_only=True, slots=False)
+class _FunctionStep(Step):
+    calls: list[tuple[Function, bool]]
+    """Each function, and whether it takes `rng`."""
+    input_columns: tuple[str, ...] | None
+    takes_all_columns: bool
+    _inputs: dict[tuple[str, ...], list[int]] = attrs.field(init=False, factory=dict)
+
+    def arguments(self, task: Task, rows: Rows) -> list[tuple[Any, ...]]:
+        return list(zip(*(values(rows.columns[i]) for i in self._indices(rows.names)), strict=True))
+
+    def _indices(self, names: tuple[str, ...]) -> list[int]:
+        if names not in self._inputs:
+            takes_all = self.takes_all_columns and can_take(self.calls[0][0], len(names))
+            wanted = self.input_columns or (names if takes_all else names[:1])
+            self._inputs[names] = column_indices(self.title, wanted, names)
+        return self._inputs[names]
+
+
+@attrs.define(kw_only=True, slots=False)
+class _Transform(_FunctionStep):
+    output_columns: tuple[str, ...] | None
+
+    def call(self, argument: tuple[Any, ...], rng: Any) -> tuple[Any, ...]:
+        for function, wants_rng in self.calls:
+            result = function(*argument, rng=rng) if wants_rng else function(*argument)
+            argument = (result,) if type(result) is np.ndarray else _as_arrays(result)
+        return argument
+
+    def assemble(self, rows: Rows, results: list[tuple[Any, ...]]) -> Rows:
+        if len(counts := set(map(len, results))) > 1:
+            raise PipelineError(
+                f"{self.title} returned {min(counts)} value(s) for one row and {max(counts)} for "
+                "another. Return one value for each output column."
+            )
         outputs = [list(column) for column in zip(*results, strict=True)]
-        return with_outputs(self._title, rows, inputs, self._node.output_columns, outputs)
+        return with_outputs(
+            self.title, rows, self._indices(rows.names), self.output_columns, outputs
+        )
 
-    def skip(self, count: int) -> int:
-        # Earlier rows of the last block advance the generators, so those are mapped after all.
-        replayed = min(count, (self._offset + count) % self._draws.block)
-        skipped = self._input.skip(count - replayed)
-        self._offset += skipped
-        return skipped + (len(self.take(replayed)) if replayed else 0)
 
-    def state(self) -> dict[str, Any]:
-        own = {"offset": self._offset, "draws": self._draws.state(self._offset)}
-        return {**own, "input": self._input.state()}
+class _Select(_FunctionStep):
+    def call(self, argument: tuple[Any, ...], rng: Any) -> Any:
+        [(predicate, wants_rng)] = self.calls
+        verdict = predicate(*argument, rng=rng) if wants_rng else predicate(*argument)
+        if verdict is None:
+            raise TypeError("it returned None. Return True to keep the row, or False to drop it.")
+        return True if verdict else DROP
 
-    def restore(self, pass_index: int, state: dict[str, Any]) -> None:
-        self._input.restore(pass_index, state["input"])
-        self._offset = state["offset"]
-        self._draws.begin(pass_index)
-        self._draws.restore(state["draws"], self._offset)
-
-    def _apply(
-        self,
-        arguments: list[tuple[Any, ...]],
-        generators: Iterator[Any] | None,
-        results: list[tuple[Any, ...]],
-    ) -> None:
-        for row in arguments:
-            rng = generators and next(generators)
-            current = row
-            for function, wants_rng in self._steps:
-                result = function(*current, rng=rng) if wants_rng else function(*current)
-                current = (result,) if type(result) is np.ndarray else _as_arrays(result)
-            if results and len(current) != len(results[0]):
-                raise ValueError(
-                    f"it returned {len(current)} value(s), but {len(results[0])} for earlier rows."
-                )
-            results.append(current)
+    def assemble(self, rows: Rows, results: list[Any]) -> Rows:
+        return rows
 
 
 def _as_arrays(result: Any) -> tuple[Any, ...]:

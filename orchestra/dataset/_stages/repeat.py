@@ -1,11 +1,15 @@
 """Several passes over the input as one."""
 
+from abc import abstractmethod
 from typing import Any
 
 import attrs
 
-from orchestra.dataset._plan import Context, Cursor, Operation, OperationCursor
+from orchestra.dataset._context import Context
+from orchestra.dataset._plan import Cursor, Operation
 from orchestra.dataset._rows import Rows, joined
+from orchestra.dataset._skips import Skips
+from orchestra.events import RowSkipped
 
 # An endless pass has no end to count from, so the next one starts this many rounds later.
 _ENDLESS_ROUNDS = 1 << 20
@@ -29,40 +33,74 @@ class Repeat(Operation):
         return {"count": self.count}
 
     def open(self, context: Context) -> Cursor:
-        return _RepeatCursor(self, context)
+        return _RepeatCursor(self.input.open(context), self.count)
 
 
-class _RepeatCursor(OperationCursor):
-    def __init__(self, node: Repeat, context: Context) -> None:
-        super().__init__(node, context)
-        self._count = node.count
+class RoundsCursor(Cursor):
+    """Reads one input's pass to its end, and then the next round's."""
+
+    _input: Cursor
+    _skips: Skips
+
+    def take(self, count: int) -> Rows:
+        parts = [self._checked(self._skips.attach(self._input.take(count)))]
+        while (count := self._after(len(parts[-1]), count)) and self._turn():
+            parts.append(self._checked(self._skips.attach(self._input.take(count))))
+        return joined(parts)
+
+    def skip(self, count: int) -> int:
+        left = count
+        while True:
+            if skipped := self._input.skip(left):
+                self._skips.waiting = []  # the row that would have carried them is gone
+            if not ((left := self._after(skipped, left)) and self._turn()):
+                return count - left
+
+    def trailing_skips(self) -> list[RowSkipped]:
+        return [*self._skips.waiting, *self._input.trailing_skips()]
+
+    def _turn(self) -> bool:
+        trailing = self._input.trailing_skips()
+        if turned := self._next_round():
+            self._skips.waiting += trailing
+        return turned
+
+    def _checked(self, rows: Rows) -> Rows:
+        return rows
+
+    def _after(self, got: int, wanted: int) -> int:
+        return wanted - got
+
+    @abstractmethod
+    def _next_round(self) -> bool:
+        """Make `_input` the start of the next round, if there is one."""
+
+
+class _RepeatCursor(RoundsCursor):
+    def __init__(self, source: Cursor, count: int | None) -> None:
+        self._input = source
+        self._count = count
+        self._skips = Skips()
         self._first_pass = self._round = 0
         self._round_has_rows = False
 
     def begin(self, pass_index: int) -> None:
         self._first_pass = pass_index * (self._count or _ENDLESS_ROUNDS)
+        self._skips = Skips()
         self._begin_round(0)
-
-    def take(self, count: int) -> Rows:
-        parts = [self._input.take(count)]
-        while (count := self._after(len(parts[-1]), count)) and self._next_round():
-            parts.append(self._input.take(count))
-        return joined(parts)
-
-    def skip(self, count: int) -> int:
-        left = count
-        while (left := self._after(self._input.skip(left), left)) and self._next_round():
-            pass
-        return count - left
 
     def state(self) -> dict[str, Any]:
         own = {"round": self._round, "round_has_rows": self._round_has_rows}
-        return {**own, "input": self._input.state()}
+        return {**own, "skips": self._skips.state(), "input": self._input.state()}
 
     def restore(self, pass_index: int, state: dict[str, Any]) -> None:
         self._first_pass = pass_index * (self._count or _ENDLESS_ROUNDS)
         self._round, self._round_has_rows = state["round"], state["round_has_rows"]
+        self._skips = Skips.restored(state["skips"])
         self._input.restore(self._first_pass + self._round, state["input"])
+
+    def close(self) -> None:
+        self._input.close()
 
     def _after(self, got: int, wanted: int) -> int:
         self._round_has_rows |= got > 0

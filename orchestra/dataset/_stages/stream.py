@@ -10,11 +10,14 @@ import attrs
 from orchestra.core._arrays import fingerprint
 from orchestra.core._logging import logger
 from orchestra.core._packing import pack, unpack
+from orchestra.dataset._context import Context
+from orchestra.dataset._holding import stream_changed
 from orchestra.dataset._items import ItemReader, Layout
 from orchestra.dataset._order import STREAM_STRIDE, SourceOrder
-from orchestra.dataset._plan import Context, Cursor, Node
+from orchestra.dataset._plan import Cursor, Node
+from orchestra.dataset._row_work import StepCursor
 from orchestra.dataset._rows import NO_ROWS, Rows
-from orchestra.errors import ResumeError
+from orchestra.dataset._steps import Step, Task
 
 
 @attrs.frozen(eq=False, slots=False, kw_only=True)
@@ -24,9 +27,10 @@ class StreamSource(Node):
     """An iterable, or a callable that returns one."""
     layout: Layout
     limit: int | None = None
+    skips_errors: bool = False
 
     def size(self) -> int | None:
-        if not isinstance(self.stream, Sized):
+        if self.skips_errors or not isinstance(self.stream, Sized):
             return None
         try:
             length = len(self.stream)
@@ -37,10 +41,62 @@ class StreamSource(Node):
     def settings(self) -> dict[str, Any]:
         return {"rows": self.size(), "num_samples": self.limit}
 
+    def has_own_state(self) -> bool:
+        return all(hasattr(self.stream, name) for name in ("state_dict", "load_state_dict"))
+
+    def resumes_from_start(self) -> bool:
+        return not self.has_own_state()
+
+    def runs_user_code_inline(self) -> bool:
+        return True
+
+    def resume_cost(self) -> str:
+        return "loads its own state" if self.has_own_state() else "reads its pass again so far"
+
     def open(self, context: Context) -> Cursor:
-        context.order = SourceOrder(0, STREAM_STRIDE, None)
-        has_state = all(hasattr(self.stream, name) for name in ("state_dict", "load_state_dict"))
-        return (_StatefulCursor if has_state else _ReplayedCursor)(self, context)
+        cursor_class = _StatefulCursor if self.has_own_state() else _ReplayedCursor
+        if not self.skips_errors:
+            return cursor_class(self, context)
+        items = cursor_class(attrs.evolve(self, layout=Layout(opaque=True)), context)
+        step = _Unpack(
+            title="The source", draws=None, skips_errors=True, reader=ItemReader(self.layout)
+        )
+        return StepCursor(items, context, [step], may_drop=True)
+
+
+@attrs.frozen
+class _BadItem:
+    error: Exception
+
+
+def _surviving_errors(iterator: Iterator[Any]) -> Iterator[Any]:
+    """Yield an iterator's errors as items. A generator is dead after one, so it is left alone."""
+    if isinstance(iterator, GeneratorType):
+        yield from iterator
+    while True:
+        try:
+            item = next(iterator)
+        except StopIteration:
+            return
+        except Exception as error:
+            item = _BadItem(error)
+        yield item
+
+
+@attrs.define(kw_only=True, slots=False)
+class _Unpack(Step):
+    reader: ItemReader
+
+    def arguments(self, task: Task, rows: Rows) -> Any:
+        return rows.columns[0]
+
+    def call(self, argument: Any, rng: Any) -> Any:
+        if isinstance(argument, _BadItem):
+            raise argument.error
+        return self.reader.row(argument)
+
+    def assemble(self, rows: Rows, results: list[Any]) -> Rows:
+        return self.reader.rows(results, rows.positions)
 
 
 class _StreamCursor(Cursor):
@@ -49,7 +105,9 @@ class _StreamCursor(Cursor):
         self._limit = node.limit or STREAM_STRIDE
         self._reader = ItemReader(node.layout)
         self._context = context
-        self._draws = context.draws("source")
+        self._skips_errors = node.skips_errors
+        self._first_position = context.add_source(SourceOrder(0, STREAM_STRIDE, None))
+        self._draws = context.draws(context.name_source())
         self._iterator: Iterator[Any] | None = None
         self._pass = self._offset = 0
         self._ended = False
@@ -65,12 +123,11 @@ class _StreamCursor(Cursor):
         self._draws.begin(pass_index)
 
     def take(self, count: int) -> Rows:
-        first = self._pass * STREAM_STRIDE + self._offset
+        first = self._first_position + self._pass * STREAM_STRIDE + self._offset
         rows = self._read(min(count, self._limit - self._offset), first)
         if not rows:
             return NO_ROWS
-        names, columns = self._reader.names or (), self._reader.columns(rows)
-        return Rows(names, columns, range(first, first + len(rows)))
+        return self._reader.rows(rows, range(first, first + len(rows)))
 
     def close(self) -> None:
         # Dropping a generator runs its finally blocks, unless the user still holds it.
@@ -100,7 +157,7 @@ class _StreamCursor(Cursor):
             self._stream.set_epoch(self._pass)
         is_iterable = hasattr(self._stream, "__iter__") or not callable(self._stream)
         iterator: Iterator[Any] = iter(self._stream if is_iterable else self._stream())
-        return iterator
+        return _surviving_errors(iterator) if self._skips_errors else iterator
 
 
 class _ReplayedCursor(_StreamCursor):
@@ -136,7 +193,6 @@ class _StatefulCursor(_StreamCursor):
 
     def __init__(self, node: StreamSource, context: Context) -> None:
         super().__init__(node, context)
-        context.replays_cheaply = False
         self._at_pass_start: Any = None
 
     def begin(self, pass_index: int) -> None:
@@ -161,7 +217,7 @@ class _StatefulCursor(_StreamCursor):
             raise stream_changed("it had no state_dict() when the position was saved")
         _StreamCursor.begin(self, pass_index)
         self._offset, self._ended = state["offset"], state["ended"]
-        self._draws.restore(state["draws"], self._offset)
+        self._draws.restore(pass_index, state["draws"], self._offset)
         self._at_pass_start = state["own_at_pass_start"]
         self._stream.load_state_dict(unpack(state["own"]))
 
@@ -175,11 +231,3 @@ class _StatefulCursor(_StreamCursor):
 
     def _own_state(self) -> Any:
         return pack(self._stream.state_dict(), f"{type(self._stream).__name__}.state_dict()")
-
-
-def stream_changed(evidence: str) -> ResumeError:
-    return ResumeError(
-        f"Cannot resume the stream: {evidence}. Make it give the same rows every time, give it "
-        "state_dict() and load_state_dict(), or start the epoch's data afresh (under a Trainer, "
-        "with ignore_data_skip=True)."
-    )

@@ -1,0 +1,80 @@
+"""Which columns a user's function gets, and where its results go."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from orchestra.core import _checks
+from orchestra.dataset._rows import Rows
+from orchestra.errors import PipelineError
+
+
+def listed(names: Sequence[str] | None) -> list[str] | None:
+    return None if names is None else list(names)
+
+
+def takes_rng(function: Callable[..., Any]) -> bool:
+    try:
+        parameter = inspect.signature(function).parameters.get("rng")
+    except (TypeError, ValueError):  # many built-ins have no signature
+        return False
+    return parameter is not None and parameter.kind is parameter.KEYWORD_ONLY
+
+
+def can_take(function: Callable[..., Any], count: int | None) -> bool:
+    """Tell whether it takes *count* positional arguments; with None, some number above one."""
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):
+        return True
+    keywords = {"rng": None} if takes_rng(function) else {}
+    for each in range(2, len(signature.parameters) + 2) if count is None else [count]:
+        try:
+            signature.bind(*[None] * each, **keywords)
+        except TypeError:
+            continue
+        return True
+    return False
+
+
+def function_names(functions: Sequence[Callable[..., Any]]) -> str:
+    return ", ".join(getattr(each, "__name__", type(each).__name__) for each in functions)
+
+
+def column_indices(stage: str, wanted: Sequence[str], names: tuple[str, ...]) -> list[int]:
+    for name in wanted:
+        if name not in names:
+            raise PipelineError(
+                f"{stage} asks for the column {name!r}, but its input has {list(names)}."
+                f"{_checks.suggestion(name, names)}"
+            )
+    return [names.index(name) for name in wanted]
+
+
+def with_outputs(
+    stage: str,
+    rows: Rows,
+    inputs: list[int],
+    output_names: Sequence[str] | None,
+    outputs: list[Any],
+) -> Rows:
+    """Return *rows* with the columns at *inputs* replaced by *outputs*."""
+    expected = output_names or [rows.names[index] for index in inputs]
+    if len(outputs) != len(expected):
+        raise PipelineError(
+            f"{stage} returned {len(outputs)} column(s), but its output columns are "
+            f"{list(expected)}. Return one value for each, or name them all in output_columns."
+        )
+    names, columns = list(rows.names), list(rows.columns)
+    if len(outputs) == len(inputs):
+        for index, name, column in zip(inputs, expected, outputs, strict=True):
+            names[index], columns[index] = name, column
+    else:
+        kept = [index for index in range(len(names)) if index not in inputs]
+        names = [*expected, *(names[index] for index in kept)]
+        columns = [*outputs, *(columns[index] for index in kept)]
+    if output_names and len(set(names)) < len(names):
+        raise PipelineError(
+            f"{stage} would give two columns one name: {names}. Change its output_columns."
+        )
+    return Rows(tuple(names), columns, rows.positions)

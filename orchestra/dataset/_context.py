@@ -1,0 +1,89 @@
+"""What the cursors of one iterator share: the seed, the names of stages, and the sources."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from orchestra.dataset._draws import ROW_BLOCK, Draws
+from orchestra.dataset._order import SourceOrder
+from orchestra.dataset._positions import (
+    SOURCE_STRIDE,
+    TAG_STRIDE,
+    Position,
+    first_position,
+    source_positions,
+)
+from orchestra.errors import PipelineError
+
+_ROWS_NAMED = 8
+
+Origin = tuple[int, ...]
+"""A row's source pass and source row, and its position's higher bits if it has any."""
+
+
+class Context:
+    def __init__(self, seed: int) -> None:
+        self.seed = seed
+        self.runs_user_code = False
+        self.may_skip_rows = False
+        self.reads_ahead = True
+        """False during a restore, which must leave every cursor exactly at its place."""
+        self.is_saving = False
+        """True while a state is taken for the user, and not as one of many for reading ahead."""
+        self.shard: tuple[int, ...] = ()
+        """Keeps the shards of one source from drawing the same numbers."""
+        self._sources: list[SourceOrder] = []
+        self._counts: Counter[str] = Counter()
+
+    def add_source(self, order: SourceOrder) -> int:
+        """Return the first position of the new source."""
+        self._sources.append(order)
+        return (len(self._sources) - 1) * SOURCE_STRIDE
+
+    def name_stage(self, op: str) -> str:
+        """Number stages within their kind, so that adding a shuffle leaves a map's draws alone."""
+        self._counts[op] += 1
+        return f"{op} {self._counts[op]}"
+
+    def name_source(self) -> str:
+        return "source" if len(self._sources) <= 1 else f"source {len(self._sources)}"
+
+    def draws(self, stage: str, *, batched: bool = False) -> Draws:
+        self.runs_user_code = True
+        name = "/".join(map(str, (stage, *self.shard)))
+        return Draws(self.seed, name, 1 if batched else ROW_BLOCK)
+
+    def origins(self, positions: Sequence[Position]) -> Sequence[Origin]:
+        """Return what each row's `rng` depends on. A batch's is that of its first row."""
+        if not isinstance(positions, range):
+            positions = [first_position(position) for position in positions]
+        if max(positions) < SOURCE_STRIDE:
+            return self._sources[0].locate(positions)
+        return [self._origin(position) for position in positions]
+
+    def name_rows(self, position: Position) -> str:
+        positions = source_positions(position)
+        names = [
+            self._source_of(each).name_row(self._origin(each)[1])
+            for each in positions[:_ROWS_NAMED]
+        ]
+        if len(names) > 1 and all(name.startswith("row ") for name in names):
+            names = [f"rows {names[0][4:]}", *(name[4:] for name in names[1:])]
+        return ", ".join([*names, "..."] if len(positions) > _ROWS_NAMED else names)
+
+    def failure(self, stage: str, position: Position, error: Any) -> PipelineError:
+        """Return the error that stands for one that user code raised, or for its text."""
+        text = describe(error) if isinstance(error, BaseException) else error
+        return PipelineError(f"{stage} failed at {self.name_rows(position)}: {text}")
+
+    def _source_of(self, position: int) -> SourceOrder:
+        return self._sources[position % TAG_STRIDE // SOURCE_STRIDE]
+
+    def _origin(self, position: int) -> Origin:
+        high, local = divmod(position, SOURCE_STRIDE)
+        [place] = self._source_of(position).locate([local])
+        return (*place, high) if high else place
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"

@@ -1,0 +1,268 @@
+"""Runs the steps of row-by-row stages: inline, or ahead of the consumer on workers."""
+
+import os
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import attrs
+
+from orchestra.dataset import _steps
+from orchestra.dataset._context import Context
+from orchestra.dataset._plan import Cursor, Node, OperationCursor, discard
+from orchestra.dataset._rows import NO_ROWS, Rows, joined
+from orchestra.dataset._skips import Skips
+from orchestra.dataset._steps import Outcome, Step, Task
+from orchestra.dataset._workers.dispatch import Chunk, Dispatcher
+from orchestra.errors import PipelineError
+from orchestra.events import RowSkipped
+
+# "auto" starts workers once rows have taken this long in all, and this long each. Sending a
+# cheaper row to a process and back costs more than it saves.
+_AUTO_TRIAL_SECONDS = 0.1
+_AUTO_ROW_SECONDS = 100e-6
+
+
+@attrs.frozen
+class Parallelism:
+    """Where a stage may run. With no workers, that is on the consumer's thread."""
+
+    workers: int | Literal["auto"] = 0
+    threads: bool = False
+
+    def count(self) -> int:
+        if self.workers != "auto":
+            return self.workers
+        affinity = getattr(os, "sched_getaffinity", None)
+        return len(affinity(0)) if affinity else os.cpu_count() or 1
+
+    def __str__(self) -> str:
+        kind = "threads" if self.threads else "processes"
+        if self.workers == "auto":
+            return f"up to {self.count()} {kind}, if its rows prove slow"
+        return f"{self.workers} {kind}" if self.workers else ""
+
+
+INLINE = Parallelism()
+
+
+class RowWork(Node):
+    """A node whose work is a `Step`. Neighbours on the same workers are fused into one task."""
+
+    parallelism: Parallelism
+
+    @abstractmethod
+    def open_input(self, context: Context) -> Cursor: ...
+
+    @abstractmethod
+    def step(self, context: Context) -> Step: ...
+
+    @abstractmethod
+    def may_drop(self) -> bool: ...
+
+    @abstractmethod
+    def is_builtin(self) -> bool: ...
+
+    def fused_input(self) -> "RowWork | None":
+        previous = next(iter(self.inputs()), None)
+        if not (self.parallelism.workers and isinstance(previous, RowWork)):
+            return None
+        fuses = previous.parallelism == self.parallelism and not previous.may_drop()
+        return previous if fuses else None
+
+    def open(self, context: Context) -> Cursor:
+        chain: list[RowWork] = [self]
+        while previous := chain[0].fused_input():
+            chain.insert(0, previous)
+        source = chain[0].open_input(context)
+        steps = [node.step(context) for node in chain]
+        return StepCursor(source, context, steps, self.parallelism, may_drop=self.may_drop())
+
+    def runs_user_code_inline(self) -> bool:
+        return not self.is_builtin() and self.parallelism.workers in (0, "auto")
+
+    def placement(self) -> str:
+        fused = ", fused with the stage before it" if self.fused_input() else ""
+        return f"{self.parallelism}{fused}"
+
+    def resume_cost(self) -> str:
+        return "redoes at most one chunk" if self.parallelism.workers else ""
+
+
+class StepCursor(OperationCursor):
+    def __init__(
+        self,
+        source: Cursor,
+        context: Context,
+        steps: Sequence[Step],
+        parallelism: Parallelism = INLINE,
+        *,
+        may_drop: bool = False,
+    ) -> None:
+        super().__init__(source, context)
+        self._steps = steps
+        self._may_drop = may_drop
+        self._wants_rng = any(step.rng_name for step in steps)
+        self._parallelism = parallelism
+        self._dispatcher: Dispatcher | None = None
+        self._on_trial = parallelism.workers == "auto" and parallelism.count() > 1
+        self._uses_workers = parallelism.workers not in (0, "auto")
+        self._inline_rows, self._inline_seconds = 0, 0.0
+        self._progress = [0, 0]
+        context.may_skip_rows |= steps[-1].skips_errors
+        self._reset(0)
+
+    def begin(self, pass_index: int) -> None:
+        self._input.begin(pass_index)
+        self._reset(pass_index)
+
+    def take(self, count: int) -> Rows:
+        parts = []
+        while count and (rows := self._next_rows(count)) is not None:
+            parts.append(rows)
+            count -= len(rows)
+        if count:
+            self._skips.end_pass()
+        return parts[0] if len(parts) == 1 else joined(parts)
+
+    def skip(self, count: int) -> int:
+        if self._may_drop or self._is_ahead():
+            return discard(self, count)
+        # Earlier rows of the last block advance the generators, so those are made after all.
+        block = max(step.draws.block if step.draws else 1 for step in self._steps)
+        replayed = min(count, (self._offset + count) % block)
+        skipped = self._input.skip(count - replayed)
+        self._offset += skipped
+        return skipped + discard(self, replayed)
+
+    def state(self) -> dict[str, Any]:
+        if self._ready:
+            return {**self._before_ready, "replay": self._ready_count - len(self._ready)}
+        if self._dispatcher and self._dispatcher.chunks:
+            return self._state_over(self._dispatcher.chunks[0].input_state)
+        return self._state_over(self._input.state())
+
+    def restore(self, pass_index: int, state: dict[str, Any]) -> None:
+        self._reset(pass_index)
+        *earlier, step = self._steps
+        # The state may come from unfused stages, each at a place of its own. Replaying them
+        # one over the other brings them all to the same row.
+        source = StepCursor(self._input, self._context, earlier) if earlier else self._input
+        source.restore(pass_index, state.get("input", state))
+        self._offset = state["offset"]
+        self._skips = Skips.restored(state.get("skips", {}))
+        if step.draws:
+            step.draws.restore(pass_index, state.get("draws", {}), self._offset)
+        discard(self, state.get("replay", 0))
+
+    def trailing_skips(self) -> list[RowSkipped]:
+        return [*self._skips.waiting, *self._input.trailing_skips()]
+
+    def close(self) -> None:
+        if self._dispatcher:
+            self._dispatcher.close()
+        self._input.close()
+
+    def _reset(self, pass_index: int) -> None:
+        self._pass, self._offset = pass_index, 0
+        self._skips = Skips()
+        self._ready, self._ready_count = NO_ROWS, 0
+        self._before_ready: dict[str, Any] = {}
+        self._error: PipelineError | None = None
+        for step in self._steps:
+            if step.draws:
+                step.draws.begin(pass_index)
+        if self._dispatcher:
+            self._dispatcher.abandon()
+
+    def _is_ahead(self) -> bool:
+        return bool(self._ready or (self._dispatcher and self._dispatcher.chunks))
+
+    def _next_rows(self, count: int) -> Rows | None:
+        """Return at most *count* rows, and perhaps none; or None at the end of the pass."""
+        if not self._ready:
+            if self._error:
+                raise self._error
+            if not (self._uses_workers and self._context.reads_ahead):
+                return self._run_inline(count)
+            if not self._receive(count):
+                return None
+        rows, self._ready = self._ready[:count], self._ready[count:]
+        return rows
+
+    def _run_inline(self, count: int) -> Rows | None:
+        rows = self._input.take(count)
+        if not rows:
+            return None
+        outcome = _steps.run(self._steps, self._task(rows, self._offset), self._progress)
+        if self._on_trial:
+            self._judge_trial(len(rows), outcome.seconds)
+        return self._accept(rows, outcome)
+
+    def _judge_trial(self, rows: int, seconds: float) -> None:
+        self._inline_rows += rows
+        self._inline_seconds += seconds
+        if self._inline_seconds > max(_AUTO_TRIAL_SECONDS, self._inline_rows * _AUTO_ROW_SECONDS):
+            self._on_trial, self._uses_workers = False, True
+
+    def _receive(self, count: int) -> bool:
+        """Make the workers' next chunk the ready one. Return False at the end of the pass."""
+        if self._dispatcher is None:
+            workers, threads = self._parallelism.count(), self._parallelism.threads
+            self._dispatcher = Dispatcher(self._steps, self._context, workers, threads=threads)
+        draws = [step.draws.state(self._offset) if step.draws else {} for step in self._steps]
+        received = self._dispatcher.receive(self._read_chunk, self._offset, draws, count)
+        if received is None:
+            return False
+        chunk, outcome = received
+        self._before_ready = self._state_over(chunk.input_state, draws)
+        self._ready = self._accept(chunk.task.rows, outcome)
+        self._ready_count = len(self._ready)
+        for step, state in zip(self._steps, outcome.draws, strict=False):
+            if step.draws:
+                step.draws.restore(self._pass, state, self._offset)
+        return True
+
+    def _read_chunk(self, offset: int, count: int) -> Chunk | None:
+        state = self._input.state()
+        try:
+            rows = self._input.take(count)
+        except PipelineError as error:
+            # It is raised in its turn, after the rows that are already on their way.
+            return Chunk(Task(NO_ROWS, self._pass, offset, ()), state, error)
+        return Chunk(self._task(rows, offset), state) if rows else None
+
+    def _task(self, rows: Rows, offset: int) -> Task:
+        origins = self._context.origins(rows.positions) if self._wants_rng else ()
+        return Task(rows, self._pass, offset, origins)
+
+    def _accept(self, given: Rows, outcome: Outcome) -> Rows:
+        """Count a task's rows as read, and return its output with their positions."""
+        positions, name_rows = given.positions, self._context.name_rows
+        self._offset += len(positions)
+        if failure := outcome.failure:
+            title = self._steps[failure.step].title
+            self._error = self._context.failure(title, positions[failure.row], failure.text)
+            self._error.__cause__ = failure.error
+            positions = positions[: failure.row]
+        if self._may_drop:
+            stage = self._steps[-1].title
+            dropped = {
+                index: text and RowSkipped(stage=stage, row=name_rows(positions[index]), error=text)
+                for index, text in outcome.dropped.items()
+            }
+            positions = self._skips.survivors(positions, {i: s or None for i, s in dropped.items()})
+        return Rows(outcome.rows.names, outcome.rows.columns, positions)
+
+    def _state_over(
+        self, state: dict[str, Any], draws: list[dict[str, Any]] | None = None
+    ) -> dict[str, Any]:
+        """Return a layer for each step, as if they were not fused."""
+        for index, step in enumerate(self._steps):
+            own = step.draws.state(self._offset) if step.draws and draws is None else {}
+            state = {
+                "offset": self._offset,
+                "draws": draws[index] if draws else own,
+                "input": state,
+            }
+        return {**state, "skips": self._skips.state()} if self._may_drop else state

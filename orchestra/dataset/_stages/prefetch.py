@@ -1,0 +1,157 @@
+"""`prefetch`: runs the stages before it on a thread, ahead of the consumer."""
+
+import threading
+import weakref
+from collections import deque
+from typing import Any
+
+import attrs
+
+from orchestra.dataset import config
+from orchestra.dataset._context import Context
+from orchestra.dataset._plan import Cursor, Operation, OperationCursor, discard
+from orchestra.dataset._rows import NO_ROWS, Rows, joined
+
+_MOST_ROWS_AT_ONCE = 256
+
+
+@attrs.frozen(eq=False, slots=False)
+class Prefetch(Operation):
+    op = "prefetch"
+    depth: int
+
+    def has_thread(self) -> bool:
+        """User code that is not declared pure shares the global generators with the model."""
+        return not any(stage.runs_user_code_inline() for stage in self.input.walk())
+
+    def placement(self) -> str:
+        if self.has_thread():
+            return f"a thread that runs the stages before it, {self.depth} rows ahead"
+        return "no thread, since user code before it has no workers"
+
+    def open(self, context: Context) -> Cursor:
+        depth = self.depth if self.has_thread() else 0
+        return _PrefetchCursor(self.input.open(context), context, depth)
+
+
+@attrs.define
+class _Fetched:
+    input_state: dict[str, Any]
+    rows: Rows
+    error: BaseException | None = None
+    is_last: bool = False
+    used: int = 0
+    nbytes: int = 0
+
+
+class _Fetcher:
+    """The thread's side, which does not keep the cursor alive."""
+
+    def __init__(self, source: Cursor, depth: int) -> None:
+        self.queue: deque[_Fetched] = deque()
+        self.changed = threading.Condition()
+        self._source = source
+        self._depth = depth
+        self._is_stopped = False
+        self.next_state = source.state()
+        """The input's state after everything in the queue."""
+        self.thread = threading.Thread(target=self._run, name="orchestra-prefetch", daemon=True)
+        self.thread.start()
+
+    def stop(self) -> None:
+        with self.changed:
+            self._is_stopped = True
+            self.changed.notify_all()
+
+    def _has_room(self) -> bool:
+        rows = sum(len(each.rows) - each.used for each in self.queue)
+        size = sum(each.nbytes for each in self.queue)
+        return self._is_stopped or (rows < self._depth and size < config.get_read_ahead_bytes())
+
+    def _run(self) -> None:
+        count = 1
+        while True:
+            with self.changed:
+                self.changed.wait_for(self._has_room)
+                if self._is_stopped:
+                    return
+            fetched, state = _Fetched(self.next_state, NO_ROWS), self.next_state
+            try:
+                fetched.rows = self._source.take(count)
+                state = self._source.state()
+            except BaseException as error:
+                fetched.error = error
+            fetched.is_last, fetched.nbytes = len(fetched.rows) < count, fetched.rows.nbytes
+            with self.changed:
+                self.queue.append(fetched)
+                self.next_state = state
+                self.changed.notify_all()
+            if fetched.is_last or fetched.error:
+                return
+            fitting = config.get_read_ahead_bytes() * count // (4 * max(1, fetched.nbytes))
+            count = max(1, min(self._depth // 4, fitting, _MOST_ROWS_AT_ONCE))
+
+
+class _PrefetchCursor(OperationCursor):
+    def __init__(self, source: Cursor, context: Context, depth: int) -> None:
+        super().__init__(source, context)
+        self._depth = depth
+        self._fetcher: _Fetcher | None = None
+        self._ended = False
+
+    def begin(self, pass_index: int) -> None:
+        self._stop()
+        self._fetcher, self._ended = None, False
+        self._input.begin(pass_index)
+
+    def take(self, count: int) -> Rows:
+        if self._fetcher is None:
+            if self._ended or not (self._depth and self._context.reads_ahead):
+                return self._input.take(count)
+            self._fetcher = _Fetcher(self._input, self._depth)
+            self._finalizer = weakref.finalize(self, self._fetcher.stop)
+        parts = []
+        while count and self._fetcher:
+            parts.append(self._next_rows(self._fetcher, count))
+            count -= len(parts[-1])
+        return joined(parts)
+
+    def skip(self, count: int) -> int:
+        return discard(self, count) if self._fetcher else self._input.skip(count)
+
+    def state(self) -> dict[str, Any]:
+        if self._fetcher is None:
+            return {"replay": 0, "input": self._input.state()}
+        with self._fetcher.changed:
+            if queue := self._fetcher.queue:
+                return {"replay": queue[0].used, "input": queue[0].input_state}
+            return {"replay": 0, "input": self._fetcher.next_state}
+
+    def restore(self, pass_index: int, state: dict[str, Any]) -> None:
+        self._input.restore(pass_index, state["input"])
+        self._input.skip(state["replay"])
+
+    def close(self) -> None:
+        self._stop()
+        self._input.close()
+
+    def _next_rows(self, fetcher: _Fetcher, count: int) -> Rows:
+        with fetcher.changed:
+            fetcher.changed.wait_for(lambda: fetcher.queue)
+            head = fetcher.queue[0]
+            if head.error:
+                raise head.error
+            rows = head.rows[head.used : head.used + count]
+            head.used += len(rows)
+            if head.is_last and len(rows) < count:
+                self._fetcher, self._ended = None, True
+                self._finalizer()
+            elif head.used == len(head.rows) and not head.is_last:
+                fetcher.queue.popleft()
+            fetcher.changed.notify_all()
+        return rows
+
+    def _stop(self) -> None:
+        if self._fetcher:
+            self._finalizer()
+            self._fetcher.thread.join()

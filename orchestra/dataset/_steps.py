@@ -1,0 +1,123 @@
+"""Work that is done row by row, and so can be done anywhere: inline, in threads or in processes."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import MutableSequence, Sequence
+from typing import Any
+
+import attrs
+
+from orchestra.core import _keys
+from orchestra.dataset._context import Origin, describe
+from orchestra.dataset._draws import Draws
+from orchestra.dataset._rows import NO_ROWS, Rows
+
+DROP: Any = object()
+"""What a step returns for a row that it leaves out."""
+
+Progress = MutableSequence[int]
+"""The step and the row that are under way, where the consumer can see them."""
+
+
+@attrs.define(kw_only=True, slots=False)
+class Step(ABC):
+    """One stage's work. It knows nothing of the iterator, so that it can go to a worker."""
+
+    title: str
+    draws: Draws | None
+    """None if the step runs no user code."""
+    rng_name: tuple[int | str, ...] | None = None
+    skips_errors: bool = False
+
+    @abstractmethod
+    def arguments(self, task: "Task", rows: Rows) -> Sequence[Any]:
+        """Return what `call` takes, for each row."""
+
+    @abstractmethod
+    def call(self, argument: Any, rng: Any) -> Any: ...
+
+    @abstractmethod
+    def assemble(self, rows: Rows, results: list[Any]) -> Rows:
+        """Return the output, given the rows that were kept and what `call` made of them."""
+
+
+@attrs.define
+class Task:
+    rows: Rows
+    pass_index: int
+    offset: int
+    origins: Sequence[Origin]
+    draws: list[dict[str, Any]] | None = None
+    """For a worker process: the state of each step's global generators before these rows."""
+
+
+@attrs.define
+class Failure:
+    step: int
+    row: int
+    text: str
+    error: BaseException
+
+
+@attrs.define
+class Outcome:
+    """After a failure, *rows* are those before it."""
+
+    rows: Rows
+    dropped: dict[int, str | None] = attrs.Factory(dict)
+    """By index in the task: the error that a row was skipped for, or None if it was filtered."""
+    failure: Failure | None = None
+    draws: list[dict[str, Any]] = attrs.Factory(list)
+    seconds: float = 0.0
+
+
+def run(steps: Sequence[Step], task: Task, progress: Progress, *, seeded: bool = True) -> Outcome:
+    """Apply the steps in turn. Only the last may drop rows, so that all count rows alike."""
+    started = time.perf_counter()
+    outcome = Outcome(task.rows)
+    for number, step in enumerate(steps):
+        progress[0] = number
+        if outcome.rows:
+            _apply(step, number, task, outcome, progress, step.draws if seeded else None)
+    outcome.seconds = time.perf_counter() - started
+    return outcome
+
+
+def run_from_state(steps: Sequence[Step], task: Task, progress: Progress) -> Outcome:
+    """Run a task whose earlier rows were seen elsewhere, and report the generators' new state."""
+    for step, state in zip(steps, task.draws or (), strict=True):
+        if step.draws:
+            step.draws.reports = True
+            step.draws.restore(task.pass_index, state, task.offset)
+    outcome = run(steps, task, progress)
+    outcome.draws = [step.draws.drawn() if step.draws else {} for step in steps]
+    return outcome
+
+
+def _apply(
+    step: Step, number: int, task: Task, outcome: Outcome, progress: Progress, draws: Draws | None
+) -> None:
+    rows, call, rng_name = outcome.rows, step.call, step.rng_name
+    arguments = step.arguments(task, rows)
+    results: list[Any] = []
+    dropped = outcome.dropped
+    count = len(rows)
+    for start, stop in draws.spans(task.offset, count) if draws else [(0, count)]:
+        for index in range(start, min(stop, count)):
+            progress[1] = index
+            rng = rng_name and _keys.generator(*rng_name, *task.origins[index])
+            try:
+                result = call(arguments[index], rng)
+            except Exception as error:
+                if step.skips_errors and not isinstance(error, MemoryError):
+                    dropped[index] = describe(error)
+                    continue
+                outcome.failure, count = Failure(number, index, describe(error), error), index
+                break
+            if result is DROP:
+                dropped[index] = None
+            else:
+                results.append(result)
+    if len(results) < len(rows):
+        rows = rows.at([index for index in range(count) if index not in dropped])
+    outcome.rows = step.assemble(rows, results) if results else NO_ROWS

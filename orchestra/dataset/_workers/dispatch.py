@@ -1,0 +1,157 @@
+"""Decides how many rows go into each task and how many tasks are under way.
+
+Both follow what the rows have cost so far, in time and in bytes. Neither affects a result.
+"""
+
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+
+from orchestra.dataset import config
+from orchestra.dataset._context import Context
+from orchestra.dataset._rows import Rows
+from orchestra.dataset._steps import Outcome, Step, Task
+from orchestra.dataset._workers.pool import Pool, Ticket, WorkerFault
+from orchestra.errors import PipelineError
+
+_TASK_SECONDS = 0.02
+_MOST_ROWS = 2048
+_TASKS_PER_WORKER = 3
+_MOST_TASKS = 256
+
+
+@attrs.define
+class Chunk:
+    task: Task
+    input_state: dict[str, Any]
+    """From before the task's rows were read."""
+    error: PipelineError | None = None
+    ticket: Ticket | None = None
+
+
+ReadChunk = Callable[[int, int], Chunk | None]
+
+
+class Dispatcher:
+    """A block of rows shares one seeding of the global generators, and most functions never draw
+    from them. So chunks split blocks freely, on the guess that nothing was drawn before them. The
+    first time that proves wrong, the chunk is redone, and from then on chunks follow the blocks.
+    """
+
+    def __init__(
+        self, steps: Sequence[Step], context: Context, workers: int, *, threads: bool
+    ) -> None:
+        self.chunks: deque[Chunk] = deque()
+        self._steps = steps
+        self._context = context
+        self._workers = workers
+        blocks = [step.draws.block for step in steps if step.draws and not threads]
+        self._block = max(blocks, default=1)
+        self._draws_seen = False
+        self._undrawn: list[dict[str, Any]] = [{} for _ in steps]
+        self._row_seconds: float | None = None
+        self._row_bytes = 1.0
+        self._pool = Pool(steps, workers, threads=threads)
+        self.close = weakref.finalize(self, self._pool.close)
+
+    def abandon(self) -> None:
+        for chunk in self.chunks:
+            if chunk.ticket:
+                chunk.ticket.future.cancel()
+        self.chunks.clear()
+
+    def receive(
+        self, read: ReadChunk, offset: int, draws: list[dict[str, Any]], demand: int
+    ) -> tuple[Chunk, Outcome] | None:
+        """Return the chunk at *offset*, before which the generators' state is *draws*."""
+        self._fill(read, offset, draws, demand)
+        if not self.chunks:
+            return None
+        chunk = self.chunks[0]
+        if chunk.error:
+            raise chunk.error
+        outcome = self._outcome(chunk)
+        if chunk.task.draws != draws and outcome.draws:
+            outcome = self._corrected(chunk, outcome, draws)
+        self._draws_seen |= any(outcome.draws)
+        self.chunks.popleft()
+        self._measure(chunk.task.rows, outcome)
+        return chunk, outcome
+
+    def _fill(self, read: ReadChunk, offset: int, draws: list[dict[str, Any]], demand: int) -> None:
+        rows = sum(len(chunk.task.rows) for chunk in self.chunks)
+        while not self.chunks or self._has_room(rows, offset + rows, demand):
+            chunk = read(offset + rows, self._chunk_size(offset + rows))
+            if chunk is None:
+                return
+            if not chunk.error:
+                self._submit(chunk, self._undrawn if self.chunks else draws)
+            self.chunks.append(chunk)
+            rows += len(chunk.task.rows)
+
+    def _has_room(self, rows: int, next_offset: int, demand: int) -> bool:
+        tasks = len(self.chunks)
+        if self.chunks[-1].error or (self._draws_seen and next_offset % self._block):
+            return False
+        if self._row_seconds is None:
+            return tasks < self._workers
+        upcoming = rows + self._chunk_size(next_offset)
+        if upcoming * self._row_bytes > config.get_read_ahead_bytes():
+            return False
+        # Enough to keep the workers busy, and to have the next request ready during this one.
+        return tasks < _TASKS_PER_WORKER * self._workers or (
+            rows < 2 * demand and tasks < _MOST_TASKS
+        )
+
+    def _chunk_size(self, offset: int) -> int:
+        if self._row_seconds is None:
+            return 1
+        fitting = config.get_read_ahead_bytes() / self._row_bytes / (self._workers + 1)
+        size = min(_TASK_SECONDS / self._row_seconds, fitting / 2, _MOST_ROWS)
+        to_block_end = -offset % self._block
+        if self._draws_seen:
+            size = max(size, min(self._block, fitting))
+        if to_block_end:
+            size = min(size, to_block_end)
+        elif size > self._block:
+            size -= size % self._block
+        return max(1, int(size))
+
+    def _submit(self, chunk: Chunk, draws: list[dict[str, Any]]) -> None:
+        chunk.task.draws = draws
+        rows = chunk.task.rows
+        anonymous = Rows(rows.names, rows.columns, range(len(rows)))
+        chunk.ticket = self._pool.submit(attrs.evolve(chunk.task, rows=anonymous))
+
+    def _outcome(self, chunk: Chunk) -> Outcome:
+        assert chunk.ticket is not None
+
+        def where(step: int, row: int) -> str:
+            positions = chunk.task.rows.positions
+            name = self._context.name_rows(positions[min(row, len(positions) - 1)])
+            return f"{self._steps[step].title} at {name}"
+
+        try:
+            return self._pool.wait(chunk.ticket, where)
+        except WorkerFault as fault:
+            self.close()
+            raise PipelineError(str(fault)) from fault.__cause__
+
+    def _corrected(self, chunk: Chunk, outcome: Outcome, draws: list[dict[str, Any]]) -> Outcome:
+        """Mend the outcome of a chunk that was started on a wrong guess."""
+        if any(known and drawn for known, drawn in zip(draws, outcome.draws, strict=True)):
+            self._submit(chunk, draws)
+            return self._outcome(chunk)
+        outcome.draws = [known or drawn for known, drawn in zip(draws, outcome.draws, strict=True)]
+        return outcome
+
+    def _measure(self, given: Rows, outcome: Outcome) -> None:
+        seconds = max(outcome.seconds / len(given), 1e-7)
+        self._row_seconds = (seconds + (self._row_seconds or seconds)) / 2
+        # It rises at once and falls slowly, so that a few small rows do not open the gates.
+        self._row_bytes = max(
+            (given.nbytes + outcome.rows.nbytes) / len(given), 0.9 * self._row_bytes
+        )

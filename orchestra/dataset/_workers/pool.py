@@ -1,0 +1,111 @@
+"""A set of workers. Each is a thread that runs tasks itself, or hands them to its own process."""
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from functools import partial
+from queue import Empty, SimpleQueue
+
+import attrs
+
+from orchestra.core._logging import logger
+from orchestra.dataset import _steps, config
+from orchestra.dataset._steps import Outcome, Progress, Step, Task
+from orchestra.dataset._workers.process import WorkerDied, WorkerProcess, start_processes
+
+_POLL_SECONDS = 0.1
+_WARN_AFTER_SECONDS = 30
+
+
+class WorkerFault(Exception):
+    """A worker died or hangs. The text names the stage and the row."""
+
+
+@attrs.define
+class Ticket:
+    task: Task | None
+    future: Future[Outcome] = attrs.Factory(Future)
+    progress: Progress | None = None
+    """That of its worker, once one has taken it."""
+
+
+class Pool:
+    def __init__(self, steps: Sequence[Step], count: int, *, threads: bool) -> None:
+        self._tickets: SimpleQueue[Ticket | None] = SimpleQueue()
+        self._count = count
+        self._is_closed = False
+        # Processes first, so that none of these threads exists when they are forked.
+        self._processes: list[WorkerProcess] = [] if threads else start_processes(steps, count)
+        for index in range(count):
+            run: Callable[[Task], Outcome]
+            if threads:
+                progress: Progress = [0, 0]
+                # Threads share the global generators with the model, so they never touch them.
+                run = partial(_steps.run, steps, progress=progress, seeded=False)
+            else:
+                run, progress = self._processes[index].run, self._processes[index].progress
+            # Daemons, unlike an executor's threads, so that a hung row cannot delay the exit.
+            arguments = (self._tickets, run, progress)
+            threading.Thread(
+                target=_serve, args=arguments, name="orchestra-worker", daemon=True
+            ).start()
+
+    def submit(self, task: Task) -> Ticket:
+        ticket = Ticket(task)
+        self._tickets.put(ticket)
+        return ticket
+
+    def wait(self, ticket: Ticket, where: Callable[[int, int], str]) -> Outcome:
+        """Return the task's outcome. `where(step, row)` names a place in it."""
+        timeout = config.get_worker_timeout()
+        patience = min(timeout / 2, _WARN_AFTER_SECONDS)
+        # Counted in polls, not by the clock, so that a suspended job wakes up unharmed.
+        place, polls = _place(ticket), 0
+        while not ticket.future.done() and not wait([ticket.future], _POLL_SECONDS).done:
+            place, polls = (place, polls + 1) if place == _place(ticket) else (_place(ticket), 0)
+            if polls == round(patience / _POLL_SECONDS):
+                logger.warning(f"A worker has spent {patience:g} s in {where(*place)}.")
+            if polls * _POLL_SECONDS >= timeout or self._is_closed:
+                raise WorkerFault(
+                    f"A worker hangs in {where(*place)}: no row has finished for {timeout:g} s. "
+                    "If rows can take that long, raise the limit with "
+                    "ds.config.set_worker_timeout(seconds)."
+                )
+        try:
+            return ticket.future.result()
+        except WorkerDied as death:
+            logger.warning(f"A worker {death} in {where(*_place(ticket))}.")
+            raise WorkerFault(
+                f"A worker {death} in {where(*_place(ticket))}. {death.remedy}"
+            ) from None
+
+    def close(self) -> None:
+        self._is_closed = True
+        with suppress(Empty):
+            while ticket := self._tickets.get_nowait():
+                ticket.future.cancel()
+        for _ in range(self._count):
+            self._tickets.put(None)
+        for process in self._processes:
+            process.end()
+
+
+def _place(ticket: Ticket) -> tuple[int, int]:
+    return (ticket.progress[0], ticket.progress[1]) if ticket.progress else (0, 0)
+
+
+def _serve(
+    tickets: SimpleQueue[Ticket | None], run: Callable[[Task], Outcome], progress: Progress
+) -> None:
+    while ticket := tickets.get():
+        task, ticket.task = ticket.task, None
+        if task and ticket.future.set_running_or_notify_cancel():
+            progress[0] = progress[1] = 0
+            ticket.progress = progress
+            try:
+                ticket.future.set_result(run(task))
+            except BaseException as error:
+                ticket.progress = list(progress)
+                ticket.future.set_exception(error)
+        del task, ticket

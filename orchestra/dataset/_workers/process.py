@@ -1,0 +1,165 @@
+"""A worker process, from both sides."""
+
+import gc
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import threading
+import traceback
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from multiprocessing.connection import wait
+from typing import Any
+
+from orchestra.dataset import _steps
+from orchestra.dataset._context import describe
+from orchestra.dataset._draws import Shelter
+from orchestra.dataset._steps import Outcome, Progress, Step, Task
+from orchestra.dataset._workers.channel import Channel
+from orchestra.errors import PipelineError
+
+_PARENT_CHECK_SECONDS = 0.5
+
+
+class WorkerDied(Exception):
+    def __init__(self, exit_code: int | None) -> None:
+        was_killed = exit_code is not None and exit_code < 0
+        how = f"was killed by {_signal_name(-(exit_code or 0))}" if was_killed else None
+        super().__init__(how or f"exited with code {exit_code}")
+        self.remedy = (
+            "If memory ran out, use fewer workers or a lower ds.config.set_read_ahead_bytes()."
+            if was_killed
+            else "Its own message is above. Where processes are spawned, a script must start its "
+            'work under `if __name__ == "__main__":`.'
+        )
+
+
+class WorkerProcess:
+    """The parent's side. One thread at a time calls `run`."""
+
+    def __init__(self, context: Any, steps: Sequence[Step] | bytes) -> None:
+        self.progress: Progress = context.RawArray("q", 2)
+        self._owner = os.getpid()
+        ours, theirs = context.Pipe()
+        self._process = context.Process(
+            target=_work, args=(theirs, steps, self.progress), name="orchestra-worker", daemon=True
+        )
+        with warnings.catch_warnings():
+            # Python 3.12 warns of any fork beside a thread, and BLAS libraries always have some.
+            warnings.simplefilter("ignore", DeprecationWarning)
+            self._process.start()
+        theirs.close()
+        self._channel = Channel.offer(ours)
+        self._reaping = threading.Lock()
+
+    def run(self, task: Task) -> Outcome:
+        try:
+            self._channel.send(task)
+            reply = self._channel.receive(self._process.sentinel)
+        except (EOFError, OSError):
+            with self._reaping:
+                self._process.join(1)
+            raise WorkerDied(self._process.exitcode) from None
+        if isinstance(reply, BaseException):
+            raise reply
+        assert isinstance(reply, Outcome)
+        return reply
+
+    def end(self) -> None:
+        if os.getpid() == self._owner:  # a forked child that collects its copy must not
+            self._process.kill()
+            with self._reaping:
+                self._process.join()
+
+
+def start_processes(steps: Sequence[Step], count: int) -> list[WorkerProcess]:
+    """Start workers in the way that `multiprocessing` is set to, without settling that setting."""
+    method = multiprocessing.get_start_method(allow_none=True)
+    context = multiprocessing.get_context(method or multiprocessing.get_all_start_methods()[0])
+    payload = steps if context.get_start_method() == "fork" else _pickled(steps)
+    processes: list[WorkerProcess] = []
+    try:
+        for _ in range(count):
+            processes.append(WorkerProcess(context, payload))
+    except BaseException:
+        for process in processes:
+            process.end()
+        raise
+    return processes
+
+
+def _pickled(steps: Sequence[Step]) -> bytes:
+    import cloudpickle  # lambdas, closures and a notebook's functions
+
+    try:
+        return bytes(cloudpickle.dumps(steps))
+    except Exception as error:
+        raise PipelineError(
+            f"{steps[-1].title} cannot be sent to a worker process: {describe(error)}. Open files "
+            "and locks inside the function, or use threads (python_multiprocessing=False)."
+        ) from error
+
+
+def _work(connection: Any, steps: Sequence[Step] | bytes, progress: Progress) -> None:
+    # The parent decides what Ctrl-C means, and its handlers are not for this process.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    # A collection would touch, and so copy, every page that is shared with the parent.
+    gc.freeze()
+    threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
+    loaded = pickle.loads(steps) if isinstance(steps, bytes) else steps
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)  # a forked copy of its thread pool would hang
+    with suppress(EOFError, ConnectionError), Shelter():
+        channel = Channel.accept(connection)
+        while True:
+            _answer(channel, loaded, progress)
+
+
+def _answer(channel: Channel, steps: Sequence[Step], progress: Progress) -> None:
+    task = channel.receive()
+    try:
+        outcome = _steps.run_from_state(steps, task, progress)
+        if outcome.failure:
+            outcome.failure.error = _portable(outcome.failure.error)
+        channel.send(outcome)
+    except PipelineError as error:
+        channel.send(error)
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        channel.send(
+            PipelineError(
+                f"{steps[-1].title} returned something that cannot leave its worker process: "
+                f"{describe(error)}. Return arrays, numbers or strings."
+            )
+        )
+
+
+def _portable(error: BaseException) -> BaseException:
+    """Return an error that survives pickling, with the worker's traceback as a note."""
+    trace = "".join(traceback.format_exception(error))
+    try:
+        copy: BaseException = pickle.loads(pickle.dumps(error))
+    except Exception:
+        copy = RuntimeError(describe(error))
+    copy.add_note(f"In the worker process:\n{trace}")
+    return copy
+
+
+def _exit_with_parent(parent: int) -> None:
+    # Either sign alone can fail: a sibling may hold the sentinel open, and under a fork server
+    # the parent that the system knows is that server.
+    process = multiprocessing.parent_process()
+    assert process is not None
+    while not wait([process.sentinel], _PARENT_CHECK_SECONDS) and os.getppid() == parent:
+        pass
+    os._exit(1)
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
