@@ -1,0 +1,10 @@
+"""Sources that stream rows from text, CSV, JSON Lines and Parquet files."""
+
+from orchestra.dataset._files._datasets import (
+    CSVDataset,
+    JSONLinesDataset,
+    ParquetDataset,
+    TextFileDataset,
+)
+
+__all__ = ["CSVDataset", "JSONLinesDataset", "ParquetDataset", "TextFileDataset"]

@@ -1,0 +1,39 @@
+"""Columns of NumPy arrays from Python values."""
+
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from orchestra.dataset._rows import Column
+
+MAX_EXACT = 2**53
+"""Beyond this, float64 no longer holds every integer."""
+
+
+def text_column(texts: list[str]) -> Column:
+    """Return one array, unless padding every row to the longest would take most of it."""
+    lengths = list(map(len, texts))
+    width = max(lengths, default=0)
+    if width * len(texts) > 4 * sum(lengths) + 32 * len(texts):
+        return [np.array(text) for text in texts]
+    return np.array(texts, dtype=f"U{max(width, 1)}")
+
+
+def stacked(items: Column) -> np.ndarray[Any, Any]:
+    """Return arrays as one: along a new axis if their shapes agree, or else as objects."""
+    if isinstance(items, np.ndarray):
+        return items
+    if len({item.shape for item in items}) == 1:
+        return np.stack(items)
+    ragged = np.empty(len(items), dtype=object)
+    for index, item in enumerate(items):
+        ragged[index] = item
+    return ragged
+
+
+def as_text(value: Any) -> str:
+    """Return text as it is, a null as "", and anything else as JSON."""
+    if value is None or isinstance(value, str):
+        return value or ""
+    return msgspec.json.encode(value).decode()

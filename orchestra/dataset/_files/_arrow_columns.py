@@ -1,0 +1,71 @@
+"""Columns of NumPy arrays from Arrow arrays."""
+
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from orchestra.dataset._files._arrays import as_text, stacked, text_column
+from orchestra.dataset._rows import Column
+
+_BINARY = (pa.binary(), pa.large_binary(), pa.binary_view())
+
+
+def is_list(kind: Any) -> bool:
+    tests = pa.types.is_list, pa.types.is_large_list, pa.types.is_fixed_size_list
+    return any(test(kind) for test in tests) and not pa.types.is_map(kind)
+
+
+def plain_type(kind: Any) -> Any:
+    """Return a type without the encodings in which writers differ."""
+    if isinstance(kind, pa.BaseExtensionType):
+        return plain_type(kind.storage_type)
+    if pa.types.is_dictionary(kind):
+        return plain_type(kind.value_type)
+    if kind in _BINARY or pa.types.is_fixed_size_binary(kind):
+        return pa.large_binary()
+    if kind in (pa.string(), pa.string_view()):
+        return pa.large_string()
+    return pa.large_list(plain_type(kind.value_type)) if is_list(kind) else kind
+
+
+def leaf_type(kind: Any) -> Any:
+    """Return the type of the values inside any lists."""
+    return leaf_type(kind.value_type) if is_list(kind) else kind
+
+
+def with_leaf(kind: Any, leaf: Any) -> Any:
+    return pa.large_list(with_leaf(kind.value_type, leaf)) if is_list(kind) else leaf
+
+
+def leaves(array: Any) -> Any:
+    return leaves(pc.list_flatten(array)) if is_list(array.type) else array
+
+
+def column(array: Any) -> Column:
+    """Return an array of a `plain_type` as a column."""
+    kind = array.type
+    if is_list(kind):
+        items = column(array.flatten())
+        empty = _empty(kind.value_type)
+        lengths = array.value_lengths().fill_null(0).to_pylist()
+        spans = pairwise(accumulate(lengths, initial=0))
+        return [stacked(items[start:stop]) if stop > start else empty for start, stop in spans]
+    if kind in _BINARY:
+        return [np.frombuffer(value or b"", np.uint8) for value in array.to_pylist()]
+    if pa.types.is_decimal(kind) or pa.types.is_time(kind):
+        return text_column(array.cast(pa.large_string()).fill_null("").to_pylist())
+    if pa.types.is_primitive(kind) and not pa.types.is_null(kind):
+        return np.asarray(array.to_numpy(zero_copy_only=False))
+    return text_column(list(map(as_text, array.to_pylist())))
+
+
+def _empty(kind: Any) -> np.ndarray[Any, Any]:
+    """Return what a list of no values of this type becomes."""
+    if is_list(kind):
+        return _empty(kind.value_type)[None][:0]
+    if kind in _BINARY:
+        return np.empty((0, 0), np.uint8)
+    return stacked(column(pa.array([], kind)))

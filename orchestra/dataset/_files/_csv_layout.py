@@ -1,0 +1,223 @@
+"""How a CSV file is laid out: its delimiter, where its header is, and what that says."""
+
+import re
+from collections import Counter
+from pathlib import Path
+
+import attrs
+
+from orchestra.dataset._files import _encodings
+from orchestra.dataset._files._csv_records import Grammar
+from orchestra.dataset._files._lines import open_lines
+from orchestra.errors import PipelineError
+
+_DELIMITERS = ",;\t|"
+_SAMPLE_RECORDS = 200
+_SAMPLE_SIZE = 2**18
+_MAX_TITLE_LINES = 30
+_EXCEL_HINT = re.compile(r'"?sep=([\t -~])"?[,;\t]*\n', re.IGNORECASE)
+_NUMBER = re.compile(r"-?\d+([.,]\d+)?")
+
+
+@attrs.frozen(kw_only=True)
+class Layout:
+    grammar: Grammar
+    names: tuple[str, ...]
+    header: str | None
+    """The header's own text, which recurs in files that were joined."""
+    first_line: int
+    """The first line that may hold a row."""
+    spare: bool
+    """Whether rows end in empty fields, as spreadsheets write them."""
+
+
+@attrs.frozen
+class _Record:
+    line: int
+    text: str
+    fields: list[str]
+
+    @property
+    def reach(self) -> int:
+        """The number of fields up to the last that is filled."""
+        return next((n for n in range(len(self.fields), 0, -1) if self.fields[n - 1]), 0)
+
+    @property
+    def numbers(self) -> list[bool]:
+        return [bool(_NUMBER.fullmatch(field)) for field in self.fields[: self.reach]]
+
+
+@attrs.frozen
+class _Reading:
+    """The start of a file, as one delimiter divides it."""
+
+    delimiter: str
+    titles: list[_Record]
+    top: _Record
+    rows: list[_Record]
+
+    @property
+    def agreement(self) -> float:
+        """The share of rows that are as wide as the top one."""
+        width = self.top.reach
+        fitting = [row.reach <= width <= len(row.fields) for row in self.rows]
+        return sum(fitting) / len(fitting) if fitting else float(not self.titles)
+
+    @property
+    def rank(self) -> tuple[bool, int, float]:
+        return self.agreement >= 0.5, -self.top.line, self.agreement
+
+
+def find_layout(
+    path: Path,
+    *,
+    encoding: str | None,
+    delimiter: str | None,
+    quoted: bool,
+    header_line: int | None,
+    column_names: tuple[str, ...] | None,
+) -> Layout | None:
+    """Work out whatever the options leave open. An empty file has no layout."""
+    with open_lines(path, encoding) as lines:
+        text = lines.read(_SAMPLE_SIZE)
+        while more := lines.number <= (header_line or 1) + 1 and lines.read(_SAMPLE_SIZE):
+            text += more
+    hint = _EXCEL_HINT.match(text)
+    first = header_line or (2 if hint else 1)
+    text = "".join(text.split("\n", first - 1)[first - 1 :])
+    delimiters = delimiter or (hint[1] if hint else _DELIMITERS)
+    has_titles = not header_line and not column_names
+    grammars = [Grammar(each, quoted=quoted, padded=each != " ") for each in delimiters]
+    readings = [r for grammar in grammars if (r := _read(text, first, grammar, has_titles))]
+    if not readings:
+        if text.strip(f' \n"{delimiters}') or (header_line and lines.number > 1):
+            raise PipelineError(
+                f"{path} has no header at line {first}. Check its quotes, and header_line=."
+            )
+        return None
+    reading = _choose(path, readings)
+    if has_titles:
+        _check_title(path, reading)
+        _check_header(path, reading)
+    grammar = Grammar(reading.delimiter, quoted=quoted, padded=_is_padded(reading))
+    has_header = bool(header_line or not column_names)
+    return _layout(path, reading, grammar, column_names, has_header)
+
+
+def _read(text: str, line: int, grammar: Grammar, has_titles: bool) -> _Reading | None:
+    records = []
+    for piece in grammar.split(text)[:_SAMPLE_RECORDS]:
+        # A malformed line counts as one field, so it is a title or a row that does not fit.
+        records.append(_Record(line, piece, grammar.fields(piece) or [piece.strip()]))
+        line += piece.count("\n")
+    filled = [record for record in records if record.reach]
+    if not filled:
+        return None
+    top = _header_index(filled) if has_titles else 0
+    return _Reading(grammar.delimiter, filled[:top], filled[top], filled[top + 1 :])
+
+
+def _header_index(records: list[_Record]) -> int:
+    """Return how many records are titles: lone fields, comments, or narrow and set apart."""
+    width = Counter(record.reach for record in records).most_common(1)[0][0]
+    index = 0
+    for at, record in enumerate(records[:-1][:_MAX_TITLE_LINES]):
+        if record.reach >= width:
+            break
+        after = records[at + 1]
+        is_apart = after.line > record.line + record.text.count("\n") and not any(after.numbers)
+        if is_apart or (at == index and (record.reach == 1 or record.text.startswith("#"))):
+            index = at + 1
+    return index
+
+
+def _choose(path: Path, readings: list[_Reading]) -> _Reading:
+    tables = [r for r in readings if r.top.reach > 1 and (r.agreement >= 0.5 or not r.titles)]
+    if not tables:  # one column
+        only = max(readings, key=lambda reading: len(reading.top.fields) > 1 >= reading.top.reach)
+        records = [*only.titles, only.top, *only.rows]
+        return _Reading(only.delimiter, [], records[0], records[1:])
+    best, *others = sorted(tables, key=lambda reading: reading.rank, reverse=True)
+    if others and others[0].rank == best.rank:
+        tied = [reading for reading in tables if reading.rank == best.rank]
+        if tabbed := [reading for reading in tied if reading.delimiter == "\t"]:
+            return tabbed[0]  # Names and text hold the other marks far more often than tabs.
+        raise PipelineError(
+            f"{path}, line {best.top.line}: {best.delimiter!r} and {others[0].delimiter!r} divide "
+            "the rows equally well. Say which is meant with delimiter=."
+        )
+    return best
+
+
+def _check_title(path: Path, reading: _Reading) -> None:
+    """Refuse what may as well be one column whose values hold the delimiter."""
+    top, titles = reading.top, reading.titles
+    if len(titles) != 1 or len(titles[0].fields) > 1 or top.line > titles[0].line + 1:
+        return
+    title = titles[0]
+    is_name = title.fields[0].isidentifier() and title.text.islower()
+    if is_name or any(top.numbers) or f"{reading.delimiter} " in top.text:
+        raise PipelineError(
+            f"{path}, line {title.line}: {title.fields[0][:80]!r} may be a title or the name of "
+            f"the only column. For a title, give header_line={top.line}. For a name, give "
+            f"header_line={title.line} and a delimiter= that the rows do not hold."
+        )
+
+
+def _check_header(path: Path, reading: _Reading) -> None:
+    """Refuse a header that looks like a row, or like the upper half of a header."""
+    top, rows = reading.top, reading.rows
+    names = list(filter(None, top.fields))
+    is_counted = names == list(map(str, range(len(names))))  # pandas' default names
+    if any(top.numbers) and not is_counted and (not rows or rows[0].numbers == top.numbers):
+        raise PipelineError(
+            f"{path}, line {top.line} looks like a row, not a header: {top.text.strip()[:80]!r}. "
+            f"Give column_names= if there is no header, or header_line={top.line} if this is it."
+        )
+    if len(rows) < 2 or not any(rows[1].numbers) or any(rows[0].numbers):
+        return
+    if not all(top.fields[1 : rows[0].reach]) and all(rows[0].fields[: rows[1].reach]):
+        raise PipelineError(
+            f"{path}: lines {top.line} and {rows[0].line} both look like headers. Say which has "
+            "the columns' names with header_line=."
+        )
+
+
+def _layout(
+    path: Path, reading: _Reading, grammar: Grammar, given: tuple[str, ...] | None, has_header: bool
+) -> Layout:
+    top = reading.top
+    width = len(given) if given else top.reach
+    if not given and any(width < row.reach <= len(top.fields) for row in reading.rows):
+        width = len(top.fields)  # The last columns have values, though no names.
+    rows = reading.rows or [top]
+    return Layout(
+        grammar=grammar,
+        names=given or _names(path, top, width),
+        header=top.text if has_header else None,
+        first_line=top.line + (top.text.count("\n") if has_header else 0),
+        spare=(has_header and len(top.fields) > width)
+        or all(row.reach <= width < len(row.fields) for row in rows),
+    )
+
+
+def _is_padded(reading: _Reading) -> bool:
+    """Return whether a space follows the delimiters, in the top row and those after it."""
+    mark, top = reading.delimiter, reading.top
+    if mark == " " or not top.text.count(f"{mark} ") >= top.reach - 1 > 0:
+        return False
+    gap = re.compile(f'{re.escape(mark)}[ "]')
+    return all(len(gap.findall(row.text)) >= row.reach - 1 for row in reading.rows[:5])
+
+
+def _names(path: Path, header: _Record, width: int) -> tuple[str, ...]:
+    if problem := _encodings.problem(header.text):
+        raise PipelineError(f"{path}, line {header.line}: {problem}.")
+    names = tuple(name or f"column_{index}" for index, name in enumerate(header.fields[:width]))
+    name, count = Counter(names).most_common(1)[0]
+    if count > 1:
+        raise PipelineError(
+            f"{path}, line {header.line}: {count} columns are named {name!r}. Rename them in the "
+            f"file, or give column_names= with header_line={header.line}."
+        )
+    return names
