@@ -58,7 +58,7 @@ class NumpyBackend:
         optimizer.param_groups.append({**decayed, "params": others, "weight_decay": 0.0})
         return optimizer
 
-    def begin_training(self, optimizer: Any, seed: int) -> None:
+    def begin_training(self, optimizer: Any, seed: int, *, resuming: bool) -> None:
         if not isinstance(optimizer, NumpyOptimizer) or optimizer.params is not self._model.params:
             raise TypeError(
                 "A NumpyModel needs an optimiser over its own parameters: "
@@ -149,6 +149,9 @@ class NumpyBackend:
 
     def restore(self, snapshot: dict[str, Any]) -> None:
         """The model is its weights, and its `rng` depends on the step alone."""
+
+    def add_missing_groups(self, snapshot: dict[str, Any]) -> None:
+        """The optimiser's own state names the parameters of each group."""
 
     def _loss_and_grad(self, batch: Any) -> tuple[float, Params]:
         match self._model.loss_and_grad(self._model.params, batch, self._rng):

@@ -29,7 +29,7 @@ class Backend(Protocol):
     def default_optimizer(self, args: TrainingArguments) -> Any:
         """Return AdamW. Its first group has the parameters that weight decay applies to."""
 
-    def begin_training(self, optimizer: Any, seed: int) -> None: ...
+    def begin_training(self, optimizer: Any, seed: int, *, resuming: bool) -> None: ...
 
     def prepare(self, batch: Any) -> Any:
         """Return *batch* in the form and on the device that the model takes it."""
@@ -73,6 +73,9 @@ class Backend(Protocol):
         """Return whatever else of the model decides how training goes on."""
 
     def restore(self, snapshot: dict[str, Any]) -> None: ...
+
+    def add_missing_groups(self, snapshot: dict[str, Any]) -> None:
+        """Give the optimiser the parameter groups that callbacks had added by the snapshot."""
 
 
 def is_decayed(name: str) -> bool:

@@ -8,7 +8,7 @@ class RateSchedule:
 
     def __init__(self, optimizer: Any, kind: str, warmup_steps: int, max_steps: int) -> None:
         self.optimizer = optimizer
-        self.base_lrs = [g.setdefault("initial_lr", float(g["lr"])) for g in optimizer.param_groups]
+        self.base_lrs: list[float] = []
         self.last_epoch = 0
         """The number of steps taken, under torch's name for it."""
         self._kind = kind
@@ -34,12 +34,15 @@ class RateSchedule:
         self._refresh()
 
     def _refresh(self) -> None:
+        if len(groups := self.optimizer.param_groups) > len(self.base_lrs):
+            added = groups[len(self.base_lrs) :]
+            self.base_lrs += [group.setdefault("initial_lr", float(group["lr"])) for group in added]
         factor = self._factor(self.last_epoch)
         rates = [base * factor for base in self.base_lrs] if factor != 1 else self.base_lrs
         # Written only when they change, so under a constant schedule a callback's rate stays.
         if rates != self._rates:
             self._rates = list(rates)
-            for group, rate in zip(self.optimizer.param_groups, rates, strict=False):
+            for group, rate in zip(groups, rates, strict=False):
                 group["lr"] = rate
 
     def _factor(self, steps: int) -> float:

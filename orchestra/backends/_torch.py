@@ -17,6 +17,7 @@ from orchestra.backends._protocol import (
     adamw_settings,
     is_decayed,
 )
+from orchestra.backends._torch_settings import ModelSettings
 from orchestra.core._arguments import TrainingArguments
 
 _ITEMS_KEYWORD = "num_items_in_batch"
@@ -53,7 +54,7 @@ class TorchBackend:
         ]
         return torch.optim.AdamW(groups, **adamw_settings(args))
 
-    def begin_training(self, optimizer: Any, seed: int) -> None:
+    def begin_training(self, optimizer: Any, seed: int, *, resuming: bool) -> None:
         if not hasattr(optimizer, "zero_grad"):
             raise TypeError(
                 f"A torch model needs a torch optimiser, but got a {type(optimizer).__name__}."
@@ -66,8 +67,15 @@ class TorchBackend:
         own = set(map(id, self._parameters))
         optimized = (each for group in optimizer.param_groups for each in group["params"])
         self._foreign_parameters = [each for each in optimized if id(each) not in own]
+        if own and own.isdisjoint(id(p) for g in optimizer.param_groups for p in g["params"]):
+            raise ValueError(
+                "The optimiser has none of the model's parameters, so nothing would be trained. "
+                "Build it from model.parameters(), after the model is on its device."
+            )
         self._model.train()
-        self._trainable_at_start = self._trainable()
+        # A model that has trained here before has moved on from how the user's code builds it.
+        if not (resuming and hasattr(self, "_settings")):
+            self._settings = ModelSettings(self._model)
         self.clear_gradients()
 
     def prepare(self, batch: Any) -> Any:
@@ -163,22 +171,17 @@ class TorchBackend:
         self._model.load_state_dict(state)
 
     def snapshot(self) -> dict[str, Any]:
-        """Return what callbacks have frozen, thawed or put in evaluation mode."""
-        trainable = self._trainable().items()
-        return {
-            "requires_grad": {
-                name: now for name, now in trainable if now != self._trainable_at_start.get(name)
-            },
-            "evaluating": [name for name, m in self._model.named_modules() if not m.training],
-        }
+        names = {id(parameter): name for name, parameter in self._model.named_parameters()}
+        groups = [[names.get(id(p)) for p in g["params"]] for g in self._optimizer.param_groups]
+        return {**self._settings.changes(), "groups": groups}
 
     def restore(self, snapshot: dict[str, Any]) -> None:
-        trainable = {**self._trainable_at_start, **snapshot["requires_grad"]}
-        for name, parameter in self._model.named_parameters():
-            parameter.requires_grad_(trainable.get(name, parameter.requires_grad))
-        evaluating = set(snapshot["evaluating"])
-        for name, module in self._model.named_modules():
-            module.training = name not in evaluating
+        self._settings.restore(snapshot)
+
+    def add_missing_groups(self, snapshot: dict[str, Any]) -> None:
+        parameters = dict(self._model.named_parameters())
+        for names in snapshot["groups"][len(self._optimizer.param_groups) :]:
+            self._optimizer.add_param_group({"params": [parameters[n] for n in names if n]})
 
     def _survey_model(self) -> None:
         self._parameters = list(self._model.parameters())
@@ -188,9 +191,6 @@ class TorchBackend:
         self._has_sparse_gradients = any(
             getattr(module, "sparse", False) is True for module in self._model.modules()
         )
-
-    def _trainable(self) -> dict[str, bool]:
-        return {name: each.requires_grad for name, each in self._model.named_parameters()}
 
     def _gradients(self) -> list[torch.Tensor]:
         return [each.grad for each in self._parameters if each.grad is not None]

@@ -84,7 +84,7 @@ class HookAdapter:
         if cleared:
             self.control.__dict__.update(cleared)
             self._recorded.update(cleared)
-        self.control = self.handler._call_plain(hook, self.args, self._fold.state, self.control)
+        self.control = self.handler.call_event(hook, self.args, self._fold.state, self.control)
         if self.control.__dict__ != self._recorded:
             self._record_control(hook)
 

@@ -1,6 +1,7 @@
 """`EarlyStoppingCallback`."""
 
 import math
+from numbers import Real
 from typing import Any
 
 from orchestra.callbacks._base import TrainerCallback
@@ -57,7 +58,11 @@ class EarlyStoppingCallback(TrainerCallback, ExportableState):
                 f"only {sorted(metrics or {})}."
             )
             return
-        if self._is_gain(value, state.best_metric, bool(args.greater_is_better)):
+        if not isinstance(value, Real):
+            raise TypeError(
+                f"EarlyStoppingCallback needs one number as {name!r}, not {value!r:.80}."
+            )
+        if self._is_gain(float(value), state.best_metric, bool(args.greater_is_better)):
             self.early_stopping_patience_counter = 0
         else:
             self.early_stopping_patience_counter += 1

@@ -1,6 +1,10 @@
 """`CallbackHandler`: the list of callbacks, and the calling of their hooks."""
 
+import dis
+import functools
+import inspect
 from collections.abc import Callable, Iterable
+from types import CodeType
 from typing import Any
 
 from orchestra.callbacks._base import HOOK_NAMES, TrainerCallback
@@ -12,15 +16,8 @@ from orchestra.core._state import TrainerState
 from orchestra.events import EventBus
 
 CallbackOrClass = TrainerCallback | type[TrainerCallback]
-_KEYWORDS = (
-    "model",
-    "processing_class",
-    "optimizer",
-    "lr_scheduler",
-    "train_dataloader",
-    "eval_dataloader",
-    "bus",
-)
+Hook = tuple[Callable[..., Any], bool]
+"""A bound hook, and whether it can tell if it is given the keywords."""
 
 
 class CallbackHandler:
@@ -87,36 +84,28 @@ class CallbackHandler:
         **kwargs: Any,
     ) -> TrainerControl:
         """Call the hook named *event* on each callback that overrides it. Return the control."""
-        for hook in self._current_hooks()[event]:
-            result = hook(args, state, control, **self._keywords(), **kwargs)
-            control = control if result is None else _as_control(result, hook)
-        return control
-
-    def _call_plain(
-        self, event: str, args: TrainingArguments, state: TrainerState, control: TrainerControl
-    ) -> TrainerControl:
-        """As `call_event` without extra keywords. Spelling them out halves the cost of a call."""
-        for hook in self._current_hooks()[event]:
-            result = hook(
-                args,
-                state,
-                control,
-                model=self.model,
-                processing_class=self.processing_class,
-                optimizer=self.optimizer,
-                lr_scheduler=self.lr_scheduler,
-                train_dataloader=self.train_dataloader,
-                eval_dataloader=self.eval_dataloader,
-                bus=self.bus,
-            )
+        for hook, reads_keywords in self._current_hooks()[event]:
+            if reads_keywords:
+                result = hook(
+                    args,
+                    state,
+                    control,
+                    model=self.model,
+                    processing_class=self.processing_class,
+                    optimizer=self.optimizer,
+                    lr_scheduler=self.lr_scheduler,
+                    train_dataloader=self.train_dataloader,
+                    eval_dataloader=self.eval_dataloader,
+                    bus=self.bus,
+                    **kwargs,
+                )
+            else:
+                result = hook(args, state, control)
             if result is not None and result is not control:
                 control = _as_control(result, hook)
         return control
 
-    def _keywords(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _KEYWORDS}
-
-    def _current_hooks(self) -> dict[str, list[Callable[..., Any]]]:
+    def _current_hooks(self) -> dict[str, list[Hook]]:
         # The list is public, so any edit of it must show at the next hook.
         if self._hooks_are_of != self.callbacks:
             self._find_hooks()
@@ -141,10 +130,36 @@ class _Identical:  # noqa: PLW1641
         return other is self._callback
 
 
-def _overrides(callbacks: list[TrainerCallback], name: str) -> list[Callable[..., Any]]:
+def _overrides(callbacks: list[TrainerCallback], name: str) -> list[Hook]:
     empty = (None, getattr(TrainerCallback, name))
     found: list[Any] = [getattr(callback, name, None) for callback in callbacks]
-    return [hook for hook in found if getattr(hook, "__func__", hook) not in empty]
+    hooks = [hook for hook in found if getattr(hook, "__func__", hook) not in empty]
+    return [(hook, not _ignores_keywords(hook)) for hook in hooks]
+
+
+def _ignores_keywords(hook: Any) -> bool:
+    """Tell a method `(self, args, state, control, **kwargs)` that never mentions `kwargs`.
+
+    Most hooks are such, and building their keywords would be most of the cost of calling them.
+    """
+    if not (inspect.ismethod(hook) and inspect.isfunction(hook.__func__)):
+        return False
+    code = hook.__func__.__code__
+    extras = code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
+    if (code.co_argcount, code.co_kwonlyargcount, extras) != (4, 0, inspect.CO_VARKEYWORDS):
+        return False
+    return _never_reads(code, code.co_varnames[4])
+
+
+@functools.lru_cache(maxsize=1024)
+def _never_reads(code: CodeType, name: str) -> bool:
+    operands = (instruction.argval for instruction in dis.get_instructions(code))
+    mentioned = [each for op in operands for each in (op if type(op) is tuple else (op,))]
+    return not any(
+        each in (name, "locals", "vars", "eval", "exec", "breakpoint")
+        for each in mentioned
+        if isinstance(each, str)
+    )
 
 
 def _as_control(result: object, hook: Callable[..., Any]) -> TrainerControl:

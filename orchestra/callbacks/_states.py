@@ -1,12 +1,13 @@
 """Exports the state of callbacks, and gives it back to them."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
 import attrs
 
+from orchestra.callbacks._refilling import Refiller
 from orchestra.core import _json
 from orchestra.core._control import TrainerControl
 from orchestra.core._exportable import ExportableState
@@ -85,13 +86,18 @@ def restore_by_replacing(callbacks: list[Any], saved: Exported) -> None:
     callbacks[:] = [*(each for each in callbacks if id(each) not in replaced), *rebuilt]
 
 
-def restore_in_place(callbacks: Iterable[object], saved: Exported, changed: Arguments) -> None:
-    """Give each paired callback its saved state, but for the arguments that the user *changed*."""
+def restore_in_place(
+    callbacks: Iterable[object], saved: Exported, changed: Arguments, weights: Collection[Any]
+) -> None:
+    """Give each paired callback its saved state, but for the arguments that the user *changed*.
+
+    An attribute that is one of the model's *weights* is replaced, and not written to.
+    """
     for name, index, callback, entry in _pairs(callbacks, saved):
         kept = unpack(_at(changed, name, index) or {})
         arguments = {**entry.get("args", {}), **kept}
         attributes = {key: v for key, v in entry.get("attributes", {}).items() if key not in kept}
-        _assign(callback, {**entry, "args": arguments, "attributes": attributes})
+        _assign(callback, {**entry, "args": arguments, "attributes": attributes}, weights)
 
 
 def changed_arguments(before: Arguments, now: Arguments) -> Arguments:
@@ -167,19 +173,41 @@ def _has_own_from_state(callback: ExportableState) -> bool:
     return owner is not ExportableState
 
 
-def _assign(callback: ExportableState, state: dict[str, Any]) -> None:
+def _assign(callback: ExportableState, state: dict[str, Any], weights: Collection[Any]) -> None:
     """Make *callback* what `from_state(state)` would be, and leave its other attributes alone."""
     wanted = {key: pack(value, key) for key, value in state["args"].items()}
     stale = _json.differing(wanted, _arguments_of(callback) or {})
     if _has_own_from_state(callback) or not stale.keys() <= vars(callback).keys():
         # Only the class knows which attributes the state stands for, so let it build one.
-        vars(callback).update(_attributes_set_by(callback, state))
-        return
-    for name, value in {
-        **{key: state["args"][key] for key in stale},
-        **state["attributes"],
-    }.items():
-        setattr(callback, name, value)
+        values = _attributes_set_by(callback, state)
+    else:
+        values = {**{key: state["args"][key] for key in stale}, **state["attributes"]}
+    current = vars(callback)
+    refiller = Refiller([*weights, *(v for name, v in current.items() if name not in values)])
+    for name, value in values.items():
+        setattr(callback, name, refiller.refilled(current.get(name), value))
+
+
+def warn_of_unrestored(
+    callbacks: Iterable[object], states: Mapping[str, Any], changed: Arguments
+) -> None:
+    """Say so if a callback does not export again what it has just been given."""
+    now = export(callbacks, TrainerControl()).states
+    for name in sorted(now.keys() & states.keys() - {CONTROL_NAME}):
+        entries = (now[name], states[name])
+        if any(changed.get(name, ())) or any(isinstance(entry, list) for entry in entries):
+            continue
+        new, old = (_without_keys(entry.get("attributes", {})) for entry in entries)
+        if lost := sorted(_json.differing(old, new).keys() & new.keys()):
+            logger.warning(
+                f"{name} did not take back its saved {', '.join(lost)}, so this resume is not "
+                'exact. The keys of "attributes" must be the names of its attributes.'
+            )
+
+
+def _without_keys(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Leave out large arrays, whose keys depend on which other callbacks there are."""
+    return {name: v for name, v in attributes.items() if b'"$array"' not in _json.encode(v)}
 
 
 def _attributes_set_by(callback: ExportableState, state: dict[str, Any]) -> dict[str, Any]:

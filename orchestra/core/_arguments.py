@@ -117,7 +117,7 @@ class TrainingArguments:
     def _check_single_values(self) -> None:
         if not isinstance(self.output_dir, str | os.PathLike) or not os.fspath(self.output_dir):
             raise TypeError(f"output_dir must be a folder's path, but got {self.output_dir!r}.")
-        self.output_dir = os.fspath(self.output_dir)
+        self.output_dir = os.path.expanduser(self.output_dir)
         self.seed = _checks.whole("seed", self.seed, 0, _checks.MAX_SEED)
         for name, minimum in _MINIMUM_OF_INTS.items():
             setattr(self, name, _checks.whole(name, getattr(self, name), minimum))

@@ -61,8 +61,10 @@ class Fold:
     def restore(self, snapshot: dict[str, Any]) -> None:
         snapshot = copy.deepcopy(snapshot)
         state = vars(self.state)
+        history = state["log_history"]
+        list.__setitem__(history, slice(None), snapshot["state"].pop("log_history"))
         state.clear()
-        state.update(vars(TrainerState()), **snapshot["state"])
+        state.update(vars(TrainerState()), **snapshot["state"], log_history=history)
         state["best_model_checkpoint"] = located(state["best_model_checkpoint"], self.run_folder)
         self.progress = Progress(**snapshot["progress"])
 

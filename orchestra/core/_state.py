@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
+from orchestra.core import _json
 from orchestra.core._plain import to_plain
 
 TRAINER_STATE_NAME = "trainer_state.json"
@@ -24,12 +25,17 @@ class _Watchable:
             before_write(name)
         object.__setattr__(self, name, value)
 
+    def __delattr__(self, name: str) -> None:
+        if getattr(self, "_before_write", None):
+            raise AttributeError(f"A hook cannot delete state.{name}. Set it to None instead.")
+        object.__delattr__(self, name)
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self)
 
 
 @dataclasses.dataclass
-class TrainerState(_Watchable):
+class TrainerState(_Watchable):  # noqa: PLW1641
     """Where a run stands: the fold of its events.
 
     A callback may write to any field but `global_step` and `epoch`; the write is journaled.
@@ -55,6 +61,13 @@ class TrainerState(_Watchable):
     is_hyper_param_search: bool = False
     trial_name: str | None = None
     trial_params: dict[str, Any] | None = None
+
+    def __eq__(self, other: object) -> bool:
+        """Compare the fields. NaN equals NaN, so that a state always equals its stored copy."""
+        if not isinstance(other, TrainerState):
+            return NotImplemented
+        mine, theirs = ({name: getattr(s, name) for name in FIELD_NAMES} for s in (self, other))
+        return not _json.differing(mine, theirs)
 
     def save_to_json(self, json_path: str | os.PathLike[str]) -> None:
         """Write the fields as a JSON object with sorted keys."""

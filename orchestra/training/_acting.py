@@ -55,8 +55,8 @@ class ControlPolicy:
                     f"saved, so {instead}. Save at every evaluation, or use save_strategy='best'."
                 )
         if best is not None:
-            _manifest.verify(Path(best))
-            self._job.load_weights(Path(best))
+            _manifest.verify(path := self._saver.locate(best))
+            self._job.load_weights(path)
             self._bench.bus.publish(events.BestModelLoaded(name=Path(best).name))
 
     def _log(self) -> None:

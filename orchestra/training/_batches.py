@@ -44,6 +44,10 @@ class Batches:
             raise TypeError("These batches come from a stream, so their number is not known.")
         return count
 
+    def _planned_count(self) -> int | None:
+        """Return the number of batches in an epoch, as it would be if no bad row were skipped."""
+        return _without_skipping(self._plan).size()
+
     def __bool__(self) -> bool:
         return True
 
@@ -54,7 +58,7 @@ class Feed:
     def __init__(self, batches: Batches, bus: events.EventBus | None = None) -> None:
         self.batches = batches
         self.executor = Executor(batches._plan, batches._seed, bus)
-        self.batches_per_epoch = batches._plan.size()
+        self.batches_per_epoch = batches._planned_count()
         self._unwrap = batches._unwrap
         self._prepare = batches._backend.prepare
 
@@ -120,6 +124,12 @@ def ready_batches(loader: Any, seed: int, backend: Backend) -> Batches:
         return loader
     plan = source_node("The dataloader", loader, Layout(opaque=True), shuffle=False)
     return Batches(getattr(loader, "dataset", loader), None, plan, seed, backend, _unwrap_ready)
+
+
+def _without_skipping(node: Node) -> Node:
+    rebuilt: Any = node.rebuilt(_without_skipping)
+    skips = getattr(rebuilt, "skips_errors", False)
+    return attrs.evolve(rebuilt, skips_errors=False) if skips else rebuilt  # type: ignore[no-any-return]
 
 
 def _unwrap_collated(row: Rows) -> SizedBatch:

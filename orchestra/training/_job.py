@@ -25,6 +25,8 @@ class Job:
         batches: Batches,
         optimizers: tuple[Any, Any],
         callback_arguments: _states.Arguments,
+        *,
+        resuming: bool,
     ) -> None:
         args, handler = bench.args, bench.hooks.handler
         self.bench = bench
@@ -33,7 +35,9 @@ class Job:
         self.data_identity = data_identity(args, self.feed)
         self.arguments = _recorded_arguments(args.to_dict())
         self.callback_arguments = callback_arguments
-        self.optimization = Optimization(bench.backend, args, optimizers, self.plan["max_steps"])
+        self.optimization = Optimization(
+            bench.backend, args, optimizers, self.plan["max_steps"], resuming=resuming
+        )
         self.loop = Loop(
             bus=bench.bus,
             fold=bench.fold,

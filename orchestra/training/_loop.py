@@ -96,8 +96,7 @@ class Loop:
         if was_empty:
             self._report_empty_epoch(index)
         ran_out = self._feed.executor.epoch > index
-        is_stream = self._feed.batches_per_epoch is None
-        epoch = index + 1.0 if is_stream and ran_out else self._fold.state.epoch
+        epoch = index + 1.0 if ran_out else self._fold.state.epoch
         complete = ran_out or epoch >= index + 1 or policy.leaves_epoch()
         self._publish(events.EpochEnded(index=index, epoch=float(epoch), complete=complete))
         policy.act()

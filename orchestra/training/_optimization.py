@@ -16,13 +16,19 @@ _SETTING_OF_ARGUMENT = {
 
 class Optimization:
     def __init__(
-        self, backend: Backend, args: TrainingArguments, given: tuple[Any, Any], max_steps: int
+        self,
+        backend: Backend,
+        args: TrainingArguments,
+        given: tuple[Any, Any],
+        max_steps: int,
+        *,
+        resuming: bool,
     ) -> None:
         optimizer, scheduler = given
         self._args = args
         self._is_default = optimizer is None
         self.optimizer = backend.default_optimizer(args) if optimizer is None else optimizer
-        backend.begin_training(self.optimizer, args.seed)
+        backend.begin_training(self.optimizer, args.seed, resuming=resuming)
         self.scheduler = scheduler
         if scheduler is None:
             kind, warmup = args.lr_scheduler_type, args.warmup_steps
@@ -51,9 +57,20 @@ class Optimization:
     def state(self) -> dict[str, Any]:
         return {"optimizer": self.optimizer.state_dict(), "scheduler": self.scheduler.state_dict()}
 
+    def lacks_groups_of(self, state: dict[str, Any]) -> bool:
+        return len(self.optimizer.param_groups) < len(state["optimizer"].get("param_groups", ()))
+
     def restore(self, state: dict[str, Any], changed_arguments: set[str]) -> None:
         """Load the saved state, but let the arguments that the user changed take effect."""
+        groups = self.optimizer.param_groups
         self.optimizer.load_state_dict(state["optimizer"])
+        loaded = self.optimizer.param_groups
+        # Loading makes new groups, but a callback may have kept one of the old.
+        for old, new in zip(groups, loaded, strict=False):
+            if old is not new:
+                old.clear()
+                old.update(new)
+        loaded[: len(groups)] = groups[: len(loaded)]
         schedule = state["scheduler"]
         if self._is_default:
             self._apply_changes(changed_arguments)

@@ -18,10 +18,10 @@ def check_not_empty(name: str, batches: Batches) -> None:
 
 
 def check_length_is_known(args: TrainingArguments, batches: Batches) -> None:
-    if args.max_steps <= 0 and batches._plan.size() is None:
+    if args.max_steps <= 0 and batches._planned_count() is None:
         raise ValueError(
-            "train_dataset has no length, and a stream is never read just to be counted, so the "
-            "schedule has no end. Set max_steps."
+            "train_dataset has no length, so the schedule has no end: streams, files and filters "
+            "are never read just to be counted. Set max_steps."
         )
 
 
@@ -31,7 +31,8 @@ def plan_run(args: TrainingArguments, batches: Batches) -> dict[str, Any]:
     check_not_empty("train_dataset", batches)
     # A stream's epochs cannot be counted in advance, but each takes at least one step.
     max_steps = epochs = args.max_steps
-    if (batch_count := batches._plan.size()) is not None:
+    batch_count = batches._plan.size() if max_steps > 0 else batches._planned_count()
+    if batch_count is not None:
         steps_per_epoch = -(-batch_count // args.gradient_accumulation_steps)
         if max_steps > 0:
             epochs = -(-max_steps // steps_per_epoch)

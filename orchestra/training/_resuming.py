@@ -12,7 +12,7 @@ from orchestra.callbacks import _states
 from orchestra.checkpoint import _contents, _manifest
 from orchestra.checkpoint._store import CheckpointStore, checkpoint_name
 from orchestra.core import _generators, _json
-from orchestra.core._control import TrainerControl, stop_at_limit
+from orchestra.core._control import TrainerControl, flags_of, stop_at_limit
 from orchestra.core._logging import logger
 from orchestra.core._state import CHECKPOINT_NAME
 from orchestra.core._watching import StateWatcher
@@ -58,7 +58,7 @@ class Resumption:
         }
         self._is_exact = self._bench.args.restore_callback_states_from_checkpoint is None
         self._changed_callback_arguments: _states.Arguments = {}
-        self._restarts_epoch = False
+        self._restarts_epoch = self._optimizer_waits = False
 
     def load(self) -> None:
         """Load everything, or raise. Nothing on disk has changed yet."""
@@ -69,20 +69,20 @@ class Resumption:
             self._changed_callback_arguments = _states.changed_arguments(
                 self._record["callback_arguments"], self._job.callback_arguments
             )
-        self._load_live_state()
+        self._load_live_state(after_hooks=False)
         logger.info(f"Resuming from {self._checkpoint}, at step {self._step}.")
 
     def best_model_to_copy(self, store: CheckpointStore, displaced: list[Path]) -> Path | None:
         """Return the best checkpoint if it is not in the run folder. Raise if it will be missed."""
         best = self._record["fold"]["state"]["best_model_checkpoint"]
-        if best is None or not CHECKPOINT_NAME.fullmatch(best):
+        if best is None or not CHECKPOINT_NAME.fullmatch(best) or self._judges_anew():
             return None
         local, needed = store.folder / best, self._bench.args.load_best_model_at_end
         stays = local.is_dir() and local not in displaced
         if stays and not needed:
             return None
         is_own = best == checkpoint_name(self._step)
-        elsewhere = self._checkpoint if is_own else self._checkpoint.parent / best
+        elsewhere = self._checkpoint if is_own else self._checkpoint.resolve().parent / best
         try:
             run = _manifest.verify(local if stays else elsewhere).run
             if run != _manifest.read(self._checkpoint).run:
@@ -110,13 +110,15 @@ class Resumption:
             if in_epoch:
                 bench.bus.publish(events.EpochResumed(index=progress.epoch_index))
         if self._is_exact:
-            self._load_live_state()
-            bench.fold.restore(before)
+            self._undo_hooks(before)
             watcher.watch_all()
+        elif self._optimizer_waits:
+            self._load_optimizer(after_hooks=True)
         self._settle_flags()
         self._job.check_storable()
         if bench.args.restore_callback_states_from_checkpoint is not False:
             _states.warn_of_unmatched(bench.hooks.handler.callbacks, self._record["callbacks"])
+        saver.stop_is_saved = self._record["stop_requested"]
         if self._record["save_is_pending"]:
             saver.finish_save(announce=self._is_exact)
         if in_epoch and self._restarts_epoch and goes_on:
@@ -126,6 +128,13 @@ class Resumption:
     @property
     def _step(self) -> int:
         return self._bench.fold.state.global_step
+
+    def _judges_anew(self) -> bool:
+        before, now = (
+            (str(each["metric_for_best_model"]).removeprefix("eval_"), each["greater_is_better"])
+            for each in (self._record["arguments"], self._job.arguments)
+        )
+        return before != now and self._bench.fold.state.best_metric is not None
 
     def _check_kinds(self) -> None:
         for role, kind in self._job.optimization.kinds().items():
@@ -152,22 +161,41 @@ class Resumption:
         self._restarts_epoch = saved["epoch"] == index and self._bench.fold.state.epoch < index + 1
         executor.go_to_epoch(index if self._restarts_epoch else index + 1)
 
-    def _load_live_state(self) -> None:
-        job, bench, checkpoint = self._job, self._bench, self._checkpoint
-        job.load_weights(checkpoint)
-        optimizer = _contents.read_part(checkpoint, "optimizer")
+    def _undo_hooks(self, fold_before: dict[str, Any]) -> None:
+        """Load everything again, into the same objects, since the hooks may have kept those."""
+        hooks, control = self._bench.hooks, self._bench.hooks.control
+        self._load_live_state(after_hooks=True)
+        vars(control).update(flags_of(hooks.control))
+        hooks.set_control(control)
+        self._bench.fold.restore(fold_before)
+        _states.warn_of_unrestored(
+            hooks.handler.callbacks, self._record["callbacks"], self._changed_callback_arguments
+        )
+
+    def _load_live_state(self, *, after_hooks: bool) -> None:
+        self._job.load_weights(self._checkpoint)
+        self._load_optimizer(after_hooks=after_hooks)
+        self._bench.backend.clear_gradients()
+        self._job.loop.gradient_norm = self._record["gradient_norm"]
+        self._load_callback_state()
+        _generators.restore(_contents.read_part(self._checkpoint, "random"))
+
+    def _load_optimizer(self, *, after_hooks: bool) -> None:
+        backend, optimization = self._bench.backend, self._job.optimization
+        saved = _contents.read_part(self._checkpoint, "optimizer")
+        backend.restore(saved["model"])
+        # A group that a begin hook added is about to be added again, which torch would refuse.
+        self._optimizer_waits = optimization.lacks_groups_of(saved) and not after_hooks
+        if self._optimizer_waits:
+            return
         try:
-            job.optimization.restore(optimizer, set(self._changes))
+            backend.add_missing_groups(saved["model"])
+            optimization.restore(saved, set(self._changes))
         except ValueError as error:
             raise ResumeError(
-                f"Cannot load the optimiser state of {checkpoint}: {error}. "
-                "Build the optimiser with the parameter groups that it had at that step."
+                f"Cannot load the optimiser state of {self._checkpoint}: {error}. "
+                "Build the optimiser with the parameter groups that it had when the run began."
             ) from error
-        bench.backend.restore(optimizer["model"])
-        bench.backend.clear_gradients()
-        job.loop.gradient_norm = self._record["gradient_norm"]
-        self._load_callback_state()
-        _generators.restore(_contents.read_part(checkpoint, "random"))
 
     def _load_callback_state(self) -> None:
         has_arrays = (self._checkpoint / "callbacks.json").exists()
@@ -188,6 +216,12 @@ class Resumption:
             listed = ", ".join(f"{k} from {a!r} to {b!r}" for k, (a, b) in self._changes.items())
             logger.info(f"The resumed run changes {listed}.")
             publish(events.ArgumentsChanged(changes=self._changes))
+        if self._judges_anew():
+            logger.warning(
+                "The best model is judged in another way now, so the search starts over."
+            )
+            for name in ("best_metric", "best_global_step", "best_model_checkpoint"):
+                publish(events.StateWritten(name=name, value=None))
         if any(plan[name] != planned[name] for name in _LENGTHS):
             publish(events.Replanned(**{name: plan[name] for name in _LENGTHS}))
         for name in _INTERVALS:

@@ -5,9 +5,11 @@ from pathlib import Path
 from orchestra import events
 from orchestra.callbacks._states import Exported
 from orchestra.checkpoint import _manifest
-from orchestra.checkpoint._contents import Contents
+from orchestra.checkpoint._contents import WEIGHTS_NAME, Contents
 from orchestra.checkpoint._store import CheckpointStore, Save, checkpoint_name, resume_name
 from orchestra.core._control import stop_was_requested
+from orchestra.core._logging import logger
+from orchestra.core._state import located, relative
 from orchestra.journal._writer import JournalWriter
 from orchestra.training._job import Job
 
@@ -19,6 +21,8 @@ class Saver:
         self._store = store
         self._journal = journal
         self._run = run
+        self.stop_is_saved = False
+        """Whether the latest save knows that a callback has asked to stop."""
 
     def save(self) -> None:
         state = self._bench.fold.state
@@ -30,7 +34,17 @@ class Saver:
         self._bench.bus.publish(
             events.SaveBegan(step=step, stateful_callbacks=exported.states, best_checkpoint=best)
         )
-        self._commit(checkpoint_name(step), exported, save_is_pending=True)
+        save = Save(self._store.folder / checkpoint_name(step), step)
+        replaced = save.manifest() if best_step == step and save.path.exists() else None
+        self._commit(save.path.name, exported, save_is_pending=True)
+        if (
+            replaced
+            and replaced.files[WEIGHTS_NAME] != _manifest.read(save.path).files[WEIGHTS_NAME]
+        ):
+            logger.warning(
+                f"{save.path.name}, the best checkpoint, was saved again with other weights. "
+                "Unless those were evaluated too, best_metric no longer describes it."
+            )
         self.finish_save()
 
     def finish_save(self, *, announce: bool = True) -> None:
@@ -50,12 +64,28 @@ class Saver:
         """Make sure that a save of the last step outlives the run, so that a rerun takes none."""
         step = self._bench.fold.state.global_step
         lasting = set(self._store.saves()) - set(self._surplus_at_end())
-        if self._bench.args.save_strategy != "no" and all(save.step != step for save in lasting):
+        args = self._bench.args
+        # Only an exact resume repeats the hooks after a checkpoint, and a stop they asked for.
+        is_exact = args.restore_callback_states_from_checkpoint is None
+        stop_would_be_lost = not is_exact and self._stop_is_requested() and not self.stop_is_saved
+        if args.save_strategy != "no" and (
+            stop_would_be_lost or all(s.step != step for s in lasting)
+        ):
             self._commit(resume_name(step), self._job.export_callbacks(), save_is_pending=False)
         self._delete([save for save in self._store.saves() if save.is_for_resume_only][:-1])
 
+    def locate(self, checkpoint: str) -> Path:
+        """Return the path of one that the state names, whatever the working directory is now."""
+        name = relative(checkpoint, self._bench.fold.run_folder)
+        return Path(located(name, str(self._store.folder)) or checkpoint)
+
     def keep_only_best(self) -> None:
         self._delete(self._surplus_at_end())
+
+    def _stop_is_requested(self) -> bool:
+        state, control = self._bench.fold.state, self._bench.hooks.control
+        is_early = control.should_training_stop and state.global_step < state.max_steps
+        return bool(is_early or stop_was_requested(control))
 
     def _surplus_at_end(self) -> list[Save]:
         checkpoints = self._checkpoints()
@@ -77,15 +107,15 @@ class Saver:
 
     def _commit(self, name: str, exported: Exported, *, save_is_pending: bool) -> None:
         job, bench = self._job, self._bench
-        state, control = bench.fold.state, bench.hooks.control
+        state = bench.fold.state
         # The journal reaches the disk first: a checkpoint must never be ahead of it.
         bookmark = self._journal.sync()
         snapshot = bench.fold.snapshot()
-        is_early = control.should_training_stop and state.global_step < state.max_steps
+        self.stop_is_saved = self._stop_is_requested()
         record = {
             "journal": bookmark.to_plain(),
             "save_is_pending": save_is_pending,
-            "stop_requested": bool(is_early or stop_was_requested(control)),
+            "stop_requested": self.stop_is_saved,
             "arguments": job.arguments,
             "kinds": job.optimization.kinds(),
             "data_identity": job.data_identity,

@@ -148,6 +148,11 @@ def _newest_intact(store: CheckpointStore, run: str | None) -> tuple[Path, Manif
 
 
 def _verified(path: Path) -> Manifest:
+    if saves := CheckpointStore(path).saves():
+        raise ResumeError(
+            f"Cannot resume from {path}: it is a run folder, not a checkpoint. Give one of its "
+            f'checkpoints, such as {saves[-1].path}, or make it the output_dir and use "auto".'
+        )
     try:
         return _manifest.verify(path)
     except DamagedCheckpointError as error:

@@ -1,7 +1,7 @@
 """`Trainer`: the public face of the loop."""
 
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from orchestra import events
@@ -154,7 +154,9 @@ class Trainer:
         bench, handler = self._bench, self.callback_handler
         batches = ready_batches(self.get_train_dataloader(), self.args.seed, bench.backend)
         given = self._callback_arguments.before_training(handler.callbacks)
-        job = Job(bench, batches, self._given_optimizers, given)
+        job = Job(
+            bench, batches, self._given_optimizers, given, resuming=bool(resume_from_checkpoint)
+        )
         bench.fold.reset(self.args.output_dir)
         bench.hooks.set_control(self.control)
         handler._find_hooks()
@@ -193,7 +195,12 @@ class Trainer:
         restoration = self._restoration or CallbackRestoration({}, {})
         saved = _states.Exported(states, restoration.arrays)
         if mode is None:
-            _states.restore_in_place(callbacks, saved, restoration.changed_arguments)
+            _states.restore_in_place(
+                callbacks,
+                saved,
+                restoration.changed_arguments,
+                self._bench.backend.weights().values(),
+            )
         else:
             _states.restore_by_replacing(callbacks, saved)
         self._bench.hooks.set_control(_states.saved_control(states) or self.control)
@@ -236,6 +243,11 @@ class Trainer:
                 raise ValueError(
                     "The arguments ask for evaluations, but there is no eval_dataset. Give one, "
                     "or set eval_strategy='no' and leave eval_on_start off."
+                )
+            if isinstance(self.eval_dataset, Iterator):
+                raise ValueError(
+                    "eval_dataset is an iterator, so only the first evaluation would get rows. "
+                    "Give a list, or a function that returns a new iterator."
                 )
             self._finite(Trainer.get_eval_dataloader(self), "eval_dataset")
         if self.train_dataset is not None:

@@ -136,6 +136,12 @@ def _jitter(x, *, rng):
     return x + rng.normal(0, 0.1, x.shape).astype(np.float32)
 
 
+def _unless_bad(x):
+    if x[0] == _row(5)[0][0]:
+        raise ValueError("a bad row")
+    return x
+
+
 def _noisy_collator(rows):
     batch = {name: np.stack([row[name] for row in rows]) for name in rows[0]}
     return {**batch, "x": batch["x"] + _noise()}
@@ -154,6 +160,9 @@ def _train_data(kind, count, batch_size, noise):
         "batched": arrays.repeat(2).shuffle(3).batch(batch_size).map(_jitter),
         "stream": stream.map(lambda x: x + noise()).shuffle(4),
         "stateful stream": ds.GeneratorDataset(StatefulStream(count), names).shuffle(3),
+        "workers": arrays.map(_unless_bad, on_error="skip")
+        .map(lambda x: x + noise(), num_parallel_workers=2)
+        .shuffle(3),
         "endless": arrays.map(_jitter).repeat(),
     }[kind]
 
@@ -255,7 +264,9 @@ def jobs(draw, backend):
     def up_to(most):
         return draw(st.integers(1, most))
 
-    data = one_of("list", "getitem", "pipeline", "batched", "stream", "stateful stream", "endless")
+    data = one_of(
+        "list", "getitem", "pipeline", "batched", "stream", "stateful stream", "workers", "endless"
+    )
     has_length = "stream" not in data and data != "endless"
     rows, batch_size = draw(st.integers(3, 14)), up_to(3)
     args = {

@@ -63,6 +63,7 @@ no_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA 
     [
         ("numpy", "pipeline", "cpu"),
         ("numpy", "stream", "cpu"),
+        ("numpy", "workers", "cpu"),
         ("torch", "getitem", "cpu"),
         pytest.param("torch", "getitem", "cuda", marks=[pytest.mark.gpu, no_gpu]),
     ],

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import torch
 
+import orchestra
 import orchestra.dataset as ds
-from tests.support.toys import make_trainer
+from tests.support.toys import make_trainer, rows
 from tests.trainer.parts import Recorder, numbered, spy_model
 
 
@@ -162,3 +163,18 @@ def test_an_iterator_that_runs_dry_ends_the_run_with_a_warning(warnings_logged):
     assert batches_of((row for row in numbered(3)), max_steps=9) == [[0, 1], [2]]
     warning = warnings_logged()[-1]
     assert "train_dataset" in warning
+
+
+def test_a_pipeline_that_skips_bad_rows_is_planned_as_if_it_had_none():
+    def fragile(x):
+        if x[0] in (0.2, 0.7):
+            raise ValueError("bad row")
+        return x
+
+    source = ds.GeneratorDataset(rows(10)).map(fragile, on_error="skip")
+    trainer = make_trainer(num_train_epochs=2, trainer={"train_dataset": source})
+
+    trainer.train()
+
+    assert (trainer.state.max_steps, trainer.state.global_step, trainer.state.epoch) == (10, 8, 2)
+    assert len(list(orchestra.Run("run").events("data.row_skipped"))) == 4

@@ -152,3 +152,23 @@ def test_a_hook_may_not_write_the_counters(field):
     callback = on("on_step_end", lambda state, *_, **__: setattr(state, field, 9))
     with pytest.raises(AttributeError, match=field):
         make_trainer(callbacks=[callback]).train()
+
+
+def test_a_hook_gets_its_keywords_however_it_reads_them():
+    seen = []
+
+    class ByClosure(TrainerCallback):
+        def on_train_begin(self, args, state, control, **others):
+            seen.append((lambda: others["model"])())
+
+        def on_train_end(self, args, state, control, **others):
+            seen.append(locals()["others"]["model"])
+
+        def on_save(self, args, state, control, **others):
+            first, second = state, others
+            seen.append(first and second["model"])
+
+    trainer = make_trainer(max_steps=1, callbacks=[ByClosure])
+    trainer.train()
+
+    assert seen == [trainer.model] * 3
