@@ -22,6 +22,8 @@ format: $(DEV)/.installed
 
 bench: $(DEV)/.installed
 	$(DEV)/bin/python benchmarks/loop.py
+	$(DEV)/bin/python benchmarks/data.py
+	$(DEV)/bin/python benchmarks/files.py
 
 $(DEV)/.installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(DEV)

@@ -44,6 +44,20 @@ def test_the_readme_shows_the_torch_example_which_learns_and_reruns_without_a_st
     assert not list(Run("runs/digits").abandoned_events("train.step_ended"))
 
 
+def test_the_plain_loop_resumes_to_the_weights_of_an_unbroken_run():
+    example = ROOT / "examples" / "plain_loop.py"
+    unbroken = run_python(example, "unbroken.pt").stdout.splitlines()
+
+    command = [sys.executable, "-u", example, "killed.pt"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as killed:
+        assert killed.stdout.readline().startswith("step 50:")
+        killed.kill()
+    resumed = run_python(example, "killed.pt").stdout.splitlines()
+
+    assert 1 < len(resumed) < len(unbroken)
+    assert resumed == unbroken[-len(resumed) :]
+
+
 @pytest.mark.parametrize("page", [ROOT / "README.md", *PAGES], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", page.read_text())
