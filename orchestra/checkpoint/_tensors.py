@@ -27,9 +27,9 @@ def load(path: Path) -> dict[str, Any]:
     """Return tensors if any were saved, and arrays otherwise. None of them maps the file."""
     with safe_open(path, "np") as file:
         if file.metadata()["format"] == "np":
-            return {name: file.get_tensor(name) for name in file.offset_keys()}
+            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     with safe_open(path, "pt") as file:
-        return {name: file.get_tensor(name).clone() for name in file.offset_keys()}
+        return {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
 
 
 def _apart_and_contiguous(arrays: dict[str, Any]) -> dict[str, Any]:
