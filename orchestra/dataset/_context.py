@@ -1,7 +1,7 @@
 """What the cursors of one iterator share: the seed, the names of stages, and the sources."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from orchestra.dataset._draws import ROW_BLOCK, Draws
@@ -44,6 +44,10 @@ class Context:
         """Number stages within their kind, so that adding a shuffle leaves a map's draws alone."""
         self._counts[op] += 1
         return f"{op} {self._counts[op]}"
+
+    def opened_so_far(self) -> Hashable:
+        """Return all that the names and positions of the next stages depend on."""
+        return len(self._sources), frozenset(self._counts.items()), self.shard
 
     def name_source(self) -> str:
         return "source" if len(self._sources) <= 1 else f"source {len(self._sources)}"

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import attrs
 
 from orchestra.dataset._context import Context
-from orchestra.dataset._rows import Rows
+from orchestra.dataset._rows import NO_ROWS, Rows
 from orchestra.events import RowSkipped
 
 _SKIP_CHUNK = 64
@@ -108,6 +108,10 @@ class Cursor(ABC):
     @abstractmethod
     def take(self, count: int) -> Rows:
         """Return the next *count* rows; fewer only at the end of the pass."""
+
+    def salvaged(self) -> Rows:
+        """Return what a `take` that has just failed had ready, for a stage that read ahead."""
+        return NO_ROWS
 
     def skip(self, count: int) -> int:
         """Pass over *count* rows, with as little work as possible. Return how many there were."""

@@ -109,6 +109,7 @@ class StepCursor(OperationCursor):
         self._uses_workers = parallelism.workers not in (0, "auto")
         self._inline_rows, self._inline_seconds = 0, 0.0
         self._progress = [0, 0]
+        self._names: tuple[str, ...] = ()
         context.may_skip_rows |= steps[-1].skips_errors
         self._reset(0)
 
@@ -118,12 +119,19 @@ class StepCursor(OperationCursor):
 
     def take(self, count: int) -> Rows:
         parts = []
-        while count and (rows := self._next_rows(count)) is not None:
-            parts.append(rows)
-            count -= len(rows)
-        if count:
-            self._skips.end_pass()
+        try:
+            while count and (rows := self._next_rows(count)) is not None:
+                parts.append(rows)
+                count -= len(rows)
+            if count:
+                self._skips.end_pass()
+        except PipelineError:
+            self._salvaged = joined(parts)
+            raise
         return parts[0] if len(parts) == 1 else joined(parts)
+
+    def salvaged(self) -> Rows:
+        return self._salvaged
 
     def skip(self, count: int) -> int:
         if self._may_drop or self._is_ahead():
@@ -136,7 +144,8 @@ class StepCursor(OperationCursor):
         return skipped + discard(self, replayed)
 
     def state(self) -> dict[str, Any]:
-        if self._ready:
+        # The offset is already past a row that has failed, and a resume must come to it again.
+        if self._ready or self._error:
             return {**self._before_ready, "replay": self._ready_count - len(self._ready)}
         if self._dispatcher and self._dispatcher.chunks:
             return self._state_over(self._dispatcher.chunks[0].input_state)
@@ -169,6 +178,7 @@ class StepCursor(OperationCursor):
         self._ready, self._ready_count = NO_ROWS, 0
         self._before_ready: dict[str, Any] = {}
         self._error: PipelineError | None = None
+        self._salvaged = NO_ROWS
         for step in self._steps:
             if step.draws:
                 step.draws.begin(pass_index)
@@ -176,7 +186,7 @@ class StepCursor(OperationCursor):
             self._dispatcher.abandon()
 
     def _is_ahead(self) -> bool:
-        return bool(self._ready or (self._dispatcher and self._dispatcher.chunks))
+        return bool(self._ready or self._error or (self._dispatcher and self._dispatcher.chunks))
 
     def _next_rows(self, count: int) -> Rows | None:
         """Return at most *count* rows, and perhaps none; or None at the end of the pass."""
@@ -191,9 +201,12 @@ class StepCursor(OperationCursor):
         return rows
 
     def _run_inline(self, count: int) -> Rows | None:
-        rows = self._input.take(count)
+        try:
+            rows = self._input.take(count)
+        except PipelineError as error:
+            rows, self._error = self._input.salvaged(), error
         if not rows:
-            return None
+            return NO_ROWS if self._error else None
         outcome = _steps.run(self._steps, self._task(rows, self._offset), self._progress)
         if self._on_trial:
             self._judge_trial(len(rows), outcome.seconds)
@@ -216,6 +229,7 @@ class StepCursor(OperationCursor):
             return False
         chunk, outcome = received
         self._before_ready = self._state_over(chunk.input_state, draws)
+        self._error = chunk.error
         self._ready = self._accept(chunk.task.rows, outcome)
         self._ready_count = len(self._ready)
         for step, state in zip(self._steps, outcome.draws, strict=False):
@@ -228,12 +242,12 @@ class StepCursor(OperationCursor):
         try:
             rows = self._input.take(count)
         except PipelineError as error:
-            # It is raised in its turn, after the rows that are already on their way.
-            return Chunk(Task(NO_ROWS, self._pass, offset, ()), state, error)
+            # It is raised in its turn, after the rows that came before it.
+            return Chunk(self._task(self._input.salvaged(), offset), state, error)
         return Chunk(self._task(rows, offset), state) if rows else None
 
     def _task(self, rows: Rows, offset: int) -> Task:
-        origins = self._context.origins(rows.positions) if self._wants_rng else ()
+        origins = self._context.origins(rows.positions) if self._wants_rng and rows else ()
         return Task(rows, self._pass, offset, origins)
 
     def _accept(self, given: Rows, outcome: Outcome) -> Rows:
@@ -252,7 +266,16 @@ class StepCursor(OperationCursor):
                 for index, text in outcome.dropped.items()
             }
             positions = self._skips.survivors(positions, {i: s or None for i, s in dropped.items()})
-        return Rows(outcome.rows.names, outcome.rows.columns, positions)
+        return self._in_first_order(Rows(outcome.rows.names, outcome.rows.columns, positions))
+
+    def _in_first_order(self, rows: Rows) -> Rows:
+        """Each worker orders its columns like the first dict that it happens to see."""
+        if rows.names == self._names or not rows:
+            return rows
+        if set(rows.names) != set(self._names):
+            self._names = rows.names
+        columns = [rows.columns[rows.names.index(name)] for name in self._names]
+        return Rows(self._names, columns, rows.positions)
 
     def _state_over(
         self, state: dict[str, Any], draws: list[dict[str, Any]] | None = None

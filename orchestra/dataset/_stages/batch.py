@@ -68,6 +68,7 @@ class BatchCursor(OperationCursor):
         if callable(node.batch_size):
             self._size_draws = context.draws(f"{self._stage} size", batched=True)
         self._pass = self._number = 0
+        self._salvaged = NO_ROWS
 
     def begin(self, pass_index: int) -> None:
         self._input.begin(pass_index)
@@ -77,9 +78,16 @@ class BatchCursor(OperationCursor):
         if count == 1:
             return self._next_batch()
         batches: list[Rows] = []
-        while len(batches) < count and (batch := self._next_batch()):
-            batches.append(batch)
+        try:
+            while len(batches) < count and (batch := self._next_batch()):
+                batches.append(batch)
+        except PipelineError:
+            self._salvaged = joined(batches)
+            raise
         return joined(batches)
+
+    def salvaged(self) -> Rows:
+        return self._salvaged
 
     def skip(self, count: int) -> int:
         size = self._node.batch_size

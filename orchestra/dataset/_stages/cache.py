@@ -1,6 +1,7 @@
 """`cache`: the input's first pass, kept in memory."""
 
 from bisect import bisect_right
+from collections.abc import Hashable
 from typing import Any
 
 import attrs
@@ -27,8 +28,9 @@ class _Store:
 @attrs.frozen(eq=False, slots=False)
 class Cache(Operation):
     op = "cache"
-    whole: list[_Store] = attrs.Factory(list)
-    """The rows, once one iterator has read them all."""
+    whole: dict[Hashable, _Store] = attrs.Factory(dict)
+    """The rows, once one iterator has read them all. Their positions and draws depend on what
+    was opened before this stage, so only pipelines that agree on that share them."""
 
     def is_shuffled(self) -> bool:
         return False
@@ -43,17 +45,16 @@ class Cache(Operation):
         return "fills itself again"
 
     def open(self, context: Context) -> Cursor:
-        seed, context.seed = context.seed, _CACHE_SEED
-        source = self.input.open(context)
-        context.seed = seed
-        return _CacheCursor(source, context, self.whole)
+        return _CacheCursor(self, context)
 
 
 class _CacheCursor(OperationCursor):
-    def __init__(self, source: Cursor, context: Context, whole: list[_Store]) -> None:
-        super().__init__(source, context)
-        self._whole = whole
-        self._store = whole[0] if whole else _Store()
+    def __init__(self, node: Cache, context: Context) -> None:
+        self._node, self._key = node, context.opened_so_far()
+        seed, context.seed = context.seed, _CACHE_SEED
+        super().__init__(node.input.open(context), context)
+        context.seed = seed
+        self._store = node.whole.get(self._key) or _Store()
         self._has_begun = False
         self._pass = self._offset = 0
 
@@ -103,5 +104,5 @@ class _CacheCursor(OperationCursor):
             store.count += len(rows)
         if len(rows) < count:
             store.is_whole, store.trailing_skips = True, self._input.trailing_skips()
-            self._whole[:] = [store]
+            self._node.whole[self._key] = store
             self._input.close()

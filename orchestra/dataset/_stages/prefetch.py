@@ -11,8 +11,10 @@ from orchestra.dataset import config
 from orchestra.dataset._context import Context
 from orchestra.dataset._plan import Cursor, Operation, OperationCursor, discard
 from orchestra.dataset._rows import NO_ROWS, Rows, joined
+from orchestra.errors import PipelineError
 
 _MOST_ROWS_AT_ONCE = 256
+_GRACE_SECONDS = 0.2
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -68,6 +70,13 @@ class _Fetcher:
         size = sum(each.nbytes for each in self.queue)
         return self._is_stopped or (rows < self._depth and size < config.get_read_ahead_bytes())
 
+    def _take(self, count: int, fetched: _Fetched) -> Rows:
+        try:
+            return self._source.take(count)
+        except PipelineError as error:
+            fetched.error = error
+            return self._source.salvaged()
+
     def _run(self) -> None:
         count = 1
         while True:
@@ -77,8 +86,8 @@ class _Fetcher:
                     return
             fetched, state = _Fetched(self.next_state, NO_ROWS), self.next_state
             try:
-                fetched.rows = self._source.take(count)
-                state = self._source.state()
+                fetched.rows = self._take(count, fetched)
+                state = state if fetched.error else self._source.state()
             except BaseException as error:
                 fetched.error = error
             fetched.is_last, fetched.nbytes = len(fetched.rows) < count, fetched.rows.nbytes
@@ -132,6 +141,11 @@ class _PrefetchCursor(OperationCursor):
         self._input.skip(state["replay"])
 
     def close(self) -> None:
+        if self._fetcher:
+            self._finalizer()
+            self._fetcher.thread.join(_GRACE_SECONDS)
+            if self._fetcher.thread.is_alive():
+                self._input.close()  # it may be waiting for a worker that hangs
         self._stop()
         self._input.close()
 
@@ -139,10 +153,12 @@ class _PrefetchCursor(OperationCursor):
         with fetcher.changed:
             fetcher.changed.wait_for(lambda: fetcher.queue)
             head = fetcher.queue[0]
-            if head.error:
+            if head.error and head.used == len(head.rows):
                 raise head.error
             rows = head.rows[head.used : head.used + count]
             head.used += len(rows)
+            if head.error:
+                return rows  # it stays at the head, to be raised next
             if head.is_last and len(rows) < count:
                 self._fetcher, self._ended = None, True
                 self._finalizer()

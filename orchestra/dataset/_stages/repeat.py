@@ -27,7 +27,7 @@ class Repeat(Operation):
         return None if size is None or self.count is None else size * self.count
 
     def is_endless(self) -> bool:
-        return self.count is None or self.input.is_endless()
+        return (self.count is None and self.input.size() != 0) or self.input.is_endless()
 
     def settings(self) -> dict[str, Any]:
         return {"count": self.count}

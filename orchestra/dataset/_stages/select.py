@@ -131,5 +131,9 @@ class ReshapingCursor(OperationCursor):
         rows = self._input.take(count)
         return self._reshape(rows) if rows else rows
 
+    def salvaged(self) -> Rows:
+        rows = self._input.salvaged()
+        return self._reshape(rows) if rows else rows
+
     def skip(self, count: int) -> int:
         return self._input.skip(count)

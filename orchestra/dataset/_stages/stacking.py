@@ -75,9 +75,14 @@ def _padded_column(column: Column, fill: Any, length: int) -> Column:
     if dtype.kind in "US":
         fill = fill or ""
         dtype = np.result_type(dtype, np.asarray(fill).dtype)
-    elif dtype.kind in "biu" and np.array(fill).astype(dtype) != fill:
+    elif dtype.kind in "biu" and not _holds(dtype, fill):
         raise ValueError(f"{dtype} cannot hold it")
     padded = np.full((len(arrays), max(first, length), *rest), fill, dtype)
     for target, array in zip(padded, arrays, strict=True):
         target[tuple(map(slice, array.shape))] = array
     return padded
+
+
+def _holds(dtype: np.dtype[Any], value: Any) -> bool:
+    with np.errstate(invalid="ignore"):  # NaN and infinity
+        return bool(np.array(value).astype(dtype) == value)

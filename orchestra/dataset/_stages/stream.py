@@ -1,5 +1,6 @@
 """A source that can only be read from its start, unless it keeps a state of its own."""
 
+import sys
 from collections.abc import Iterator, Sized
 from itertools import chain, islice
 from types import GeneratorType
@@ -28,6 +29,8 @@ class StreamSource(Node):
     layout: Layout
     limit: int | None = None
     skips_errors: bool = False
+    rewind: list[Any] = attrs.Factory(list)
+    """While any iterator has the stream in the middle of a pass: the state that undoes that."""
 
     def size(self) -> int | None:
         if self.skips_errors or not isinstance(self.stream, Sized):
@@ -111,6 +114,7 @@ class _StreamCursor(Cursor):
         self._iterator: Iterator[Any] | None = None
         self._pass = self._offset = 0
         self._ended = False
+        self._salvaged = NO_ROWS
 
     def begin(self, pass_index: int) -> None:
         if self._ended and self._offset and isinstance(self._stream, GeneratorType):
@@ -128,6 +132,9 @@ class _StreamCursor(Cursor):
         if not rows:
             return NO_ROWS
         return self._reader.rows(rows, range(first, first + len(rows)))
+
+    def salvaged(self) -> Rows:
+        return self._salvaged
 
     def close(self) -> None:
         # Dropping a generator runs its finally blocks, unless the user still holds it.
@@ -148,6 +155,7 @@ class _StreamCursor(Cursor):
                     self._ended = True
                     break
         except Exception as error:
+            self._salvaged = self._reader.rows(rows, range(first, first + len(rows)))
             raise self._context.failure("The source", first + len(rows), error) from error
         self._offset += len(rows)
         return rows
@@ -194,21 +202,28 @@ class _StatefulCursor(_StreamCursor):
     def __init__(self, node: StreamSource, context: Context) -> None:
         super().__init__(node, context)
         self._at_pass_start: Any = None
+        self._rewind = node.rewind
+        # Hugging Face's streams start every pass from a loaded state until it is cleared, and
+        # report the place of their latest reading until the next one starts.
+        datasets = sys.modules.get("datasets")
+        self._keeps_loaded_state = isinstance(node.stream, getattr(datasets, "IterableDataset", ()))
 
     def begin(self, pass_index: int) -> None:
         # Some streams go on from where a pass was left and some start over, and a loaded state
         # blurs the two. Rewinding makes a resumed run and an unbroken one agree for both.
-        if self._offset and not self._ended:
-            self._stream.load_state_dict(unpack(self._at_pass_start))
+        if self._rewind:
+            self._stream.load_state_dict(unpack(self._rewind.pop()))
         super().begin(pass_index)
         self._at_pass_start = self._own_state()
 
     def state(self) -> dict[str, Any]:
+        # Before its first pass, this cursor's place is not where another one left the stream.
+        is_elsewhere = self._at_pass_start is None and self._rewind
         return {
             "offset": self._offset,
             "ended": self._ended,
             "draws": {} if self._ended else self._draws.state(self._offset),
-            "own": self._own_state(),
+            "own": self._rewind[0] if is_elsewhere else self._own_state(),
             "own_at_pass_start": self._at_pass_start,
         }
 
@@ -220,6 +235,22 @@ class _StatefulCursor(_StreamCursor):
         self._draws.restore(pass_index, state["draws"], self._offset)
         self._at_pass_start = state["own_at_pass_start"]
         self._stream.load_state_dict(unpack(state["own"]))
+        self._note_rewind()
+        if self._keeps_loaded_state:
+            self._rewind[:] = [pack({}, "no state")]
+            if not self._offset:
+                self._stream.load_state_dict({})
+
+    def _read(self, count: int, first: int) -> list[Any]:
+        try:
+            return super()._read(count, first)
+        finally:
+            self._note_rewind()
+
+    def _note_rewind(self) -> None:
+        if not self._keeps_loaded_state:
+            has_started = self._offset or self._iterator is not None
+            self._rewind[:] = [self._at_pass_start] if has_started and not self._ended else []
 
     def _start(self) -> Iterator[Any]:
         iterator = super()._start()

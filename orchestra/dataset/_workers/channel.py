@@ -15,7 +15,13 @@ from typing import Any
 
 import numpy as np
 
+from orchestra.dataset._context import describe
+
 _SHARED_FROM_BYTES = 16 << 10
+
+
+class Unsendable(Exception):
+    """A message could not be pickled or unpickled. The channel is still in order."""
 
 
 class Channel:
@@ -51,7 +57,10 @@ class Channel:
                 large.append(buffer.raw())
             return buffer.raw().nbytes < _SHARED_FROM_BYTES
 
-        pickled = pickle.dumps(message, protocol=5, buffer_callback=stays_in_pickle)
+        try:
+            pickled = pickle.dumps(message, protocol=5, buffer_callback=stays_in_pickle)
+        except Exception as error:
+            raise Unsendable(describe(error)) from error
         is_shared = self._write(large)
         self._connection.send((pickled, [buffer.nbytes for buffer in large], is_shared))
         for buffer in () if is_shared else large:
@@ -69,7 +78,10 @@ class Channel:
         else:
             for buffer in buffers:
                 self._connection.recv_bytes_into(buffer)
-        return pickle.loads(pickled, buffers=buffers)
+        try:
+            return pickle.loads(pickled, buffers=buffers)
+        except Exception as error:
+            raise Unsendable(describe(error)) from error
 
     def _write(self, buffers: list[memoryview]) -> bool:
         if self._memory is None:

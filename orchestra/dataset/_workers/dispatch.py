@@ -29,6 +29,7 @@ class Chunk:
     input_state: dict[str, Any]
     """From before the task's rows were read."""
     error: PipelineError | None = None
+    """What the input raised after the task's rows."""
     ticket: Ticket | None = None
 
 
@@ -71,7 +72,7 @@ class Dispatcher:
         if not self.chunks:
             return None
         chunk = self.chunks[0]
-        if chunk.error:
+        if chunk.error and not chunk.task.rows:
             raise chunk.error
         outcome = self._outcome(chunk)
         if chunk.task.draws != draws and outcome.draws:
@@ -87,7 +88,7 @@ class Dispatcher:
             chunk = read(offset + rows, self._chunk_size(offset + rows))
             if chunk is None:
                 return
-            if not chunk.error:
+            if chunk.task.rows:
                 self._submit(chunk, self._undrawn if self.chunks else draws)
             self.chunks.append(chunk)
             rows += len(chunk.task.rows)

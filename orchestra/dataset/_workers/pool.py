@@ -12,6 +12,7 @@ import attrs
 from orchestra.core._logging import logger
 from orchestra.dataset import _steps, config
 from orchestra.dataset._steps import Outcome, Progress, Step, Task
+from orchestra.dataset._workers.channel import Unsendable
 from orchestra.dataset._workers.process import WorkerDied, WorkerProcess, start_processes
 
 _POLL_SECONDS = 0.1
@@ -19,7 +20,7 @@ _WARN_AFTER_SECONDS = 30
 
 
 class WorkerFault(Exception):
-    """A worker died or hangs. The text names the stage and the row."""
+    """A worker died, hangs or cannot answer. The text names the stage and the row."""
 
 
 @attrs.define
@@ -74,8 +75,15 @@ class Pool:
                 )
         try:
             return ticket.future.result()
+        except Unsendable as error:
+            raise WorkerFault(
+                f"The values of {where(*_place(ticket))} cannot pass between processes: {error}. "
+                "Return arrays, numbers or strings, or use threads (python_multiprocessing=False)."
+            ) from error.__cause__
         except WorkerDied as death:
-            logger.warning(f"A worker {death} in {where(*_place(ticket))}.")
+            # A prefetching thread may still be waiting when workers are ended on purpose.
+            if not self._is_closed and threading.main_thread().is_alive():
+                logger.warning(f"A worker {death} in {where(*_place(ticket))}.")
             raise WorkerFault(
                 f"A worker {death} in {where(*_place(ticket))}. {death.remedy}"
             ) from None

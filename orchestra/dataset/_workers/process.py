@@ -18,7 +18,7 @@ from orchestra.dataset import _steps
 from orchestra.dataset._context import describe
 from orchestra.dataset._draws import Shelter
 from orchestra.dataset._steps import Outcome, Progress, Step, Task
-from orchestra.dataset._workers.channel import Channel
+from orchestra.dataset._workers.channel import Channel, Unsendable
 from orchestra.errors import PipelineError
 
 _PARENT_CHECK_SECONDS = 0.5
@@ -92,10 +92,10 @@ def start_processes(steps: Sequence[Step], count: int) -> list[WorkerProcess]:
 
 
 def _pickled(steps: Sequence[Step]) -> bytes:
-    import cloudpickle  # lambdas, closures and a notebook's functions
+    from orchestra.dataset._workers.pickling import pickled
 
     try:
-        return bytes(cloudpickle.dumps(steps))
+        return pickled(steps)
     except Exception as error:
         raise PipelineError(
             f"{steps[-1].title} cannot be sent to a worker process: {describe(error)}. Open files "
@@ -120,21 +120,13 @@ def _work(connection: Any, steps: Sequence[Step] | bytes, progress: Progress) ->
 
 
 def _answer(channel: Channel, steps: Sequence[Step], progress: Progress) -> None:
-    task = channel.receive()
     try:
-        outcome = _steps.run_from_state(steps, task, progress)
+        outcome = _steps.run_from_state(steps, channel.receive(), progress)
         if outcome.failure:
             outcome.failure.error = _portable(outcome.failure.error)
         channel.send(outcome)
-    except PipelineError as error:
+    except (PipelineError, Unsendable) as error:
         channel.send(error)
-    except (pickle.PicklingError, TypeError, AttributeError) as error:
-        channel.send(
-            PipelineError(
-                f"{steps[-1].title} returned something that cannot leave its worker process: "
-                f"{describe(error)}. Return arrays, numbers or strings."
-            )
-        )
 
 
 def _portable(error: BaseException) -> BaseException:
