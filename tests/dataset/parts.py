@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 COLUMNS = ["x", "id"]
+BOUNDARIES = [2, 4]
 
 GLOBAL_DRAWS = {
     "random": random.random,
@@ -26,10 +27,37 @@ BATCH_SIZES = {
 }
 
 
-def map_function(draw):
+def _with_noise(function, draw):
+    """Return *function* of the columns alone, with its last argument drawn."""
     if draw == "rng":
-        return lambda x, *, rng: x / 2 + rng.random()
-    return lambda x: x / 2 + DRAWS[draw]()
+        return lambda *columns, rng: function(*columns, rng.random())
+    return lambda *columns: function(*columns, DRAWS[draw]())
+
+
+def map_function(draw):
+    return _with_noise(lambda x, noise: x / 2 + noise, draw)
+
+
+def failing_function(draw, modulus):
+    def sometimes(x, ids, noise):
+        if (ids.sum() + int(noise * 10)) % modulus == 0:
+            raise ValueError(f"no use for {ids.sum()}")
+        return x + noise, ids
+
+    return _with_noise(sometimes, draw)
+
+
+def predicate(draw, modulus):
+    return _with_noise(lambda ids, noise: (ids.sum() + int(noise * 10)) % modulus > 0, draw)
+
+
+def lengthen(x, ids):
+    steps = np.arange(ids * 7 % 5)
+    return x + steps, ids + 0 * steps
+
+
+def absorb(x, other):
+    return x + other.sum() / 8
 
 
 def per_batch_function(draw):
@@ -41,12 +69,17 @@ def per_batch_function(draw):
     return lambda xs, info: stamped(xs, info, DRAWS[draw]())
 
 
+def is_bad(index):
+    return index % 5 in (1, 2)
+
+
 class Items:
-    def __init__(self, count, draw="pure"):
-        self.count, self.draw = count, draw
+    def __init__(self, count, draw="pure", has_bad=False):
+        self.count, self.draw, self.has_bad = count, draw, has_bad
 
     def item(self, index):
-        return index + DRAWS[self.draw](), index
+        item = index + DRAWS[self.draw](), index
+        return (*item, "one too many") if self.has_bad and is_bad(index) else item
 
 
 class Indexable(Items):
@@ -101,8 +134,8 @@ class LoadsForNextIter(Items):
         self.place = self.start = state["place"]
 
 
-def generator_function(count, draw="pure"):
+def generator_function(*arguments):
     def generate():
-        yield from Iterable(count, draw)
+        yield from Iterable(*arguments)
 
     return generate

@@ -1,10 +1,12 @@
 """A serial interpreter of specs, one row at a time: what every pipeline has to equal.
 
-A stage is a function that returns the rows of its next pass. Only the permutation and the keys
-come from Orchestra.
+A stage is a function from a pass's index to its rows. Only the permutation and the keys come from
+Orchestra.
 """
 
+import functools
 import itertools
+import math
 import random
 from collections import Counter
 from typing import NamedTuple
@@ -18,13 +20,31 @@ from tests.dataset import parts
 
 ROWS_PER_SEEDING = 64
 STREAM_STRIDE = 2**40
+ENDLESS_ROUNDS = 2**20
+INDEXED_KINDS = ("arrays", "list", "indexable")
+
+
+class Origin(NamedTuple):
+    pass_index: int
+    row: int
+    source: int
+    tag: int = 0
+    """Tells apart several uses of one source row."""
+
+    def key(self):
+        high = self.tag * 2**20 + self.source
+        return (self.pass_index, self.row, high) if high else (self.pass_index, self.row)
 
 
 class Row(NamedTuple):
     x: np.ndarray
     id: np.ndarray
-    origin: tuple[int, int]
-    """The source's pass and row; for a batch, those of its first row."""
+    origin: Origin
+    """For a row made of several, that of the first."""
+
+    def tagged(self, tag):
+        origin = self.origin._replace(tag=self.origin.tag * 2**40 + tag)
+        return self._replace(origin=origin) if tag else self
 
 
 class Place(NamedTuple):
@@ -32,11 +52,17 @@ class Place(NamedTuple):
 
     seed: int
     stage: str
-    pass_index: int
+    shards: tuple[int, ...]
     batched: bool
+    pass_index: int
 
-    def rng(self, row):
-        return generator(self.seed, "rng", self.stage, *row.origin)
+    def keywords(self, draw, row):
+        if draw != "rng":
+            return {}
+        return {"rng": generator(self.seed, "rng", self.stage, *row.origin.key())}
+
+    def row_stream(self):
+        return GlobalStream(self, 1 if self.batched else ROWS_PER_SEEDING)
 
 
 class Info(NamedTuple):
@@ -54,7 +80,8 @@ class GlobalStream:
     """Calls a stage's user code on global generators of its own, reseeded every *block* calls."""
 
     def __init__(self, place, block, suffix=""):
-        self._name = (place.seed, "globals", place.stage + suffix, place.pass_index)
+        name = "/".join(map(str, [place.stage + suffix, *place.shards]))
+        self._name = (place.seed, "globals", name, place.pass_index)
         self._block = block
         self._calls = 0
 
@@ -89,43 +116,110 @@ def source_order(count, shuffle, seed, pass_index):
     return Permutation(count, derive_int(seed, "order", pass_index)).slice(0, count).tolist()
 
 
-def _source(source, place):
-    items, stream = (
-        parts.Items(source["rows"], source["draw"]),
-        GlobalStream(place, ROWS_PER_SEEDING),
-    )
-    order = source_order(source["rows"], source["shuffle"], place.seed, place.pass_index)
-    for index in order[: source["num_samples"]]:
-        yield Row(*map(np.asarray, stream.call(items.item, index)), (place.pass_index, index))
+def _part(rows, part):
+    """Return the first three fifths, or the rest."""
+    middle = math.floor(0.6 * len(rows) + 0.5)
+    return rows[middle:] if part else rows[:middle]
+
+
+def _source(source, number, shard, place):
+    count, shuffle, part = source["rows"], source["shuffle"], source["part"]
+    splits_indices = part is not None and source["kind"] in INDEXED_KINDS
+    if splits_indices:
+        dealt = Permutation(count, derive_int(0, "split")).slice(0, count) if shuffle else None
+        members = dealt.tolist() if shuffle else list(range(count))
+        members = _part(members[: source["num_samples"]], part)
+        order = [
+            members[i] for i in source_order(len(members), shuffle, place.seed, place.pass_index)
+        ]
+    else:
+        order = source_order(count, shuffle, place.seed, place.pass_index)[: source["num_samples"]]
+    items, stream = parts.Items(count, source["draw"]), place.row_stream()
+    rows = [
+        Row(*map(np.asarray, stream.call(items.item, i)), Origin(place.pass_index, i, number))
+        for i in order[shard["index"] :: shard["count"]]
+    ]
+    rows = [row for row in rows if not (source["has_bad"] and parts.is_bad(row.id))]
+    return iter(rows if part is None or splits_indices else _part(rows, part))
+
+
+def _number(key, index):
+    return int(splitmix64(key, index, index + 1)[0])
 
 
 def _shuffle(op, upstream, place):
-    key, rows = derive_int(place.seed, place.stage, place.pass_index), upstream()
+    key, rows = derive_int(place.seed, place.stage, place.pass_index), upstream(place.pass_index)
     buffer = []
     for emitted in itertools.count():
         buffer.extend(itertools.islice(rows, op["buffer_size"] - len(buffer)))
         if not buffer:
             return
-        slot = int(splitmix64(key, emitted, emitted + 1)[0]) % len(buffer)
+        slot = _number(key, emitted) % len(buffer)
         buffer[slot], buffer[-1] = buffer[-1], buffer[slot]
         yield buffer.pop()
 
 
 def _repeat(op, upstream, place):
-    for _ in range(op["count"]):
-        yield from upstream()
+    for index in range(op["count"]):
+        yield from upstream(place.pass_index * op["count"] + index)
+
+
+def _cycle(op, upstream, place):
+    passes = (list(upstream(i)) for i in itertools.count(place.pass_index * ENDLESS_ROUNDS))
+    rows = itertools.chain.from_iterable(itertools.takewhile(bool, passes))
+    return itertools.islice(rows, op["count"])
+
+
+def _mapped(op, rows, place):
+    function, stream = parts.map_function(op["draw"]), place.row_stream()
+    for row in rows:
+        x = stream.call(function, row.x, **place.keywords(op["draw"], row))
+        yield row._replace(x=np.asarray(x))
 
 
 def _map(op, upstream, place):
-    function = parts.map_function(op["draw"])
-    stream = GlobalStream(place, 1 if place.batched else ROWS_PER_SEEDING)
-    for row in upstream():
-        keywords = {"rng": place.rng(row)} if op["draw"] == "rng" else {}
-        yield row._replace(x=np.asarray(stream.call(function, row.x, **keywords)))
+    return _mapped(op, upstream(place.pass_index), place)
+
+
+def _map_batches(op, upstream, place):
+    rows = upstream(place.pass_index)
+    if place.batched:
+        yield from _mapped(op, rows, place)
+        return
+    groups = list(_groups(rows, op["size"], drop=False))
+    batches = _mapped(op, map(_stacked, groups), place._replace(batched=True))
+    for group, batch in zip(groups, batches, strict=True):
+        for row, x in zip(group, batch.x, strict=True):
+            yield row._replace(x=np.asarray(x))
+
+
+def _failing_map(op, upstream, place):
+    function, stream = parts.failing_function(op["draw"], op["modulus"]), place.row_stream()
+
+    def attempt(row):
+        try:
+            x, _ = function(row.x, row.id, **place.keywords(op["draw"], row))
+        except ValueError:
+            return []
+        return [row._replace(x=np.asarray(x))]
+
+    for row in upstream(place.pass_index):
+        yield from stream.call(attempt, row)
+
+
+def _filter(op, upstream, place):
+    keeps, stream = parts.predicate(op["draw"], op["modulus"]), place.row_stream()
+    for row in upstream(place.pass_index):
+        if stream.call(keeps, row.id, **place.keywords(op["draw"], row)):
+            yield row
+
+
+def _lengthen(op, upstream, place):
+    return (Row(*parts.lengthen(row.x, row.id), row.origin) for row in upstream(place.pass_index))
 
 
 def _batch(op, upstream, place):
-    rows, size = upstream(), op["size"]
+    rows, size = upstream(place.pass_index), op["size"]
     size_stream, map_stream = GlobalStream(place, 1, " size"), GlobalStream(place, 1)
     for number, first in enumerate(rows):
         info = Info(place.pass_index, number)
@@ -135,33 +229,170 @@ def _batch(op, upstream, place):
         if op["drop"] and len(batch) < size:
             return
         xs = [row.x for row in batch]
-        if op["per_batch"]:
-            keywords = {"rng": place.rng(first)} if op["per_batch"] == "rng" else {}
-            xs = map_stream.call(parts.per_batch_function(op["per_batch"]), xs, info, **keywords)
+        if draw := op["per_batch"]:
+            function = parts.per_batch_function(draw)
+            xs = map_stream.call(function, xs, info, **place.keywords(draw, first))
         yield Row(np.stack(xs), np.stack([row.id for row in batch]), first.origin)
 
 
-OPERATIONS = {"shuffle": _shuffle, "repeat": _repeat, "map": _map, "batch": _batch}
+def _groups(rows, size, drop):
+    while len(group := list(itertools.islice(rows, size))) >= (size if drop else 1):
+        yield group
 
 
-def _stage(run, arguments, seed, name, batched):
-    passes = itertools.count()
-    return lambda: run(*arguments, Place(seed, name, next(passes), batched))
+def _stacked(rows):
+    """Return one row, with `x` padded by 0 and `id` by -1."""
+    shape = np.max([row.x.shape for row in rows], axis=0)
+
+    def padded(array, fill):
+        widths = [(0, missing) for missing in shape - array.shape]
+        return np.pad(array, widths, constant_values=fill) if array.ndim else array
+
+    xs, ids = [padded(row.x, 0) for row in rows], [padded(row.id, -1) for row in rows]
+    return Row(np.stack(xs), np.stack(ids), rows[0].origin)
+
+
+def _padded_batch(op, upstream, place):
+    return map(_stacked, _groups(upstream(place.pass_index), op["size"], op["drop"]))
+
+
+def _bucket(op, upstream, place):
+    buckets = [[] for _ in op["sizes"]]
+    for row in upstream(place.pass_index):
+        index = sum(len(row.x) >= boundary for boundary in parts.BOUNDARIES)
+        buckets[index].append(row)
+        if len(buckets[index]) == op["sizes"][index]:
+            yield _stacked(buckets[index])
+            buckets[index] = []
+    if not op["drop"]:
+        yield from map(_stacked, filter(None, buckets))
+
+
+def _pack(op, upstream, place):
+    tokens, origin = [], None
+    for row in upstream(place.pass_index):
+        origin = origin or row.origin
+        for index in range(len(row.x)):
+            origin = origin or row.tagged(index).origin
+            tokens.append((row.x[index], row.id[index]))
+            if len(tokens) == op["length"]:
+                yield Row(*map(np.array, zip(*tokens, strict=True)), origin)
+                tokens, origin = [], None
+    if tokens and not op["drop"]:
+        yield Row(*map(np.array, zip(*tokens, strict=True)), origin)
+
+
+def _slice(bounds):
+    return lambda op, upstream, place: itertools.islice(upstream(place.pass_index), *bounds(op))
+
+
+def _unchanged(op, upstream, place):
+    return upstream(place.pass_index)
+
+
+def _cache(op, upstream, place):
+    return (row.tagged(place.pass_index) for row in upstream(0))
+
+
+def _concat(op, upstream, other, place):
+    return itertools.chain(upstream(place.pass_index), other(place.pass_index))
+
+
+def _zip(op, upstream, other, place):
+    for row, beside in zip(upstream(place.pass_index), other(place.pass_index), strict=False):
+        yield row._replace(x=np.asarray(parts.absorb(row.x, beside.x)))
+
+
+def _mix(op, upstream, other, place):
+    inputs = [upstream(place.pass_index), other(place.pass_index)]
+    key = derive_int(place.seed, place.stage, place.pass_index, 0)
+    for offset in itertools.count():
+        choice = int((_number(key, offset) >> 11) / 2**53 * (1 + op["weight"]) >= 1)
+        row = next(inputs[choice], None)
+        if row is None and op["until"] == "all":
+            row = next(inputs[1 - choice], None)
+        if row is None:
+            return
+        yield row
+
+
+# For each operation: its interpreter, and the kinds of the numbered stages that it adds.
+OPERATIONS = {
+    "shuffle": (_shuffle, ["shuffle"]),
+    "repeat": (_repeat, []),
+    "cycle": (_cycle, []),
+    "map": (_map, ["map"]),
+    "failing_map": (_failing_map, ["map"]),
+    "lengthen": (_lengthen, ["map"]),
+    "map_batches": (_map_batches, ["batch", "map"]),
+    "filter": (_filter, ["filter"]),
+    "batch": (_batch, ["batch"]),
+    "padded_batch": (_padded_batch, ["batch"]),
+    "bucket": (_bucket, []),
+    "pack": (_pack, []),
+    "take": (_slice(lambda op: [op["count"]]), []),
+    "skip": (_slice(lambda op: [op["count"], None]), []),
+    "shard": (_slice(lambda op: [op["index"], None, op["count"]]), []),
+    "reorder": (_unchanged, []),
+    "prefetch": (_unchanged, []),
+    "cache": (_cache, []),
+    "concat": (_concat, []),
+    "zip": (_zip, ["map"]),
+    "mix": (_mix, ["mix"]),
+}
+
+
+class Compiler:
+    """Turns specs into stages, which it numbers within their kinds from the first source on."""
+
+    def __init__(self):
+        self._seen = Counter()
+        self._shards = ()
+
+    def stage(self, spec, seed):
+        """Return the last stage of *spec*, and whether its rows are batches."""
+        ops = spec["ops"]
+        if not ops or (len(ops) == 1 and _is_read_by_shard(spec)):
+            return self._source(spec["source"], seed, *ops), False
+        op = ops[-1]
+        # What lies before a cache has a seed of its own.
+        upstream, batched = self.stage({**spec, "ops": ops[:-1]}, seed * (op["op"] != "cache"))
+        inputs = [upstream]
+        if "other" in op:
+            other, other_is_batched = self.stage(op["other"], seed)
+            inputs, batched = [upstream, other], batched or other_is_batched
+        run, kinds = OPERATIONS[op["op"]]
+        self._seen.update(kinds[-1:] if batched else kinds)
+        self._shards += (op["count"], op["index"]) if op["op"] == "shard" else ()
+        name = f"{kinds[-1]} {self._seen[kinds[-1]]}" if kinds else ""
+        place = functools.partial(Place, seed, name, self._shards, batched)
+        batches = op["op"] in ("batch", "padded_batch", "bucket")
+        return lambda index: run(op, *inputs, place(index)), batched or batches
+
+    def _source(self, source, seed, shard=None):
+        number = self._seen["source"]
+        self._seen["source"] += 1
+        self._shards += (shard["count"], shard["index"]) if shard else ()
+        name = f"source {number + 1}" if number else "source"
+        place = functools.partial(Place, seed, name, self._shards, False)
+        return lambda index: _source(
+            source, number, shard or {"count": 1, "index": 0}, place(index)
+        )
+
+
+def _is_read_by_shard(spec):
+    return spec["ops"][0]["op"] == "shard" and spec["source"]["kind"] in INDEXED_KINDS
 
 
 def epochs(spec, count):
     """Return the rows of the first *count* epochs, as dicts of nested lists."""
-    stage = _stage(_source, [spec["source"]], spec["seed"], "source", False)
-    seen = Counter()
-    for op in spec["ops"]:
-        seen[op["op"]] += 1
-        name = f"{op['op']} {seen[op['op']]}"
-        stage = _stage(OPERATIONS[op["op"]], [op, stage], spec["seed"], name, seen["batch"] > 0)
+    stage, _ = Compiler().stage(spec, spec["seed"])
     callers = np.random.get_bit_generator()
     np.random.set_bit_generator(np.random.PCG64(0))
     try:
         return [
-            [{"x": row.x.tolist(), "id": row.id.tolist()} for row in stage()] for _ in range(count)
+            [{"x": row.x.tolist(), "id": row.id.tolist()} for row in stage(index)]
+            for index in range(count)
         ]
     finally:
         np.random.set_bit_generator(callers)

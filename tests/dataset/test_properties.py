@@ -5,14 +5,40 @@ import random
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import orchestra
 from orchestra import events
 from tests.dataset import parts, reference
 from tests.dataset.helpers import END, listed, read, stored
-from tests.dataset.strategies import SOURCES, batch_sizes, build, iterate, pipelines
+from tests.dataset.strategies import (
+    INDEXED,
+    OPERATIONS,
+    SERIAL,
+    SOURCES,
+    batch_sizes,
+    build,
+    iterate,
+    pipelines,
+    worker_settings,
+)
+
+
+def share_of_examples(share):
+    return settings(max_examples=int(settings().max_examples * share))
+
+
+@pytest.fixture(autouse=True)
+def _any_share_may_be_bad():
+    orchestra.dataset.config.set_max_bad_share(1)
+
+
+def listening_bus(*kinds):
+    bus, seen = orchestra.EventBus(), []
+    for kind in kinds:
+        bus.subscribe(kind, seen.append)
+    return bus, seen
 
 
 def answers(spec, epoch_count):
@@ -31,23 +57,44 @@ def test_a_pipeline_equals_the_serial_reference(spec):
     assert [list(map(listed, iterator)) for _ in range(3)] == reference.epochs(spec, 3)
 
 
-@pytest.mark.parametrize("kind", SOURCES)
-@given(data=st.data())
-def test_a_resume_after_any_rows_gives_the_rest_of_the_unbroken_sequence(kind, data):
-    spec = data.draw(pipelines(kinds=[kind]), label="spec")
+def check_resumes(spec, data, settings_of_workers):
+    """Stop at up to three places, and go on from each in a new iterator on other workers."""
     expected = answers(spec, 2)
     ends = [index for index, answer in enumerate(expected) if answer is END]
     places = st.integers(0, len(expected)) | st.sampled_from([*ends, ends[0] + 1])
     cuts = sorted(data.draw(st.lists(places, min_size=1, max_size=3), label="cuts"))
+    bus, unbroken = listening_bus(events.BatchDelivered, events.RowSkipped)
+    read(iterate(spec, bus=bus), len(expected))
 
-    iterator, found = iterate(spec), []
-    for cut in cuts:
-        found += read(iterator, cut - len(found))
-        state = stored(iterator)
-        iterator = iterate({**spec, "seed": 7})  # the state carries the seed
-        iterator.load_state_dict(state)
+    bus, seen = listening_bus(events.BatchDelivered, events.RowSkipped)
+    found, state = [], None
+    for cut in [*cuts, len(expected)]:
+        workers = data.draw(settings_of_workers, label="workers")
+        # The state carries the seed.
+        with iterate({**spec, "seed": 7} if state else spec, workers, bus=bus) as iterator:
+            if state:
+                iterator.load_state_dict(state)
+            found += read(iterator, cut - len(found))
+            state = stored(iterator)
 
-    assert found + read(iterator, len(expected) - len(found)) == expected
+    assert found == expected
+    assert seen == unbroken
+
+
+@pytest.mark.parametrize("kind", SOURCES)
+@share_of_examples(0.5)
+@given(data=st.data())
+def test_a_resume_after_any_rows_gives_the_rest_of_the_rows_and_events(kind, data):
+    check_resumes(data.draw(pipelines(kinds=[kind]), label="spec"), data, st.just(SERIAL))
+
+
+# Only indexed sources let a prefetch have its thread.
+@pytest.mark.parametrize("kinds", [tuple(SOURCES), tuple(INDEXED)], ids=["any", "indexed"])
+@share_of_examples(0.3)
+@given(data=st.data(), read_ahead=st.sampled_from([2**28, 2**28, 4000]))
+def test_rows_and_events_are_the_same_under_any_workers_and_resumes(kinds, data, read_ahead):
+    orchestra.dataset.config.set_read_ahead_bytes(read_ahead)
+    check_resumes(data.draw(pipelines(kinds), label="spec"), data, worker_settings)
 
 
 @given(spec=pipelines(), data=st.data())
@@ -102,10 +149,11 @@ def test_the_caller_draws_the_same_with_and_without_a_map_in_between(name):
     assert [draw() for _ in dataset] == alone
 
 
-@given(spec=pipelines())
+@given(
+    spec=pipelines(operations=["shuffle", "repeat", "map", "batch", "filter", "take"], plain=True)
+)
 def test_events_name_the_source_rows_of_each_delivery(spec):
-    bus, seen = orchestra.EventBus(), []
-    bus.subscribe(events.DataEvent, seen.append)
+    bus, seen = listening_bus(events.DataEvent)
     iterator = iterate(spec, bus=bus)
 
     for _ in range(2):
@@ -114,7 +162,8 @@ def test_events_name_the_source_rows_of_each_delivery(spec):
             assert reference.delivered_rows(seen[0], seen[-1]) == row["id"].ravel().tolist()
 
 
-@given(spec=pipelines())
+# Not "cycle": an endless repeat is taken at its word, even if a filter leaves it nothing.
+@given(spec=pipelines(operations=[name for name in OPERATIONS if name != "cycle"]))
 def test_the_dataset_size_is_the_length_of_the_first_epoch(spec):
     orchestra.dataset.config.set_seed(spec["seed"])
     assert build(spec).get_dataset_size() == len(reference.epochs(spec, 1)[0])
