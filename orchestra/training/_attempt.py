@@ -56,9 +56,8 @@ class Attempt:
                     _folder.copy_in(store, best_model, name)
                 with _folder.journaling(store, start, bench) as journal, watcher.watching():
                     self._introduce(start, journal)
-                    return self._train(
-                        Saver(self._job, store, journal, start.opening.run), journal, watcher
-                    )
+                    saver = Saver(self._job, store, journal, start.opening.run)
+                    return self._train(saver, journal, watcher)
 
     def _load(self, start: Start, store: CheckpointStore, *, keeps_stop: bool) -> Path | None:
         """Bring the job to its start. Return the best checkpoint if it has to be copied in."""

@@ -18,6 +18,7 @@ import orchestra.dataset as ds
 from orchestra import EarlyStoppingCallback, ExportableState, TrainerCallback
 from orchestra.core._arrays import fingerprint
 from orchestra.events._comparing import comparable
+from tests.support.toys import Poke
 
 
 @orchestra.event("tests.rate_halved")
@@ -78,15 +79,6 @@ class Averager(TrainerCallback, ExportableState):
 
     def state(self):
         return {"attributes": {"average": self.average}}
-
-
-class Poke(TrainerCallback):
-    def __init__(self, hook, step, flag):
-        def poke(args, state, control, **kwargs):
-            if state.global_step == step:
-                setattr(control, flag, True)
-
-        setattr(self, hook, poke)
 
 
 def _row(index):

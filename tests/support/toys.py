@@ -23,6 +23,17 @@ class CrashAt(TrainerCallback):
         setattr(self, hook, crash)
 
 
+class Poke(TrainerCallback):
+    """Sets a control *flag* in *hook* when `global_step` is *step*."""
+
+    def __init__(self, hook, step, flag):
+        def poke(args, state, control, **kwargs):
+            if state.global_step == step:
+                setattr(control, flag, True)
+
+        setattr(self, hook, poke)
+
+
 def on(hook, function):
     """Return a callback that calls `function(state, control, **keywords)` in one hook."""
 

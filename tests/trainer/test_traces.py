@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from orchestra import EarlyStoppingCallback, Trainer, TrainerCallback, TrainingArguments
+from orchestra import EarlyStoppingCallback, Trainer, TrainingArguments
+from tests.support.toys import Poke
 from tests.trainer.parts import FLAGS, HOOKS, Recorder, checkpoints, class_names
 
 TRACES = Path(__file__).parents[1] / "data" / "trainer_traces.jsonl"
@@ -29,15 +30,6 @@ class Counting(torch.nn.Module):
             self.seen += 1
         value = self.seen.item() if self.training else self.evaluation_loss()
         return {"loss": 0 * self.parameter + value, "logits": x}
-
-
-class Poke(TrainerCallback):
-    def __init__(self, hook, step, flag):
-        def poke(args, state, control, **kwargs):
-            if state.global_step == step:
-                setattr(control, flag, True)
-
-        setattr(self, hook, poke)
 
 
 def rows(count):
