@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from orchestra.core import _checks
 from orchestra.dataset._rows import Rows
 from orchestra.errors import PipelineError
@@ -37,8 +39,24 @@ def can_take(function: Callable[..., Any], count: int | None) -> bool:
     return False
 
 
+def needs_several(function: Callable[..., Any]) -> bool:
+    """Tell whether it asks for more than one argument. Optional ones are not for columns."""
+    if isinstance(function, np.ufunc):
+        return function.nin > 1
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return False
+    return any(each.kind is each.VAR_POSITIONAL for each in parameters) or not can_take(function, 1)
+
+
 def function_names(functions: Sequence[Callable[..., Any]]) -> str:
-    return ", ".join(getattr(each, "__name__", type(each).__name__) for each in functions)
+    return ", ".join(
+        repr(each)
+        if hasattr(each, "is_builtin")
+        else getattr(each, "__name__", type(each).__name__)
+        for each in functions
+    )
 
 
 def column_indices(stage: str, wanted: Sequence[str], names: tuple[str, ...]) -> list[int]:

@@ -16,6 +16,11 @@ from orchestra.dataset._positions import (
 from orchestra.errors import PipelineError
 
 _ROWS_NAMED = 8
+_SIGNS_OF_A_SCALAR = (
+    "unsized object",
+    "over a 0-d array",
+    "'numpy.ndarray' object has no attribute",
+)
 
 Origin = tuple[int, ...]
 """A row's source pass and source row, and its position's higher bits if it has any."""
@@ -52,8 +57,10 @@ class Context:
     def name_source(self) -> str:
         return "source" if len(self._sources) <= 1 else f"source {len(self._sources)}"
 
-    def draws(self, stage: str, *, batched: bool = False) -> Draws:
+    def draws(self, stage: str, *, batched: bool = False, frozen: bool = False) -> Draws:
         self.runs_user_code = True
+        if frozen:
+            return Draws(None, "frozen", ROW_BLOCK)
         name = "/".join(map(str, (stage, *self.shard)))
         return Draws(self.seed, name, 1 if batched else ROW_BLOCK)
 
@@ -90,4 +97,7 @@ class Context:
 
 
 def describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}"
+    text = f"{type(error).__name__}: {error}"
+    if any(sign in text for sign in _SIGNS_OF_A_SCALAR):
+        return f"{text} (a number or a text arrives as a 0-d array; value.item() unwraps it)"
+    return text

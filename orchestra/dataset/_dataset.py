@@ -19,7 +19,7 @@ from orchestra.dataset._stages.batch import Batch, BatchInfo
 from orchestra.dataset._stages.batch_map import MappedBatch
 from orchestra.dataset._stages.bucket import Bucket
 from orchestra.dataset._stages.cache import Cache
-from orchestra.dataset._stages.combine import Concat, Mix, Zip
+from orchestra.dataset._stages.combine import Concat, Mix, Zip, stay_aligned
 from orchestra.dataset._stages.indexed import IndexedSource
 from orchestra.dataset._stages.map import Filter, Function, Map, all_builtin
 from orchestra.dataset._stages.prefetch import Prefetch
@@ -95,8 +95,8 @@ class Dataset:
     ) -> "Dataset":
         """Apply a vectorised function to *batch_size* stacked rows at a time, and give the rows.
 
-        After a `batch`, it is applied to those batches instead. By default it gets every column
-        if it can take them, and otherwise the first.
+        After a `batch`, it is applied to those batches instead. By default a function of one
+        argument gets the first column, and a function of several gets them all.
         """
         size = _checks.whole("batch_size", batch_size, 1)
         is_batched = self._plan.is_batched()
@@ -116,7 +116,7 @@ class Dataset:
     ) -> "Dataset":
         """Keep the rows for which *predicate* is true.
 
-        By default it gets every column if it can take them, and otherwise the first.
+        By default a function of one argument gets the first column, and one of several gets all.
         """
         if not callable(predicate):
             raise TypeError(f"predicate must be a callable, but got {predicate!r}.")
@@ -266,17 +266,24 @@ class Dataset:
         """
         count = _checks.whole("num_shards", num_shards, 1)
         index = _checks.whole("index", index, 0, count - 1)
-        if isinstance(self._plan, IndexedSource) and self._plan.shard == (1, 0):
-            return Dataset(attrs.evolve(self._plan, shard=(count, index)))
-        return Dataset(Slice(self._plan, index, None, count))
+        return Dataset(_sharded(self._plan, count, index))
 
     def concat(self, *others: "Dataset | Sequence[Dataset]") -> "Dataset":
         """Give these rows and then those of *others*, which have the same columns."""
-        return Dataset(Concat(_plans(self, *others)))
+        # Flat, so that a long chain of additions does not become a deep plan.
+        groups = (p.parts if isinstance(p, Concat) else [p] for p in _plans(self, *others))
+        return Dataset(Concat(tuple(part for group in groups for part in group)))
 
     def zip(self, *others: "Dataset | Sequence[Dataset]") -> "Dataset":
         """Put the columns of *others* beside these, row by row, until one of them ends."""
-        return Dataset(Zip(_plans(self, *others)))
+        plans = _plans(self, *others)
+        if not stay_aligned(plans):
+            logger.warning(
+                "zip() pairs rows by their place, but its inputs are shuffled differently or may "
+                "skip bad rows. If their rows belong together, zip them in order (shuffle=False), "
+                "and shuffle or skip afterwards."
+            )
+        return Dataset(Zip(plans))
 
     def mix(
         self,
@@ -407,6 +414,14 @@ def _plans(*given: Dataset | Sequence[Dataset]) -> tuple[Node, ...]:
     if odd := [each for each in datasets if not isinstance(each, Dataset)]:
         raise TypeError(f"Only datasets can be combined, but got a {type(odd[0]).__name__}.")
     return tuple(dataset._plan for dataset in datasets if isinstance(dataset, Dataset))
+
+
+def _sharded(plan: Node, count: int, index: int) -> Node:
+    if isinstance(plan, Map) and plan.kinds == ("decode",):  # part of its source, to the user
+        return attrs.evolve(plan, input=_sharded(plan.input, count, index))
+    if isinstance(plan, IndexedSource) and plan.shard == (1, 0):
+        return attrs.evolve(plan, shard=(count, index))
+    return Slice(plan, index, None, count)
 
 
 def _is_shuffled_shard(node: Node) -> bool:

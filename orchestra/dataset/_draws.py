@@ -47,11 +47,15 @@ class Shelter:
 
 
 class Draws:
-    """The global generators of one stage. Use it inside a `Shelter`."""
+    """The global generators of one stage. Use it inside a `Shelter`.
 
-    def __init__(self, seed: int, stage: str, block: int) -> None:
+    Without a *seed*, they are the same in every pass and run.
+    """
+
+    def __init__(self, seed: int | None, stage: str, block: int) -> None:
         self.block = block
-        self._name = (seed, "globals", stage)
+        self._name = (seed or 0, "globals", stage)
+        self._is_frozen = seed is None
         self.reports = False
         """Whether `drawn` is going to be asked, also at the end of a block."""
         self._pass = self._last_block = 0
@@ -116,7 +120,8 @@ class Draws:
         self._parked = {**self._fresh(self._last_block), **drawn} if drawn else {}
 
     def _seeds(self, block_index: int) -> tuple[int, dict[str, Any], int]:
-        key = int.from_bytes(derive(*self._name, self._pass, block_index), "little")
+        pass_index = 0 if self._is_frozen else self._pass
+        key = int.from_bytes(derive(*self._name, pass_index, block_index), "little")
         low, high = key & (2**128 - 1), key >> 128
         numpy = {
             "bit_generator": "PCG64",

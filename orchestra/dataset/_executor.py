@@ -146,8 +146,8 @@ class Executor:
             if not self._has_warned:
                 self._has_warned = True
                 logger.warning(
-                    f"{skip.stage} skips {skip.row}: {skip.error}. This and any further skips are "
-                    "published as RowSkipped events."
+                    f"{skip.stage} skips {skip.row}: {skip.error.rstrip('.')}. This and any "
+                    "further skips are published as RowSkipped events."
                 )
             self._publish(skip)
 

@@ -49,6 +49,11 @@ class ItemReader:
     def _values(self, item: Any) -> Sequence[Any]:
         if isinstance(item, Mapping):
             self.names = self.names or tuple(item)
+            if missing := [name for name in self.names if name not in item]:
+                raise ValueError(
+                    f"the item lacks {missing}; it has {list(item)}. Give every item the same "
+                    "keys, or name the shared ones in column_names."
+                )
             return [item[name] for name in self.names]
         is_row = isinstance(item, tuple) or (isinstance(item, list) and len(self.names or ()) > 1)
         found = item if is_row else (item,)

@@ -21,7 +21,11 @@ _NUMBERS_AHEAD = 1024
 
 def splitmix64(key: int, start: int, stop: int) -> NDArray[np.uint64]:
     """Return outputs *start* to *stop* of the SplitMix64 generator seeded with *key*."""
-    x = np.arange(start + 1, stop + 1, dtype=np.uint64)
+    return splitmix64_at(key, np.arange(start, stop, dtype=np.uint64))
+
+
+def splitmix64_at(key: int, offsets: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    x: NDArray[np.uint64] = offsets + np.uint64(1)
     x *= np.uint64(0x9E3779B97F4A7C15)
     x += np.uint64(key)
     for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):

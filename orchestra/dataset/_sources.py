@@ -158,6 +158,12 @@ def _named_columns(data: Any, names: tuple[str, ...] | None) -> tuple[tuple[str,
     return names or default_names(len(columns)), columns
 
 
+def _all_text(values: Any) -> bool:
+    if isinstance(values, list | tuple):
+        return all(map(_all_text, values))
+    return isinstance(values, str) or np.asarray(values).dtype.kind == "U"
+
+
 def _as_array(name: str, column: Any) -> np.ndarray[Any, Any]:
     try:
         array = np.asarray(column)
@@ -165,6 +171,12 @@ def _as_array(name: str, column: Any) -> np.ndarray[Any, Any]:
         raise ValueError(
             f"The rows of the column {name!r} differ in shape. Use GeneratorDataset for such rows."
         ) from error
+    is_textified = array.dtype.kind == "U" and isinstance(column, list) and not _all_text(column)
+    if is_textified or (array.dtype.hasobject and isinstance(next(array.flat, None), Mapping)):
+        raise TypeError(
+            f"The column {name!r} holds whole rows, or both text and numbers. Give a tuple or a "
+            "dict of columns, or use GeneratorDataset for a list of rows."
+        )
     if array.ndim == 0:
         raise TypeError(f"The column {name!r} must be a list or an array, but got {column!r}.")
     return array

@@ -62,9 +62,9 @@ def positive(argument: str, value: Any) -> float:
 
 def pad_values(value: Any) -> Any:
     fills = value.values() if isinstance(value, Mapping) else [value]
-    if not all(np.isscalar(fill) for fill in fills):
+    if isinstance(value, bool) or not all(np.isscalar(fill) for fill in fills):
         raise TypeError(
-            f"pad_values must be a scalar, or a dict of scalars by column, but got {value!r}."
+            f"pad_values must be a number or a string, or a dict by column, but got {value!r}."
         )
     return to_plain(value, "pad_values")
 

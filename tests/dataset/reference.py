@@ -134,7 +134,11 @@ def _source(source, number, shard, place):
         ]
     else:
         order = source_order(count, shuffle, place.seed, place.pass_index)[: source["num_samples"]]
-    items, stream = parts.Items(count, source["draw"]), place.row_stream()
+    is_frozen = part is not None and not splits_indices
+    drawing = (
+        place._replace(seed=0, stage="frozen", pass_index=0, shards=()) if is_frozen else place
+    )
+    items, stream = parts.Items(count, source["draw"]), drawing.row_stream()
     rows = [
         Row(*map(np.asarray, stream.call(items.item, i)), Origin(place.pass_index, i, number))
         for i in order[shard["index"] :: shard["count"]]

@@ -144,3 +144,15 @@ def test_a_memory_mapped_array_is_not_copied_whole(source, view, shuffle):
     assert batch.shape == (8, mapped.shape[1])
     assert batch.flags.writeable
     assert peak < mapped.nbytes / 10
+
+
+def test_a_shuffled_hugging_face_stream_loses_no_row_on_a_resume(datasets):
+    def iterator():
+        stream = SOURCES["stream"](datasets).shuffle(seed=0, buffer_size=4)
+        return ds.GeneratorDataset(stream).create_tuple_iterator()
+
+    first, second = iterator(), iterator()
+    head = [next(first) for _ in range(3)]
+    second.load_state_dict(first.state_dict())
+
+    assert sorted(firsts([*head, *second])) == COLUMNS["labels"]

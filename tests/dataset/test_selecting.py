@@ -73,7 +73,11 @@ def test_a_size_that_depends_on_the_rows_has_to_be_counted(apply, size):
         (lambda rows: rows.split([2, 2]), ValueError, "there are 5 rows"),
         (lambda rows: rows.split([5, 0]), ValueError, r"sizes\[1\]"),
         (lambda rows: rows.split([0.99, 0.01]), ValueError, "leaves a part empty"),
-        (lambda rows: rows.shuffle(2).batch(1).split([3, 2]), ValueError, "nearer to the source"),
+        (
+            lambda rows: rows.shuffle(2).batch(1).split([3, 2]),
+            ValueError,
+            "straight after the source",
+        ),
         (lambda rows: rows.concat([1]), TypeError, "Only datasets"),
         (lambda rows: ds.zip([]), TypeError, "list of datasets"),
         (lambda rows: rows.mix(rows, [1]), ValueError, "2 datasets, but 1 weights"),

@@ -6,14 +6,12 @@ from typing import Any, Literal
 from orchestra.core import _checks
 from orchestra.core._extras import require
 from orchestra.dataset import _validation
-from orchestra.dataset._dataset import Dataset, Names, Workers
+from orchestra.dataset._dataset import Dataset, Names, OnError, Workers
 from orchestra.dataset._files import _options
 from orchestra.dataset._files._json_lines import JSONLinesReader
 from orchestra.dataset._files._paths import Files, expand
 from orchestra.dataset._files._text import TextReader
 from orchestra.dataset._stages.files import file_plan
-
-OnError = Literal["raise", "skip"]
 
 
 class TextFileDataset(Dataset):

@@ -39,6 +39,17 @@ class ParquetReader:
             columns = [arrow.column(_cast(path, table, name, types[name])) for name in types]
             yield Block(place, tuple(types), columns, rows)
 
+    def count_rows(self) -> int:
+        return self._row_count
+
+    @functools.cached_property
+    def _row_count(self) -> int:
+        count = 0
+        for path in self.paths:
+            with _open(path) as file:
+                count += file.metadata.num_rows
+        return count
+
     @functools.cached_property
     def _types(self) -> dict[str, Any]:
         schemas, doubtful = {}, set()

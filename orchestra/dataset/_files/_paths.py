@@ -5,18 +5,20 @@ import glob
 import gzip
 import os
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from orchestra.errors import PipelineError
 
-Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+Files = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
 def expand(files: Files) -> tuple[Path, ...]:
     """Return the files meant by a path, a glob or a list of them, as absolute paths."""
-    given = [files] if isinstance(files, str | os.PathLike) else files
+    given: Any = [files] if isinstance(files, str | os.PathLike) else files
+    if isinstance(given, Iterator):  # such as Path.glob(), whose order differs between machines
+        given = sorted(given, key=str)
     if not isinstance(given, Sequence) or not all(isinstance(f, str | os.PathLike) for f in given):
         raise TypeError(f"files must be a path, a glob or a list of them, but got {files!r}.")
     if not given:

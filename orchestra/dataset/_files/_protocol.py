@@ -25,6 +25,8 @@ class Block:
 
 
 class Reader(Protocol):
+    """One that knows its files' length without reading their rows also has `count_rows()`."""
+
     unit: str
     """What `Block.lines` counts, for messages: "line" or "row"."""
 

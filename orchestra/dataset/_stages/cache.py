@@ -102,7 +102,9 @@ class _CacheCursor(OperationCursor):
             store.runs.append(rows)
             store.starts.append(store.count)
             store.count += len(rows)
-        if len(rows) < count:
+        if len(rows) == count and store.count == self._node.size():
+            self._fill(1)  # a consumer that knows the size may never ask for the end
+        elif len(rows) < count:
             store.is_whole, store.trailing_skips = True, self._input.trailing_skips()
             self._node.whole[self._key] = store
             self._input.close()

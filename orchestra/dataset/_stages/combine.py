@@ -14,6 +14,7 @@ from orchestra.dataset._permutation import Numbers
 from orchestra.dataset._plan import Cursor, Node
 from orchestra.dataset._rows import NO_ROWS, Rows, joined
 from orchestra.dataset._skips import Skips
+from orchestra.dataset._stages.indexed import IndexedSource
 from orchestra.dataset._stages.repeat import RoundsCursor
 from orchestra.errors import PipelineError
 from orchestra.events import RowSkipped
@@ -78,6 +79,22 @@ class Mix(Combination):
 
     def open(self, context: Context) -> Cursor:
         return _MixCursor(self, context)
+
+
+def stay_aligned(plans: Sequence[Node]) -> bool:
+    """Tell whether row i of one source is sure to meet row i of the others in a zip."""
+
+    def order(plan: Node) -> object:
+        sources = [node for node in plan.walk() if isinstance(node, IndexedSource)]
+        reorders = (node for node in plan.walk() if node.op in ("shuffle", "mix", "cache"))
+        if any(getattr(node, "skips_errors", False) for node in plan.walk()):
+            return object()
+        if not any(node.is_shuffled() for node in plan.walk()):
+            return None
+        # Indexed sources of one size share their permutation.
+        return object() if any(reorders) else tuple((s.shuffle, s.members()) for s in sources)
+
+    return len(set(map(order, plans))) == 1
 
 
 class _PartsCursor(Cursor):
@@ -180,6 +197,7 @@ class _MixCursor(_PartsCursor):
         super().__init__(node, context)
         self._node = node
         self._seed = context.seed
+        self._ends = list(accumulate(node.weights))
         self._reset(0, 0, ended=False)
 
     def begin(self, pass_index: int) -> None:
@@ -239,15 +257,19 @@ class _MixCursor(_PartsCursor):
 
     def _choose(self, offset: int, empty: set[int]) -> int | None:
         """Draw by weight; if that input is empty, draw again among the others."""
-        candidates = list(range(len(self._parts)))
-        for numbers in self._numbers:
+        [number] = self._numbers[0].at(offset, 1)
+        index = _weighted(number, self._ends)
+        if index not in empty:
+            return index
+        candidates = [each for each in range(len(self._parts)) if each != index]
+        for numbers in self._numbers[1:]:
             [number] = numbers.at(offset, 1)
-            index = candidates.pop(_weighted(number, [self._node.weights[i] for i in candidates]))
-            if index not in empty:
+            ends = list(accumulate(self._node.weights[each] for each in candidates))
+            if (index := candidates.pop(_weighted(number, ends))) not in empty:
                 return index
         return None
 
 
-def _weighted(number: int, weights: Sequence[float]) -> int:
-    ends = list(accumulate(weights))
+def _weighted(number: int, ends: Sequence[float]) -> int:
+    """Return the index that a 64-bit number picks, given the running sums of the weights."""
     return min(bisect_right(ends, (number >> 11) / 2**53 * ends[-1]), len(ends) - 1)

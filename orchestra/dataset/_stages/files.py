@@ -13,11 +13,11 @@ from orchestra.dataset._context import Context
 from orchestra.dataset._order import SourceOrder
 from orchestra.dataset._permutation import Permutation
 from orchestra.dataset._plan import Cursor, Node
-from orchestra.dataset._rows import NO_ROWS, Rows, joined
+from orchestra.dataset._rows import NO_ROWS, Rows, joined, values
 from orchestra.dataset._skips import Skips
 from orchestra.dataset._stages.select import Slice
 from orchestra.dataset._stages.shuffle import Shuffle
-from orchestra.errors import PipelineError
+from orchestra.errors import PipelineError, ResumeError
 from orchestra.events import RowSkipped
 
 if TYPE_CHECKING:
@@ -53,8 +53,9 @@ class FileSource(Node):
     shuffle: bool
     skips_errors: bool
 
-    def size(self) -> None:
-        return None
+    def size(self) -> int | None:
+        count_rows = None if self.skips_errors else getattr(self.reader, "count_rows", None)
+        return count_rows() if count_rows else None
 
     def settings(self) -> dict[str, Any]:
         try:
@@ -73,7 +74,7 @@ class FileSource(Node):
         return self.shuffle
 
     def resume_cost(self) -> str:
-        return "reads its current block again"
+        return "reads its current block again, after any survey of types; gzip unpacks up to it"
 
     def name_row(self, row: int) -> str:
         file, line = divmod(row, _FILE_STRIDE)
@@ -125,8 +126,10 @@ class _FileCursor(Cursor):
         return count - left
 
     def state(self) -> dict[str, Any]:
-        block = {"block": [self._block.start], "used": self._used} if self._block else {}
-        return {"file": self._file_number, "skips": self._skips.state(), **block}
+        state = {"file": self._file_number, "skips": self._skips.state()}
+        if self._block:
+            state.update(block=[self._block.start], used=self._used, last_row=self._last_row())
+        return state
 
     def restore(self, pass_index: int, state: dict[str, Any]) -> None:
         self.begin(pass_index)
@@ -136,12 +139,22 @@ class _FileCursor(Cursor):
             self._hold(next(self._blocks, None))
             self._used = state["used"]
             self._good_used = sum(line not in self._bad for line in self._lines[: self._used])
+            if self._last_row() != state["last_row"]:
+                raise ResumeError(
+                    f"Cannot resume: {self._path()} has changed since its rows were read. Put the "
+                    "file back, or start the epoch afresh (under a Trainer, ignore_data_skip=True)."
+                )
 
     def trailing_skips(self) -> list[RowSkipped]:
         return list(self._skips.waiting)
 
     def close(self) -> None:
         self._blocks = None
+
+    def _last_row(self) -> str:
+        span = slice(max(0, self._good_used - 1), self._good_used)
+        columns = self._block.columns if self._block else []
+        return fingerprint([[value.tolist() for value in values(each[span])] for each in columns])
 
     def _path(self) -> Path:
         return self._node.paths[self._order[self._file_number]]

@@ -1,6 +1,6 @@
 """User functions, applied row by row: `map` and `filter`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
@@ -11,6 +11,7 @@ from orchestra.dataset._columns import (
     column_indices,
     function_names,
     listed,
+    needs_several,
     takes_rng,
     with_outputs,
 )
@@ -29,7 +30,7 @@ class _FunctionStage(Operation, RowWork):
     functions: tuple[Function, ...]
     input_columns: tuple[str, ...] | None = None
     takes_all_columns: bool = False
-    """Whether, without *input_columns*, a function that can take every column gets them all."""
+    """Whether, without *input_columns*, a function of several arguments gets every column."""
     parallelism: Parallelism = INLINE
     skips_errors: bool = False
 
@@ -108,8 +109,14 @@ class _FunctionStep(Step):
 
     def _indices(self, names: tuple[str, ...]) -> list[int]:
         if names not in self._inputs:
-            takes_all = self.takes_all_columns and can_take(self.calls[0][0], len(names))
+            function = self.calls[0][0]
+            takes_all = self.takes_all_columns and needs_several(function)
             wanted = self.input_columns or (names if takes_all else names[:1])
+            if needs_several(function) and not can_take(function, len(wanted)):
+                raise PipelineError(
+                    f"{self.title} cannot take the column(s) {list(wanted)}. Name those that it "
+                    f"takes in input_columns; there are {list(names)}."
+                )
             self._inputs[names] = column_indices(self.title, wanted, names)
         return self._inputs[names]
 
@@ -149,6 +156,10 @@ class _Select(_FunctionStep):
 
 
 def _as_arrays(result: Any) -> tuple[Any, ...]:
-    if result is None:
-        raise TypeError("it returned None. Return the new value, or a tuple of values.")
+    if result is None or isinstance(result, Mapping):
+        found = "None" if result is None else "a dict"
+        raise TypeError(
+            f"it returned {found}. Return the new value, or a tuple of values with their names "
+            "in output_columns."
+        )
     return tuple(map(np.asarray, result)) if isinstance(result, tuple) else (np.asarray(result),)

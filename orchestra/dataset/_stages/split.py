@@ -3,21 +3,28 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import cache
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import attrs
+import numpy as np
 
+from orchestra.core._keys import derive_int
 from orchestra.dataset._context import Context
 from orchestra.dataset._order import Subset
-from orchestra.dataset._plan import Cursor, Node, Operation
+from orchestra.dataset._permutation import splitmix64_at
+from orchestra.dataset._plan import Cursor, Node, Operation, OperationCursor
+from orchestra.dataset._rows import Rows, joined
 from orchestra.dataset._stages.cache import Cache
 from orchestra.dataset._stages.combine import Concat
+from orchestra.dataset._stages.files import FileSource
 from orchestra.dataset._stages.indexed import IndexedSource
 from orchestra.dataset._stages.map import Filter, Map
 from orchestra.dataset._stages.prefetch import Prefetch
+from orchestra.dataset._stages.regroup import Unbatch
 from orchestra.dataset._stages.select import Project, Rename, SliceCursor
 from orchestra.dataset._stages.shuffle import Shuffle
+from orchestra.dataset._stages.stream import StreamSource
 
 
 @attrs.frozen
@@ -37,18 +44,28 @@ class Split:
         """Split as near to the source as possible, below whatever changes the order."""
         if isinstance(node, IndexedSource) and node.shard == (1, 0):
             return self._subsets(node)
+        if isinstance(node, Unbatch):
+            [batch] = node.input.inputs()
+            return [
+                _over(node, _over(node.input, _over(batch, p))) for p in self.parts(*batch.inputs())
+            ]
         keeps_rows = isinstance(node, Shuffle | Project | Rename | Prefetch | Map)
-        if isinstance(node, Operation) and (keeps_rows or self._may_pass(node, Filter)):
-            return [attrs.evolve(node, input=part) for part in self.parts(node.input)]
+        if keeps_rows or self._may_pass(node, Filter):
+            return [_over(node, part) for part in self.parts(*node.inputs())]
         if isinstance(node, Cache):
             return [Cache(part) for part in self.parts(node.input)]
         if isinstance(node, Concat) and self._may_pass(node, Concat):
             return [Concat(each) for each in zip(*map(self.parts, node.parts), strict=True)]
+        node = _frozen(node)
+        is_dealable = isinstance(node, FileSource | StreamSource | _Dealt) and not self.is_by_count
+        if is_dealable and self._is_random(node):
+            ends = [*accumulate(self.sizes[:-1]), 1.0]
+            return [_Dealt(node, *each, self.seed) for each in pairwise([0.0, *ends])]
         if node.is_shuffled() or node.is_endless() or self.randomize:
             raise ValueError(
-                f"Cannot split {'at random ' * bool(self.randomize)}after '{node.op}' here: the "
-                "parts would not hold the same rows in every epoch. Split nearer to the source, "
-                "or give that shuffle=False and shuffle the parts."
+                f"Cannot split at random after '{node.op}' here: the parts would not hold the same "
+                "rows in every epoch. Split straight after the source, by fractions if that is a "
+                "file or a stream; or split rows that are in order, and shuffle the parts."
             )
         total = cache(lambda: node.size() or self.count_rows(node))
         if node.size() is not None:
@@ -70,16 +87,66 @@ class Split:
 
     def _may_pass(self, node: Node, kind: type) -> bool:
         """Below these, fractions come out only roughly, so it is a last resort."""
-        has_to = node.is_shuffled() or bool(self.randomize)
+        has_to = node.is_shuffled() or self._is_random(node)
         return isinstance(node, kind) and has_to and not self.is_by_count
 
+    def _is_random(self, node: Node) -> bool:
+        return node.is_shuffled() if self.randomize is None else self.randomize
+
     def _subsets(self, source: IndexedSource) -> list[Node]:
-        randomize = source.shuffle if self.randomize is None else self.randomize
-        total, seed = source.members(), self.seed if randomize else None
+        total, seed = source.members(), self.seed if self._is_random(source) else None
         return [
             attrs.evolve(source, subsets=(*source.subsets, Subset(total, *each, seed)), limit=None)
             for each in self.bounds(source.rows_read())
         ]
+
+
+def _over(node: Node, source: Node) -> Node:
+    return node.rebuilt(lambda _: source)
+
+
+def _frozen(node: Node) -> Node:
+    """Keep a stream that shuffles itself from dealing its rows anew in each pass."""
+    if isinstance(node, StreamSource):
+        return attrs.evolve(node, is_frozen=True)
+    return node.rebuilt(_frozen)
+
+
+@attrs.frozen(eq=False, slots=False)
+class _Dealt(Operation):
+    """The source rows whose number hashes to a fraction from *start* up to *stop*."""
+
+    op = "split"
+    start: float
+    stop: float
+    seed: int
+
+    def size(self) -> None:
+        return None
+
+    def settings(self) -> dict[str, Any]:
+        return {"start": self.start, "stop": self.stop, "seed": self.seed}
+
+    def open(self, context: Context) -> Cursor:
+        return _DealtCursor(self, context)
+
+
+class _DealtCursor(OperationCursor):
+    def __init__(self, node: _Dealt, context: Context) -> None:
+        super().__init__(node.input.open(context), context)
+        self._node = node
+        # A split of a part must not repeat the draws that made that part.
+        self._key = derive_int(node.seed, "deal", sum(isinstance(n, _Dealt) for n in node.walk()))
+
+    def take(self, count: int) -> Rows:
+        parts = []
+        while count and (rows := self._input.take(count)):
+            numbers = [origin[1] for origin in self._context.origins(rows.positions)]
+            fractions = splitmix64_at(self._key, np.array(numbers, np.uint64)) >> np.uint64(11)
+            kept = (self._node.start * 2**53 <= fractions) & (fractions < self._node.stop * 2**53)
+            parts.append(rows.at(np.flatnonzero(kept).tolist()))
+            count -= len(parts[-1])
+        return joined(parts)
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -92,6 +159,8 @@ class _Part(Operation):
     total: Callable[[], int]
 
     def size(self) -> int | None:
+        if self.split.is_by_count:
+            return int(self.split.sizes[self.index])
         return None if self.input.size() is None else len(self._kept())
 
     def settings(self) -> dict[str, Any]:

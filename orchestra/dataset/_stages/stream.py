@@ -19,6 +19,16 @@ from orchestra.dataset._plan import Cursor, Node
 from orchestra.dataset._row_work import StepCursor
 from orchestra.dataset._rows import NO_ROWS, Rows
 from orchestra.dataset._steps import Step, Task
+from orchestra.errors import PipelineError
+
+
+@attrs.define
+class _Use:
+    """Who is reading a stream that keeps its own place, which all its iterators share."""
+
+    reader: object = None
+    rewind: Any = None
+    """In the middle of a pass: the state that undoes it."""
 
 
 @attrs.frozen(eq=False, slots=False, kw_only=True)
@@ -29,8 +39,9 @@ class StreamSource(Node):
     layout: Layout
     limit: int | None = None
     skips_errors: bool = False
-    rewind: list[Any] = attrs.Factory(list)
-    """While any iterator has the stream in the middle of a pass: the state that undoes that."""
+    is_frozen: bool = False
+    """Whether every pass, under any seed, draws as the first does. A split depends on that."""
+    use: _Use = attrs.Factory(_Use)
 
     def size(self) -> int | None:
         if self.skips_errors or not isinstance(self.stream, Sized):
@@ -45,6 +56,9 @@ class StreamSource(Node):
         return {"rows": self.size(), "num_samples": self.limit}
 
     def has_own_state(self) -> bool:
+        # Hugging Face's state leaves out its shuffle buffer, so resuming from it loses rows.
+        if isinstance(self.stream, getattr(sys.modules.get("datasets"), "IterableDataset", ())):
+            return False
         return all(hasattr(self.stream, name) for name in ("state_dict", "load_state_dict"))
 
     def resumes_from_start(self) -> bool:
@@ -110,7 +124,8 @@ class _StreamCursor(Cursor):
         self._context = context
         self._skips_errors = node.skips_errors
         self._first_position = context.add_source(SourceOrder(0, STREAM_STRIDE, None))
-        self._draws = context.draws(context.name_source())
+        self._draws = context.draws(context.name_source(), frozen=node.is_frozen)
+        self._is_frozen = node.is_frozen
         self._iterator: Iterator[Any] | None = None
         self._pass = self._offset = 0
         self._ended = False
@@ -162,7 +177,7 @@ class _StreamCursor(Cursor):
 
     def _start(self) -> Iterator[Any]:
         if hasattr(self._stream, "set_epoch"):
-            self._stream.set_epoch(self._pass)
+            self._stream.set_epoch(0 if self._is_frozen else self._pass)
         is_iterable = hasattr(self._stream, "__iter__") or not callable(self._stream)
         iterator: Iterator[Any] = iter(self._stream if is_iterable else self._stream())
         return _surviving_errors(iterator) if self._skips_errors else iterator
@@ -202,28 +217,27 @@ class _StatefulCursor(_StreamCursor):
     def __init__(self, node: StreamSource, context: Context) -> None:
         super().__init__(node, context)
         self._at_pass_start: Any = None
-        self._rewind = node.rewind
-        # Hugging Face's streams start every pass from a loaded state until it is cleared, and
-        # report the place of their latest reading until the next one starts.
-        datasets = sys.modules.get("datasets")
-        self._keeps_loaded_state = isinstance(node.stream, getattr(datasets, "IterableDataset", ()))
+        self._use = node.use
+        self._token = object()
 
     def begin(self, pass_index: int) -> None:
         # Some streams go on from where a pass was left and some start over, and a loaded state
         # blurs the two. Rewinding makes a resumed run and an unbroken one agree for both.
-        if self._rewind:
-            self._stream.load_state_dict(unpack(self._rewind.pop()))
+        if self._use.rewind is not None:
+            self._stream.load_state_dict(unpack(self._use.rewind))
         super().begin(pass_index)
         self._at_pass_start = self._own_state()
+        self._note_use()
 
     def state(self) -> dict[str, Any]:
+        self._check_use()
         # Before its first pass, this cursor's place is not where another one left the stream.
-        is_elsewhere = self._at_pass_start is None and self._rewind
+        elsewhere = self._use.rewind if self._at_pass_start is None else None
         return {
             "offset": self._offset,
             "ended": self._ended,
             "draws": {} if self._ended else self._draws.state(self._offset),
-            "own": self._rewind[0] if is_elsewhere else self._own_state(),
+            "own": self._own_state() if elsewhere is None else elsewhere,
             "own_at_pass_start": self._at_pass_start,
         }
 
@@ -235,22 +249,27 @@ class _StatefulCursor(_StreamCursor):
         self._draws.restore(pass_index, state["draws"], self._offset)
         self._at_pass_start = state["own_at_pass_start"]
         self._stream.load_state_dict(unpack(state["own"]))
-        self._note_rewind()
-        if self._keeps_loaded_state:
-            self._rewind[:] = [pack({}, "no state")]
-            if not self._offset:
-                self._stream.load_state_dict({})
+        self._note_use()
 
     def _read(self, count: int, first: int) -> list[Any]:
+        self._check_use()
         try:
             return super()._read(count, first)
         finally:
-            self._note_rewind()
+            self._note_use()
 
-    def _note_rewind(self) -> None:
-        if not self._keeps_loaded_state:
-            has_started = self._offset or self._iterator is not None
-            self._rewind[:] = [self._at_pass_start] if has_started and not self._ended else []
+    def _note_use(self) -> None:
+        has_started = self._offset or self._iterator is not None
+        self._use.reader = self._token
+        self._use.rewind = self._at_pass_start if has_started and not self._ended else None
+
+    def _check_use(self) -> None:
+        if self._offset and not self._ended and self._use.reader is not self._token:
+            raise PipelineError(
+                f"Another iterator has moved this {type(self._stream).__name__}, which keeps its "
+                "own place. Give each iterator, or each part of a split, a stream of its own, "
+                "or make the source a function that returns a new one."
+            )
 
     def _start(self) -> Iterator[Any]:
         iterator = super()._start()

@@ -1,6 +1,7 @@
 """Pickles lambdas, closures and a notebook's functions, for workers that are not forked."""
 
 import io
+import os
 import random
 from typing import Any
 
@@ -21,7 +22,25 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         for index, generator in enumerate(_GLOBAL_GENERATORS):
             if value is generator:
                 return _global_generator, (index,)
+        if isinstance(value, np.ndarray) and (place := _place_in_file(value)):
+            return _mapped_again, (*place, value.shape, value.dtype, value.strides)
         return super().reducer_override(value)
+
+
+def _place_in_file(array: Any) -> tuple[str, int] | None:
+    """Return where a memory-mapped array, or a view of one, starts. A copy would read it whole."""
+    root = array
+    while isinstance(root.base, np.ndarray):
+        root = root.base
+    # Under mode "c", changes are in this process's memory alone.
+    if not (isinstance(root, np.memmap) and root.filename and root.mode != "c" and array.size):
+        return None
+    moved = array.__array_interface__["data"][0] - root.__array_interface__["data"][0]
+    return (str(root.filename), root.offset + moved) if os.path.exists(root.filename) else None
+
+
+def _mapped_again(path: str, offset: int, shape: Any, dtype: Any, strides: Any) -> Any:
+    return np.ndarray(shape, dtype, np.memmap(path, np.uint8, "r"), offset, strides)
 
 
 def _owner(method: Any) -> Any:
