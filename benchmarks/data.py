@@ -84,7 +84,7 @@ def jpeg(folder):
         image = image.resize(
             (224, 224), Image.Resampling.BILINEAR, (left, top, left + 350, top + 275)
         )
-        return np.asarray(image)[:, :: np.random.choice([1, -1])], 0
+        return np.asarray(image)[:, :: np.random.choice([1, -1])].copy(), 0
 
     steps = [vision.Decode(), vision.RandomResizedCrop(224), vision.RandomHorizontalFlip()]
     images = ds.ImageFolderDataset(folder, num_parallel_workers=2)
