@@ -18,8 +18,9 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path, monkeypatch):
-    """Each test starts with no dataset seed, in a folder of its own."""
+    """Each test starts with no dataset seed and the default settings, in a folder of its own."""
     monkeypatch.setattr(config, "_seed", None)
+    monkeypatch.setattr(config, "_settings", dict(config._settings))
     monkeypatch.chdir(tmp_path)
 
 

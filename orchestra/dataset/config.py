@@ -6,10 +6,16 @@ from typing import Any
 from orchestra.core import _checks
 
 __all__ = [
+    "get_autotune_interval",
+    "get_callback_timeout",
+    "get_enable_autotune",
     "get_max_bad_share",
     "get_read_ahead_bytes",
     "get_seed",
     "get_worker_timeout",
+    "set_autotune_interval",
+    "set_callback_timeout",
+    "set_enable_autotune",
     "set_max_bad_share",
     "set_read_ahead_bytes",
     "set_seed",
@@ -17,8 +23,12 @@ __all__ = [
 ]
 
 _UNSET_SEED = 5489
+_MAX_INT = 2**31 - 1
 _seed: int | None = None
 _settings: dict[str, Any] = {
+    "autotune_interval": 0,
+    "callback_timeout": 60,
+    "enable_autotune": False,
     "max_bad_share": 0.4,
     "read_ahead_bytes": 256 << 20,
     "worker_timeout": 300,
@@ -56,11 +66,38 @@ def get_read_ahead_bytes() -> int:
 
 def set_worker_timeout(seconds: float) -> None:
     """Set how long a worker may spend on one row before the pipeline fails."""
-    _settings["worker_timeout"] = _checks.number("worker_timeout", seconds, 0.5, 2**31 - 1)
+    _settings["worker_timeout"] = _checks.number("worker_timeout", seconds, 0.5, _MAX_INT)
 
 
 def get_worker_timeout() -> float:
     return float(_settings["worker_timeout"])
+
+
+def set_callback_timeout(seconds: int) -> None:
+    """Store how long a dataset callback may wait. No stage waits for one yet."""
+    _settings["callback_timeout"] = _checks.whole("callback_timeout", seconds, 1, _MAX_INT)
+
+
+def get_callback_timeout() -> int:
+    return int(_settings["callback_timeout"])
+
+
+def set_enable_autotune(enable: bool) -> None:
+    """Store whether pipelines are to be tuned. Nothing tunes them yet."""
+    _settings["enable_autotune"] = _checks.flag("enable_autotune", enable)
+
+
+def get_enable_autotune() -> bool:
+    return bool(_settings["enable_autotune"])
+
+
+def set_autotune_interval(steps: int) -> None:
+    """Store the steps between two tunings, where 0 means each epoch."""
+    _settings["autotune_interval"] = _checks.whole("autotune_interval", steps, 0, _MAX_INT)
+
+
+def get_autotune_interval() -> int:
+    return int(_settings["autotune_interval"])
 
 
 def _iterator_seed(fallback: int | None = None) -> int:

@@ -8,6 +8,7 @@ import torch
 
 import orchestra
 from orchestra import EarlyStoppingCallback, Run, TrainerState
+from orchestra.dataset import GeneratorDataset
 from orchestra.events import Logged, StepEnded
 from tests.resume.jobs import Counter, build, outcome
 from tests.support.toys import Crash, CrashAt, make_trainer, on, rows, saves, scripted_metric
@@ -64,12 +65,18 @@ def test_accumulation_can_be_traded_for_batch_size():
         assert resumed == unbroken[step:]
 
 
-def test_noise_in_getitem_and_dropout_resume_bit_for_bit():
-    arguments = {"max_steps": 8, "save_steps": 3, "per_device_train_batch_size": 2}
-    job = {"backend": "torch", "data": "getitem", "rows": 20, "dropout": 0.5, "callbacks": []}
-    unbroken, resumed = (build({**job, "args": arguments}, "run") for _ in range(2))
+@pytest.mark.parametrize(("before", "after"), [(0, 0), (0, 2), (2, 0), (2, 2)])
+def test_noise_in_getitem_and_dropout_resume_bit_for_bit_under_any_workers(before, after):
+    def trainer(workers):
+        arguments = {"max_steps": 8, "save_steps": 3, "per_device_train_batch_size": 2}
+        job = {"backend": "torch", "data": "getitem", "rows": 20, "dropout": 0.5, "callbacks": []}
+        built = build({**job, "args": arguments}, "run")
+        built.train_dataset = GeneratorDataset(built.train_dataset, num_parallel_workers=workers)
+        return built
+
+    unbroken = trainer(before)
     unbroken.train()
-    expected = outcome(unbroken)
+    expected, resumed = outcome(unbroken), trainer(after)
 
     resumed.train("run/checkpoint-3")
 

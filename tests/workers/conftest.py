@@ -2,14 +2,6 @@ import multiprocessing
 
 import pytest
 
-from orchestra.dataset import config
-
-
-@pytest.fixture(autouse=True)
-def _own_settings(monkeypatch):
-    """What a test sets in `ds.config` ends with it."""
-    monkeypatch.setattr(config, "_settings", dict(config._settings))
-
 
 @pytest.fixture
 def start_with():
