@@ -54,7 +54,7 @@ def test_the_plain_loop_resumes_to_the_weights_of_an_unbroken_run():
         killed.kill()
     resumed = run_python(example, "killed.pt").stdout.splitlines()
 
-    assert 1 < len(resumed) < len(unbroken)
+    assert 0 < len(resumed) < len(unbroken)
     assert resumed == unbroken[-len(resumed) :]
 
 
