@@ -7,8 +7,8 @@ from typing import Any
 import attrs
 import xxhash
 
-from orchestra.core import _files, _json
-from orchestra.errors import DamagedCheckpointError, NewerFormatError
+from orchestra.core import _checks, _files, _json
+from orchestra.errors import DamagedCheckpointError
 
 FORMAT_VERSION = 1
 MANIFEST_NAME = "manifest.json"
@@ -45,11 +45,7 @@ def read(folder: Path) -> Manifest:
         raise damaged(folder, f"{MANIFEST_NAME} cannot be read ({error.strerror})") from error
     try:
         fields = _json.decode(text)
-        if fields["format"] > FORMAT_VERSION:
-            raise NewerFormatError(
-                f"{folder} is in checkpoint format {fields['format']}, and this release reads up "
-                f"to format {FORMAT_VERSION}. Upgrade orchestra-train."
-            )
+        _checks.refuse_newer(folder, "checkpoint format", fields["format"], FORMAT_VERSION)
         del fields["checksum"]
         if text != _text(fields) or any(Path(name).name != name for name in fields["files"]):
             raise ValueError

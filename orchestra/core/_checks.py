@@ -5,6 +5,8 @@ import math
 from collections.abc import Iterable
 from numbers import Integral, Real
 
+from orchestra.errors import NewerFormatError
+
 MAX_SEED = 2**32 - 1
 
 
@@ -29,6 +31,14 @@ def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be True or False, but got {value!r}.")
     return value
+
+
+def refuse_newer(subject: object, format_name: str, version: int, known: int) -> None:
+    if version > known:
+        raise NewerFormatError(
+            f"{subject} is in {format_name} {version}, and this release reads up to format "
+            f"{known}. Upgrade orchestra-train."
+        )
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

@@ -15,19 +15,22 @@ def listed(names: Sequence[str] | None) -> list[str] | None:
     return None if names is None else list(names)
 
 
-def takes_rng(function: Callable[..., Any]) -> bool:
+def _signature(function: Callable[..., Any]) -> inspect.Signature | None:
     try:
-        parameter = inspect.signature(function).parameters.get("rng")
-    except (TypeError, ValueError):  # many built-ins have no signature
-        return False
+        return inspect.signature(function)
+    except (TypeError, ValueError):  # many built-ins have none
+        return None
+
+
+def takes_rng(function: Callable[..., Any]) -> bool:
+    signature = _signature(function)
+    parameter = signature.parameters.get("rng") if signature else None
     return parameter is not None and parameter.kind is parameter.KEYWORD_ONLY
 
 
 def can_take(function: Callable[..., Any], count: int | None) -> bool:
     """Tell whether it takes *count* positional arguments; with None, some number above one."""
-    try:
-        signature = inspect.signature(function)
-    except (TypeError, ValueError):
+    if (signature := _signature(function)) is None:
         return True
     keywords = {"rng": None} if takes_rng(function) else {}
     for each in range(2, len(signature.parameters) + 2) if count is None else [count]:
@@ -43,10 +46,9 @@ def needs_several(function: Callable[..., Any]) -> bool:
     """Tell whether it asks for more than one argument. Optional ones are not for columns."""
     if isinstance(function, np.ufunc):
         return function.nin > 1
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):
+    if (signature := _signature(function)) is None:
         return False
+    parameters = signature.parameters.values()
     return any(each.kind is each.VAR_POSITIONAL for each in parameters) or not can_take(function, 1)
 
 

@@ -64,6 +64,11 @@ class Draws:
     def begin(self, pass_index: int) -> None:
         self._pass, self._parked = pass_index, {}
 
+    def seed_call(self, pass_index: int, number: int) -> None:
+        """Seed the generators for a call that is a block of its own, so nothing is parked."""
+        self._pass = pass_index
+        self._seed(number)
+
     def spans(self, offset: int, count: int) -> Iterator[tuple[int, int]]:
         """Split *count* rows from *offset* at block ends, with the generators set for each part.
 

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from orchestra import events
+from orchestra.core import _checks
 from orchestra.core._logging import logger
 from orchestra.dataset._context import Context
 from orchestra.dataset._draws import Shelter
@@ -13,7 +14,7 @@ from orchestra.dataset._optimizer import optimized
 from orchestra.dataset._plan import Node
 from orchestra.dataset._positions import TAG_STRIDE, skips_in, source_positions
 from orchestra.dataset._rows import Rows
-from orchestra.errors import NewerFormatError, PipelineError, ResumeError
+from orchestra.errors import PipelineError, ResumeError
 
 _STATE_VERSION = 1
 
@@ -158,11 +159,7 @@ class Executor:
 
 def check_state(state: object) -> dict[str, Any]:
     if isinstance(state, dict) and isinstance(state.get("version"), int):
-        if state["version"] > _STATE_VERSION:
-            raise NewerFormatError(
-                f"This iterator state is in format {state['version']}, and this release reads up "
-                f"to format {_STATE_VERSION}. Upgrade orchestra-train."
-            )
+        _checks.refuse_newer("This iterator state", "format", state["version"], _STATE_VERSION)
         if state.keys() >= {"seed", "plan", "epoch", "in_epoch", "pass", "stages"}:
             return state
     raise ResumeError("This is not an iterator's state. Give what its state_dict() returned.")

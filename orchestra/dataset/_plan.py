@@ -156,6 +156,13 @@ class OperationCursor(Cursor):
         self._input.close()
 
 
+def one_by_one(next_row: Callable[[], Rows], count: int) -> Iterator[Rows]:
+    """Yield *count* runs of one row; fewer if *next_row* returns none."""
+    while count and (row := next_row()):
+        yield row
+        count -= 1
+
+
 def discard(cursor: Cursor, count: int) -> int:
     """Make *count* rows and throw them away. Return how many there were."""
     done = 0

@@ -262,10 +262,12 @@ class StepCursor(OperationCursor):
         if self._may_drop:
             stage = self._steps[-1].title
             dropped = {
-                index: text and RowSkipped(stage=stage, row=name_rows(positions[index]), error=text)
+                index: RowSkipped(stage=stage, row=name_rows(positions[index]), error=text)
+                if text
+                else None
                 for index, text in outcome.dropped.items()
             }
-            positions = self._skips.survivors(positions, {i: s or None for i, s in dropped.items()})
+            positions = self._skips.survivors(positions, dropped)
         return self._in_first_order(Rows(outcome.rows.names, outcome.rows.columns, positions))
 
     def _in_first_order(self, rows: Rows) -> Rows:

@@ -6,8 +6,8 @@ from typing import Any
 
 import attrs
 
-from orchestra.core import _json
-from orchestra.errors import JournalError, NewerFormatError
+from orchestra.core import _checks, _json
+from orchestra.errors import JournalError
 from orchestra.journal._lines import FORMAT_VERSION, unseal
 
 JOURNAL_NAME = "journal"
@@ -79,7 +79,7 @@ def read_header(path: Path) -> Header | None:
         return None
     try:
         # Before the checksum, which a newer format may define in another way.
-        _refuse_newer(path, _json.decode(line)["format"])
+        _checks.refuse_newer(path, "journal format", _json.decode(line)["format"], FORMAT_VERSION)
         data = unseal(line)["data"]
         return Header(data["run"], data["origin"], dict(data["follows"]), data["snapshot"])
     except (ValueError, LookupError, TypeError) as error:
@@ -98,11 +98,3 @@ def unreadable(path: Path, error: OSError) -> JournalError:
         f"Cannot read the journal segment {path}: {error.strerror}. "
         "Restore that file from a copy to read the whole history."
     )
-
-
-def _refuse_newer(path: Path, version: int) -> None:
-    if version > FORMAT_VERSION:
-        raise NewerFormatError(
-            f"{path} is in journal format {version}, and this release reads up to format "
-            f"{FORMAT_VERSION}. Upgrade orchestra-train."
-        )

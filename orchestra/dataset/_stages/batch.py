@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 
 from orchestra.dataset._context import Context
-from orchestra.dataset._plan import Cursor, Operation, OperationCursor
+from orchestra.dataset._plan import Cursor, Operation, OperationCursor, one_by_one
 from orchestra.dataset._rows import NO_ROWS, Rows, joined
 from orchestra.dataset._stages.stacking import PadValues, Stacker
 from orchestra.errors import PipelineError
@@ -79,7 +79,7 @@ class BatchCursor(OperationCursor):
             return self._next_batch()
         batches: list[Rows] = []
         try:
-            while len(batches) < count and (batch := self._next_batch()):
+            for batch in one_by_one(self._next_batch, count):
                 batches.append(batch)
         except PipelineError:
             self._salvaged = joined(batches)
@@ -126,10 +126,9 @@ class BatchCursor(OperationCursor):
         return self.stacker.stack(rows)
 
     def _ask_size(self, ask: Callable[[BatchInfo], int], first: Rows) -> int:
-        self._size_draws.begin(self._pass)
+        self._size_draws.seed_call(self._pass, self._number)
         try:
-            for _ in self._size_draws.spans(self._number, 1):
-                size: object = ask(BatchInfo(self._pass, self._number))
+            size: object = ask(BatchInfo(self._pass, self._number))
         except Exception as error:
             title = f"The batch_size of {self._stage}"
             raise self._context.failure(title, first.positions, error) from error

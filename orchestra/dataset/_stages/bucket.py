@@ -10,7 +10,7 @@ import attrs
 from orchestra.dataset._columns import column_indices
 from orchestra.dataset._context import Context
 from orchestra.dataset._holding import Entry, HeldInput
-from orchestra.dataset._plan import Cursor, Operation, OperationCursor
+from orchestra.dataset._plan import Cursor, Operation, OperationCursor, one_by_one
 from orchestra.dataset._rows import NO_ROWS, Rows, joined
 from orchestra.dataset._stages.stacking import PadValues, Stacker
 
@@ -60,19 +60,16 @@ class _BucketCursor(OperationCursor):
         self._stacker = Stacker(context, context.name_stage("bucket"), node.pad_values)
         self._draws = node.measure and context.draws(self._stacker.stage, batched=True)
         self._buckets: list[list[Entry]] = [[] for _ in node.batch_sizes]
+        self._pass = 0
 
     def begin(self, pass_index: int) -> None:
         self._input.begin(pass_index)
         self._held.reset()
         self._buckets = [[] for _ in self._buckets]
-        if self._draws:
-            self._draws.begin(pass_index)
+        self._pass = pass_index
 
     def take(self, count: int) -> Rows:
-        batches: list[Rows] = []
-        while len(batches) < count and (batch := self._next_batch()):
-            batches.append(batch)
-        return joined(batches)
+        return joined(list(one_by_one(self._next_batch, count)))
 
     def state(self) -> dict[str, Any]:
         return {**self._held.state(chain(*self._buckets)), "fill": list(map(len, self._buckets))}
@@ -80,8 +77,7 @@ class _BucketCursor(OperationCursor):
     def restore(self, pass_index: int, state: dict[str, Any]) -> None:
         entries = iter(self._held.restore(pass_index, state))
         self._buckets = [list(islice(entries, count)) for count in state["fill"]]
-        if self._draws:
-            self._draws.begin(pass_index)
+        self._pass = pass_index
 
     def _next_batch(self) -> Rows:
         sizes, buckets = self._node.batch_sizes, self._buckets
@@ -105,9 +101,10 @@ class _BucketCursor(OperationCursor):
         node, stage = self._node, self._stacker.stage
         offset, position, *arrays = entry
         measured = [arrays[i] for i in column_indices(stage, node.columns, self._held.names)]
+        if self._draws:
+            self._draws.seed_call(self._pass, offset)
         try:
-            for _ in self._draws.spans(offset, 1) if self._draws else [None]:
-                length = node.measure(*measured) if node.measure else len(measured[0])
+            length = node.measure(*measured) if node.measure else len(measured[0])
             index = bisect_right(node.boundaries, length)
             if node.pad_to_boundary and index == len(node.boundaries):
                 raise ValueError(f"its length {length} is not below the last boundary.")

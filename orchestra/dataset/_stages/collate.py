@@ -47,10 +47,9 @@ class _CollateCursor(BatchCursor):
             [origin] = self._context.origins([rows.positions])
             keywords["rng"] = _keys.generator(self._context.seed, "rng", "collator", *origin)
         if self._draws:
-            self._draws.begin(self._pass)
+            self._draws.seed_call(self._pass, self._number)
         try:
-            for _ in self._draws.spans(self._number, 1) if self._draws else [None]:
-                batch = self._collator(items, **keywords)
+            batch = self._collator(items, **keywords)
         except Exception as error:
             raise self._context.failure("The collator", rows.positions, error) from error
         return Rows(COLLATED_NAMES, [[batch], [len(rows)]], [rows.positions])

@@ -8,7 +8,7 @@ import numpy as np
 
 from orchestra.dataset._context import Context
 from orchestra.dataset._holding import Entry, HeldInput
-from orchestra.dataset._plan import Cursor, Operation, OperationCursor
+from orchestra.dataset._plan import Cursor, Operation, OperationCursor, one_by_one
 from orchestra.dataset._positions import Position, tagged
 from orchestra.dataset._rows import NO_ROWS, Rows, joined
 from orchestra.errors import PipelineError
@@ -108,10 +108,7 @@ class _PackCursor(_CuttingCursor):
         self._least = node.length if node.drop_remainder else 1
 
     def take(self, count: int) -> Rows:
-        packs: list[Rows] = []
-        while len(packs) < count and (pack := self._next_pack()):
-            packs.append(pack)
-        return joined(packs)
+        return joined(list(one_by_one(self._next_pack, count)))
 
     def _next_pack(self) -> Rows:
         pieces = self._cut(self._length)
