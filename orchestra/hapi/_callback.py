@@ -1,0 +1,142 @@
+"""`Callback`, the base of Paddle-style callbacks, and `CallbackList`, which calls them."""
+
+import os
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import Any
+
+Logs = dict[str, Any]
+
+
+class Callback:
+    """Watches `Model.fit`, `evaluate` and `predict`. Override the hooks that you need.
+
+    Epochs and steps count from 0, and steps restart with each pass over the data. Each
+    `on_test_*` hook may be spelt `on_predict_*` instead.
+    """
+
+    model: Any = None
+
+    # Made on first use, so that a subclass need not call super().__init__() to have its own.
+    @cached_property
+    def params(self) -> dict[str, Any]:
+        """The run's `batch_size`, `epochs`, `steps`, `verbose` and `metrics` (their names)."""
+        return {}
+
+    def set_params(self, params: dict[str, Any]) -> None:
+        self.params = params
+
+    def set_model(self, model: Any) -> None:
+        self.model = model
+
+    def on_train_begin(self, logs: Logs | None = None) -> None:
+        """Training is about to start."""
+
+    def on_train_end(self, logs: Logs | None = None) -> None:
+        """Training is over. *logs* are those of the last training batch."""
+
+    def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
+        """An epoch is about to start."""
+
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+        """An epoch is over, and any evaluation follows. *logs* are those of its last batch."""
+
+    def on_train_batch_begin(self, step: int, logs: Logs | None = None) -> None:
+        """A batch is about to be trained on."""
+
+    def on_train_batch_end(self, step: int, logs: Logs | None = None) -> None:
+        """The update is done. *logs* has `loss` (a list), each metric, `batch_size` and `step`."""
+
+    def on_eval_begin(self, logs: Logs | None = None) -> None:
+        """An evaluation is about to start. *logs* has `steps` and `metrics` (their names)."""
+
+    def on_eval_end(self, logs: Logs | None = None) -> None:
+        """An evaluation is over. *logs* are those of its last batch."""
+
+    def on_eval_batch_begin(self, step: int, logs: Logs | None = None) -> None:
+        """A batch is about to be evaluated."""
+
+    def on_eval_batch_end(self, step: int, logs: Logs | None = None) -> None:
+        """A batch is evaluated. *logs* has the same keys as in training."""
+
+    def on_test_begin(self, logs: Logs | None = None) -> None:
+        """A prediction is about to start. *logs* has `steps`."""
+        _call_if_defined(self, "on_predict_begin", logs)
+
+    def on_test_end(self, logs: Logs | None = None) -> None:
+        """A prediction is over. *logs* are those of its last batch."""
+        _call_if_defined(self, "on_predict_end", logs)
+
+    def on_test_batch_begin(self, step: int, logs: Logs | None = None) -> None:
+        """A batch is about to be predicted."""
+        _call_if_defined(self, "on_predict_batch_begin", step, logs)
+
+    def on_test_batch_end(self, step: int, logs: Logs | None = None) -> None:
+        """A batch is predicted. *logs* has `batch_size` and `step`."""
+        _call_if_defined(self, "on_predict_batch_end", step, logs)
+
+
+class CallbackList:
+    """Passes each call on to its callbacks, in order. A *mode* is "train", "eval" or "test"."""
+
+    def __init__(self, callbacks: Iterable[Callback] | None = None) -> None:
+        self.callbacks = [] if callbacks is None else list(callbacks)
+        self.params: dict[str, Any] = {}
+        self.model: Any = None
+
+    def __iter__(self) -> Iterator[Callback]:
+        return iter(self.callbacks)
+
+    def append(self, callback: Callback) -> None:
+        """Add *callback* at the end, and give it any model and params that the others got."""
+        if self.model is not None:
+            callback.set_model(self.model)
+        if self.params:
+            callback.set_params(self.params)
+        self.callbacks.append(callback)
+
+    def set_params(self, params: dict[str, Any]) -> None:
+        self.params = params
+        self._call("set_params", params)
+
+    def set_model(self, model: Any) -> None:
+        self.model = model
+        self._call("set_model", model)
+
+    def on_begin(self, mode: str, logs: Logs | None = None) -> None:
+        self._call(_hook(mode, "begin"), logs)
+
+    def on_end(self, mode: str, logs: Logs | None = None) -> None:
+        self._call(_hook(mode, "end"), logs)
+
+    def on_epoch_begin(self, epoch: int | None = None, logs: Logs | None = None) -> None:
+        self._call("on_epoch_begin", epoch, logs)
+
+    def on_epoch_end(self, epoch: int | None = None, logs: Logs | None = None) -> None:
+        self._call("on_epoch_end", epoch, logs)
+
+    def on_batch_begin(self, mode: str, step: int | None = None, logs: Logs | None = None) -> None:
+        self._call(_hook(mode, "batch_begin"), step, logs)
+
+    def on_batch_end(self, mode: str, step: int | None = None, logs: Logs | None = None) -> None:
+        self._call(_hook(mode, "batch_end"), step, logs)
+
+    def _call(self, method: str, *args: Any) -> None:
+        for callback in self.callbacks:
+            getattr(callback, method)(*args)
+
+
+def is_local_rank_zero() -> bool:
+    """Tell whether this is the one process on its machine that prints and saves."""
+    return int(os.environ.get("LOCAL_RANK") or 0) == 0
+
+
+def _hook(mode: str, event: str) -> str:
+    if mode not in ("train", "eval", "test"):
+        raise AssertionError(f"mode should be train, eval or test, but got {mode!r}.")
+    return f"on_{mode}_{event}"
+
+
+def _call_if_defined(callback: Callback, method: str, *args: Any) -> None:
+    if (hook := getattr(callback, method, None)) is not None:
+        hook(*args)
