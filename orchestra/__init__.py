@@ -1,11 +1,11 @@
 """Event-sourced model training. Kill a run at any instant, run the same command, and get the
 same weights and history, bit for bit.
 
-The public names are those in `__all__` here and in `orchestra.dataset`, `orchestra.errors` and
-`orchestra.events`.
+The public names are those in `__all__` here and in `orchestra.dataset`, `orchestra.errors`,
+`orchestra.events` and `orchestra.hapi`.
 """
 
-from orchestra import dataset, errors, events
+from orchestra import dataset, errors, events, hapi
 from orchestra._version import __version__
 from orchestra.backends._numpy import NumpyModel
 from orchestra.backends._numpy_optimizers import SGD, AdamW
@@ -56,5 +56,6 @@ __all__ = [
     "errors",
     "event",
     "events",
+    "hapi",
     "set_seed",
 ]

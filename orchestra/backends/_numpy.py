@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from orchestra.backends._idle import Idle
 from orchestra.backends._numpy_optimizers import AdamW, NumpyOptimizer
 from orchestra.backends._protocol import LABELS, Array, BatchResult, adamw_settings, is_decayed
 from orchestra.core import _checks, _keys
@@ -41,7 +42,7 @@ class NumpyModel:
 
 
 class NumpyBackend:
-    _optimizer: NumpyOptimizer
+    _optimizer: NumpyOptimizer | Idle
     _rng: np.random.Generator
 
     def __init__(self, model: NumpyModel) -> None:
@@ -59,7 +60,8 @@ class NumpyBackend:
         return optimizer
 
     def begin_training(self, optimizer: Any, seed: int, *, resuming: bool) -> None:
-        if not isinstance(optimizer, NumpyOptimizer) or optimizer.params is not self._model.params:
+        fits = isinstance(optimizer, NumpyOptimizer) and optimizer.params is self._model.params
+        if not (fits or isinstance(optimizer, Idle)):
             raise TypeError(
                 "A NumpyModel needs an optimiser over its own parameters: "
                 "orchestra.SGD(model.params, ...) or orchestra.AdamW(model.params, ...)."

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from orchestra.backends._idle import Idle
 from orchestra.backends._protocol import (
     IGNORED_LABEL,
     LABELS,
@@ -67,7 +68,12 @@ class TorchBackend:
         own = set(map(id, self._parameters))
         optimized = (each for group in optimizer.param_groups for each in group["params"])
         self._foreign_parameters = [each for each in optimized if id(each) not in own]
-        if own and own.isdisjoint(id(p) for g in optimizer.param_groups for p in g["params"]):
+        is_idle = isinstance(optimizer, Idle)
+        if (
+            own
+            and not is_idle
+            and own.isdisjoint(id(p) for g in optimizer.param_groups for p in g["params"])
+        ):
             raise ValueError(
                 "The optimiser has none of the model's parameters, so nothing would be trained. "
                 "Build it from model.parameters(), after the model is on its device."
@@ -158,8 +164,8 @@ class TorchBackend:
         mean = None if value is None else value.mean().item()
         if not outputs:
             return BatchResult(mean)
-        kept = tuple(_to_numpy(each) for each in others if _holds_tensors(each))
-        return BatchResult(mean, kept, _to_numpy(batch.get(LABELS)))
+        kept = tuple(to_numpy(each) for each in others if _holds_tensors(each))
+        return BatchResult(mean, kept, to_numpy(batch.get(LABELS)))
 
     def weights(self) -> dict[str, Any]:
         return dict(self._model.state_dict())
@@ -276,11 +282,11 @@ def _holds_tensors(value: Any) -> bool:
     return isinstance(value, torch.Tensor)
 
 
-def _to_numpy(value: Any) -> Any:
+def to_numpy(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         # A copy: the model may return a buffer that it reuses. NumPy has no bfloat16.
         dtype = torch.float32 if value.dtype == torch.bfloat16 else value.dtype
         return value.detach().to("cpu", dtype, copy=True).numpy()
     if _holds_tensors(value):
-        return tuple(map(_to_numpy, value))
+        return tuple(map(to_numpy, value))
     return None if value is None else np.asarray(value)

@@ -70,6 +70,11 @@ class HookAdapter:
         vars(self.control).update(flags)
         self._recorded.update(flags)
 
+    def request_stop(self, hook: str) -> None:
+        """Stop training, as if a callback had asked for it in *hook*."""
+        self.control.should_training_stop = True
+        self._record_control(hook)
+
     def has_gradient_listeners(self) -> bool:
         """Tell whether user code runs while a step's gradients are there."""
         hooks, handlers_of = self.handler._current_hooks(), self._bus._handlers_of

@@ -5,7 +5,7 @@ from typing import Any
 from orchestra.callbacks._base import TrainerCallback
 from orchestra.core._arguments import TrainingArguments
 from orchestra.core._control import TrainerControl, stop_at_limit
-from orchestra.core._state import TrainerState
+from orchestra.core._state import TrainerState, is_at_limit
 
 
 class DefaultFlowCallback(TrainerCallback):
@@ -15,7 +15,7 @@ class DefaultFlowCallback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> TrainerControl:
         step = state.global_step
-        is_last = step >= state.max_steps
+        is_last = is_at_limit(state)
         if step == 1 and args.logging_first_step:
             control.should_log = True
         if args.logging_strategy == "steps" and step % state.logging_steps == 0:

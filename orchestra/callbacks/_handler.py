@@ -12,10 +12,11 @@ from orchestra.callbacks._flow import DefaultFlowCallback
 from orchestra.core._arguments import TrainingArguments
 from orchestra.core._control import TrainerControl
 from orchestra.core._logging import logger
+from orchestra.core._run_callback import RunCallback
 from orchestra.core._state import TrainerState
 from orchestra.events import EventBus
 
-CallbackOrClass = TrainerCallback | type[TrainerCallback]
+CallbackOrClass = TrainerCallback | RunCallback | type[TrainerCallback] | type[RunCallback]
 Hook = tuple[Callable[..., Any], bool]
 """A bound hook, and whether it can tell if it is given the keywords."""
 
@@ -50,11 +51,16 @@ class CallbackHandler:
 
     def add_callback(self, callback: CallbackOrClass) -> None:
         """Append a callback, or a new instance of a callback class."""
-        instance = callback() if isinstance(callback, type) else callback
+        instance: Any = callback() if isinstance(callback, type) else callback
         if not any(hasattr(instance, name) for name in HOOK_NAMES):
             raise TypeError(
                 f"{callback!r} is not a callback: it has no hook such as on_step_end. "
                 "Subclass orchestra.TrainerCallback."
+            )
+        if hasattr(instance, "on_train_batch_end") and hasattr(instance, "set_params"):
+            raise TypeError(
+                f"{type(instance).__name__} is a hapi.Callback, whose hooks only hapi.Model calls. "
+                "Use Model.fit, or subclass orchestra.TrainerCallback."
             )
         if any(type(present) is type(instance) for present in self.callbacks):
             logger.warning(f"Adding a {type(instance)} to callbacks that already include one.")
@@ -131,8 +137,13 @@ class _Identical:  # noqa: PLW1641
 
 
 def _overrides(callbacks: list[TrainerCallback], name: str) -> list[Hook]:
-    empty = (None, getattr(TrainerCallback, name))
-    found: list[Any] = [getattr(callback, name, None) for callback in callbacks]
+    empty = (None, getattr(TrainerCallback, name), getattr(RunCallback, name, None))
+    own_style = (
+        each
+        for each in callbacks
+        if isinstance(each, TrainerCallback) or not isinstance(each, RunCallback)
+    )
+    found: list[Any] = [getattr(callback, name, None) for callback in own_style]
     hooks = [hook for hook in found if getattr(hook, "__func__", hook) not in empty]
     return [(hook, not _ignores_keywords(hook)) for hook in hooks]
 

@@ -21,7 +21,10 @@ class ProgressCallback(TrainerCallback):
         self._close_training_bar()
         if state.is_world_process_zero:
             self.training_bar = _tqdm()(
-                total=state.max_steps, initial=state.global_step, unit="step", dynamic_ncols=True
+                total=state.max_steps if state.max_steps > 0 else None,
+                initial=state.global_step,
+                unit="step",
+                dynamic_ncols=True,
             )
 
     def on_step_end(

@@ -7,13 +7,13 @@ from typing import Any
 
 import attrs
 
-from orchestra.callbacks._refilling import Refiller
 from orchestra.core import _json
 from orchestra.core._control import TrainerControl
 from orchestra.core._exportable import ExportableState
+from orchestra.core._exporting import arguments_of, assign, state_of
 from orchestra.core._logging import logger
-from orchestra.core._packing import Packer, pack, unpack
-from orchestra.errors import UnstorableError
+from orchestra.core._packing import Packer, unpack
+from orchestra.dataset import DSCallback
 
 CONTROL_NAME = TrainerControl.__name__
 # Larger arrays, such as averaged weights, would swell the journal at every save.
@@ -35,7 +35,7 @@ def export(callbacks: Iterable[object], control: TrainerControl) -> Exported:
     packer = Packer(_INLINE_BYTES, checksums=True)
     states = {}
     for name, group in _by_name(callbacks).items():
-        entries = [packer.pack(_state_of(callback), f"{name}.state()") for callback in group]
+        entries = [packer.pack(state_of(callback), f"{name}.state()") for callback in group]
         states[name] = entries if len(entries) > 1 else entries[0]
     return Exported({**states, CONTROL_NAME: TrainerControl.state(control)}, packer.arrays)
 
@@ -73,14 +73,15 @@ def saved_control(states: Mapping[str, Any]) -> TrainerControl | None:
 def warn_of_unmatched(callbacks: Iterable[object], states: Mapping[str, Any]) -> None:
     if names := sorted(states.keys() - _by_name(callbacks).keys() - {CONTROL_NAME}):
         logger.warning(
-            f"The checkpoint has the state of callbacks that this Trainer lacks: "
+            f"The checkpoint has the state of callbacks that this run lacks: "
             f"{', '.join(names)}. That state is ignored; add them to restore it."
         )
 
 
 def restore_by_replacing(callbacks: list[Any], saved: Exported) -> None:
     """Swap each paired callback for a new one at the end of the list, as Transformers does."""
-    pairs = _pairs(callbacks, saved)
+    # A dataset callback has to stay the object that its map knows. The pipeline restores it.
+    pairs = [pair for pair in _pairs(callbacks, saved) if not isinstance(pair[2], DSCallback)]
     rebuilt = [type(callback).from_state(entry) for _, _, callback, entry in pairs]
     replaced = {id(callback) for _, _, callback, _ in pairs}
     callbacks[:] = [*(each for each in callbacks if id(each) not in replaced), *rebuilt]
@@ -97,7 +98,7 @@ def restore_in_place(
         kept = unpack(_at(changed, name, index) or {})
         arguments = {**entry.get("args", {}), **kept}
         attributes = {key: v for key, v in entry.get("attributes", {}).items() if key not in kept}
-        _assign(callback, {**entry, "args": arguments, "attributes": attributes}, weights)
+        assign(callback, {**entry, "args": arguments, "attributes": attributes}, weights)
 
 
 def changed_arguments(before: Arguments, now: Arguments) -> Arguments:
@@ -125,7 +126,7 @@ def _by_name(callbacks: Iterable[object]) -> dict[str, list[ExportableState]]:
 
 
 def _constructor_arguments(callbacks: Iterable[object]) -> Arguments:
-    return {name: list(map(_arguments_of, group)) for name, group in _by_name(callbacks).items()}
+    return {name: list(map(arguments_of, group)) for name, group in _by_name(callbacks).items()}
 
 
 def _pairs(callbacks: Iterable[object], saved: Exported) -> list[tuple[str, int, Any, Any]]:
@@ -142,50 +143,6 @@ def _pairs(callbacks: Iterable[object], saved: Exported) -> list[tuple[str, int,
 def _at(arguments: Arguments, name: str, index: int) -> dict[str, Any] | None:
     group = arguments.get(name, [])
     return group[index] if index < len(group) else None
-
-
-def _state_of(callback: ExportableState) -> dict[str, Any]:
-    state = callback.state()
-    has_own_format = _has_own_from_state(callback)
-    if not isinstance(state, dict) or not (
-        has_own_format
-        or all(key in ("args", "attributes") and isinstance(v, dict) for key, v in state.items())
-    ):
-        found = f"the keys {list(state)}" if isinstance(state, dict) else type(state).__name__
-        raise UnstorableError(
-            f'{type(callback).__name__}.state() must return {{"args": {{...}}, "attributes": '
-            f"{{...}}}}, or nothing could be restored, but it returned {found}."
-        )
-    return state
-
-
-def _arguments_of(callback: ExportableState) -> dict[str, Any] | None:
-    try:
-        state = _state_of(callback)
-    except AttributeError:  # its attributes are made in on_train_begin
-        return None
-    where = f"{type(callback).__name__}.state()['args']"
-    return {key: pack(v, f"{where}[{key!r}]") for key, v in state.get("args", {}).items()}
-
-
-def _has_own_from_state(callback: ExportableState) -> bool:
-    owner = next(cls for cls in type(callback).__mro__ if "from_state" in vars(cls))
-    return owner is not ExportableState
-
-
-def _assign(callback: ExportableState, state: dict[str, Any], weights: Collection[Any]) -> None:
-    """Make *callback* what `from_state(state)` would be, and leave its other attributes alone."""
-    wanted = {key: pack(value, key) for key, value in state["args"].items()}
-    stale = _json.differing(wanted, _arguments_of(callback) or {})
-    if _has_own_from_state(callback) or not stale.keys() <= vars(callback).keys():
-        # Only the class knows which attributes the state stands for, so let it build one.
-        values = _attributes_set_by(callback, state)
-    else:
-        values = {**{key: state["args"][key] for key in stale}, **state["attributes"]}
-    current = vars(callback)
-    refiller = Refiller([*weights, *(v for name, v in current.items() if name not in values)])
-    for name, value in values.items():
-        setattr(callback, name, refiller.refilled(current.get(name), value))
 
 
 def warn_of_unrestored(
@@ -208,24 +165,3 @@ def warn_of_unrestored(
 def _without_keys(attributes: dict[str, Any]) -> dict[str, Any]:
     """Leave out large arrays, whose keys depend on which other callbacks there are."""
     return {name: v for name, v in attributes.items() if b'"$array"' not in _json.encode(v)}
-
-
-def _attributes_set_by(callback: ExportableState, state: dict[str, Any]) -> dict[str, Any]:
-    rebuilt = vars(type(callback).from_state(state))
-    try:
-        current = unpack(pack(callback.state(), "state"))
-    except AttributeError:  # its attributes are made in on_train_begin
-        return rebuilt
-    baseline = vars(type(callback).from_state(current))
-    return {
-        name: value
-        for name, value in rebuilt.items()
-        if name not in baseline or not _known_equal(value, baseline[name])
-    }
-
-
-def _known_equal(one: Any, other: Any) -> bool:
-    try:
-        return one is other or _json.encode(pack(one, "")) == _json.encode(pack(other, ""))
-    except UnstorableError:
-        return False

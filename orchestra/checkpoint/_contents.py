@@ -28,7 +28,7 @@ class Contents:
     trainer_state: dict[str, Any]
 
     def write(self, folder: Path) -> None:
-        arrays = {name: value for name, value in self.weights.items() if _is_array(value)}
+        arrays = {name: value for name, value in self.weights.items() if is_array(value)}
         _tensors.save(folder / WEIGHTS_NAME, arrays)
         # A torch module's get_extra_state() may put anything in its state_dict.
         extra = {name: value for name, value in self.weights.items() if name not in arrays}
@@ -63,5 +63,5 @@ def read_record(folder: Path) -> dict[str, Any]:
     return record
 
 
-def _is_array(value: Any) -> bool:
+def is_array(value: Any) -> bool:
     return is_tensor(value) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf")

@@ -89,6 +89,11 @@ class TrainerState(_Watchable):  # noqa: PLW1641
 FIELD_NAMES = tuple(field.name for field in dataclasses.fields(TrainerState))
 
 
+def is_at_limit(state: TrainerState) -> bool:
+    """Tell whether `max_steps` is reached. It is -1 for a run that only its epochs end."""
+    return 0 <= state.max_steps <= state.global_step
+
+
 def state_json(fields: dict[str, Any]) -> str:
     declared = {name: fields[name] for name in FIELD_NAMES}
     return json.dumps(declared, indent=2, sort_keys=True) + "\n"

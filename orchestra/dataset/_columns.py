@@ -28,6 +28,17 @@ def takes_rng(function: Callable[..., Any]) -> bool:
     return parameter is not None and parameter.kind is parameter.KEYWORD_ONLY
 
 
+def keywords_taken(function: Callable[..., Any], names: Sequence[str]) -> list[str]:
+    """Return those of *names* that it can be given as keywords."""
+    signature = _signature(function)
+    parameters = signature.parameters.values() if signature else ()
+    if any(each.kind is each.VAR_KEYWORD for each in parameters):
+        return list(names)
+    by_name = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+    taken = {each.name for each in parameters if each.kind in by_name}
+    return [name for name in names if name in taken]
+
+
 def can_take(function: Callable[..., Any], count: int | None) -> bool:
     """Tell whether it takes *count* positional arguments; with None, some number above one."""
     if (signature := _signature(function)) is None:

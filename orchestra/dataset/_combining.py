@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from orchestra.dataset._dataset import Dataset
+from orchestra.dataset._dataset import Dataset, Weights
 
 
 def _first_and_rest(datasets: Sequence[Dataset]) -> tuple[Dataset, list[Dataset]]:
@@ -26,7 +26,7 @@ def zip(datasets: Sequence[Dataset]) -> Dataset:
 
 def mix(
     datasets: Sequence[Dataset],
-    weights: Sequence[float] | None = None,
+    weights: Weights = None,
     *,
     until: Literal["all", "first"] = "all",
 ) -> Dataset:

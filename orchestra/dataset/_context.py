@@ -1,10 +1,13 @@
-"""What the cursors of one iterator share: the seed, the names of stages, and the sources."""
+"""What the cursors of one iterator share: the seed, the names of stages, sources and knobs."""
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
-from orchestra.dataset._draws import ROW_BLOCK, Draws
+from orchestra.dataset._draws import ROW_BLOCK, Draws, NoDraws
+from orchestra.dataset._feedback.hooks import MapHooks
+from orchestra.dataset._feedback.knob import KnobSchedule
+from orchestra.dataset._feedback.pacing import Pace
 from orchestra.dataset._order import SourceOrder
 from orchestra.dataset._positions import (
     SOURCE_STRIDE,
@@ -13,6 +16,7 @@ from orchestra.dataset._positions import (
     first_position,
     source_positions,
 )
+from orchestra.dataset._tuning.crew import Buffer, Crew
 from orchestra.errors import PipelineError
 
 _ROWS_NAMED = 8
@@ -27,8 +31,18 @@ Origin = tuple[int, ...]
 
 
 class Context:
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, knobs: KnobSchedule, *, seeds_globals: bool = True) -> None:
         self.seed = seed
+        self.knobs = knobs
+        self._seeds_globals = seeds_globals
+        # These two go by the id of a stage's node.
+        self.hooks: Mapping[int, MapHooks] = {}
+        self.paces: Mapping[int, Pace] = {}
+        self.tunables: list[Crew | Buffer] = []
+        self.measure: Callable[[Any, Any], Any] | None = None
+        """Takes a node and its new cursor, and returns the cursor to use."""
+        self.is_on_thread = False
+        """True while the stages that a prefetch thread will run are opened."""
         self.runs_user_code = False
         self.may_skip_rows = False
         self.reads_ahead = True
@@ -58,6 +72,8 @@ class Context:
         return "source" if len(self._sources) <= 1 else f"source {len(self._sources)}"
 
     def draws(self, stage: str, *, batched: bool = False, frozen: bool = False) -> Draws:
+        if not self._seeds_globals:
+            return NoDraws()
         self.runs_user_code = True
         if frozen:
             return Draws(None, "frozen", ROW_BLOCK)

@@ -13,9 +13,14 @@ from orchestra.dataset import _validation, config
 from orchestra.dataset._columns import can_take
 from orchestra.dataset._executor import Executor
 from orchestra.dataset._explain import explanation
+from orchestra.dataset._feedback.callbacks import DSCallback, checked_callbacks
+from orchestra.dataset._feedback.knob import Knob
+from orchestra.dataset._feedback.survey import without_callbacks
 from orchestra.dataset._iterators import DictIterator, TupleIterator
 from orchestra.dataset._plan import Node
-from orchestra.dataset._stages.batch import Batch, BatchInfo
+from orchestra.dataset._row_work import INLINE
+from orchestra.dataset._sender import Sender
+from orchestra.dataset._stages.batch import Batch, BatchSize, check_size
 from orchestra.dataset._stages.batch_map import MappedBatch
 from orchestra.dataset._stages.bucket import Bucket
 from orchestra.dataset._stages.cache import Cache
@@ -33,6 +38,7 @@ from orchestra.events import EventBus
 
 Names = str | Sequence[str] | None
 Workers = int | Literal["auto"] | None
+Weights = Sequence[float | Knob] | Knob | None
 OnError = Literal["raise", "skip"]
 
 
@@ -58,6 +64,8 @@ class Dataset:
         output_columns: Names = None,
         num_parallel_workers: Workers = None,
         *,
+        callbacks: DSCallback | Sequence[DSCallback] | None = None,
+        knobs: Knob | Sequence[Knob] | None = None,
         python_multiprocessing: bool = True,
         on_error: OnError = "raise",
     ) -> "Dataset":
@@ -66,19 +74,24 @@ class Dataset:
         It gets an array for each of *input_columns* (by default the first column alone), and
         returns a value or a tuple of values. If it has a keyword-only `rng` parameter, that is a
         NumPy `Generator` which depends only on the seed, the epoch, this stage and the row.
-        Two or more workers declare it pure, and run it in processes.
+        Two or more workers declare it pure, and run it in processes. With *callbacks* it runs on
+        the consumer's thread. The value of each of *knobs* is a keyword under the knob's name.
         """
         functions = _validation.functions("operations", operations)
         threads = not _checks.flag("python_multiprocessing", python_multiprocessing)
+        hooks = checked_callbacks(callbacks)
+        parallelism = _validation.parallelism(
+            num_parallel_workers, threads=threads or all_builtin(functions)
+        )
         return Dataset(
             Map(
                 self._plan,
                 functions=functions,
                 input_columns=_validation.names("input_columns", input_columns),
                 output_columns=_validation.names("output_columns", output_columns),
-                parallelism=_validation.parallelism(
-                    num_parallel_workers, threads=threads or all_builtin(functions)
-                ),
+                parallelism=INLINE if hooks else parallelism,
+                hooks=hooks,
+                knobs=_validation.knobs(knobs, functions),
                 skips_errors=_validation.skips_errors(on_error),
             )
         )
@@ -132,7 +145,7 @@ class Dataset:
 
     def batch(
         self,
-        batch_size: int | Callable[[BatchInfo], int],
+        batch_size: BatchSize,
         drop_remainder: bool = False,
         num_parallel_workers: Workers = None,
         per_batch_map: Function | None = None,
@@ -172,7 +185,7 @@ class Dataset:
 
     def padded_batch(
         self,
-        batch_size: int | Callable[[BatchInfo], int],
+        batch_size: BatchSize,
         pad_values: PadValues = 0,
         drop_remainder: bool = False,
     ) -> "Dataset":
@@ -288,22 +301,23 @@ class Dataset:
     def mix(
         self,
         others: "Dataset | Sequence[Dataset]",
-        weights: Sequence[float] | None = None,
+        weights: Weights = None,
         *,
         until: Literal["all", "first"] = "all",
     ) -> "Dataset":
         """Draw each row from this dataset or one of *others*, by their *weights*.
 
-        It goes on *until* all of them have run out, or until the first has.
+        It goes on *until* all of them have run out, or until the first has. A `Knob` can stand
+        for one weight, or for the list.
         """
         plans = _plans(self, others)
-        given = [1] * len(plans) if weights is None else weights
-        checked = _validation.numbers("weights", given, _validation.positive)
-        if len(checked) != len(plans):
-            raise ValueError(f"There are {len(plans)} datasets, but {len(checked)} weights.")
         if until not in ("all", "first"):
             raise ValueError(f"until must be 'all' or 'first', but got {until!r}.")
-        return Dataset(Mix(plans, checked, until == "first"))
+        mix = Mix(plans, _validation.weights(weights, len(plans)), until == "first")
+        for knob, check in mix.knob_uses():
+            assert check is not None
+            check(f"The knob {knob.name!r}", knob.value)
+        return Dataset(mix)
 
     def project(self, columns: str | Sequence[str]) -> "Dataset":
         """Keep these columns, in this order."""
@@ -325,12 +339,17 @@ class Dataset:
         """Keep the first pass in memory, and give it in every pass. Shuffle and augment after."""
         if self._plan.is_endless():
             raise ValueError("An endless dataset cannot be cached. Put cache() before repeat().")
+        if self._plan.has_feedback():
+            raise ValueError(
+                "cache() would freeze the rows that a knob or a callback steers. Put it before "
+                "the stages that have those."
+            )
         return Dataset(Cache(self._plan))
 
     def prefetch(self, buffer_size: int = 2) -> "Dataset":
         """Keep up to *buffer_size* rows ready, from a thread.
 
-        That needs all user code before it to be in workers. Otherwise it has no effect.
+        It has no effect after a knob, a callback, or user code that is not in workers.
         """
         return Dataset(Prefetch(self._plan, _checks.whole("buffer_size", buffer_size, 1)))
 
@@ -357,13 +376,21 @@ class Dataset:
         epochs = _validation.count_or_endless("num_epochs", num_epochs)
         return TupleIterator(self._executor(bus), epochs, _validation.names("columns", columns))
 
+    def to_device(self) -> Sender:
+        """Return a sender, which runs this pipeline in the background."""
+        return Sender(partial(self._executor, None, in_background=True))
+
     def get_dataset_size(self) -> int:
         """Return the number of rows in the first epoch, reading it if nothing else tells."""
         if (size := self._plan.size()) is not None:
             return size
         if self._plan.is_endless():
             raise ValueError("An endless dataset has no size. Ask before the repeat().")
-        return sum(1 for _ in self)
+        counter = Executor(without_callbacks(self._plan), config._iterator_seed(), is_helper=True)
+        try:
+            return sum(1 for _ in iter(counter.next_row, None))
+        finally:
+            counter.stop()
 
     def __iter__(self) -> TupleIterator:
         return self.create_tuple_iterator(num_epochs=1)
@@ -382,7 +409,7 @@ class Dataset:
     def __bool__(self) -> bool:
         return True
 
-    def _executor(self, bus: EventBus | None) -> Executor:
+    def _executor(self, bus: EventBus | None, *, in_background: bool = False) -> Executor:
         if not isinstance(bus, EventBus | None):
             raise TypeError(f"bus must be an orchestra.EventBus, but got {bus!r}.")
         if config._seed is None and any(map(_is_shuffled_shard, self._plan.walk())):
@@ -390,7 +417,7 @@ class Dataset:
                 "This pipeline shards shuffled rows, and has no seed, so its shards will overlap. "
                 "Call ds.config.set_seed() with the same seed for each."
             )
-        return Executor(self._plan, config._iterator_seed(), bus)
+        return Executor(self._plan, config._iterator_seed(), bus, in_background=in_background)
 
 
 def _check_per_batch_map(function: Callable[..., Any], inputs: tuple[str, ...] | None) -> None:
@@ -401,7 +428,10 @@ def _check_per_batch_map(function: Callable[..., Any], inputs: tuple[str, ...] |
         raise ValueError(f"per_batch_map must take the arguments ({columns}, batch_info).")
 
 
-def _batch_size(size: Any) -> int | Callable[[BatchInfo], int]:
+def _batch_size(size: Any) -> BatchSize:
+    if isinstance(size, Knob):
+        check_size(f"The knob {size.name!r}", size.value)
+        return size
     if not callable(size):
         return _checks.whole("batch_size", size, 1)
     if not can_take(size, 1):

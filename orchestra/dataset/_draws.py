@@ -166,5 +166,15 @@ class Draws:
             sys.modules["torch"].default_generator.set_state(self._parked["torch"])
 
 
+class NoDraws(Draws):
+    """For a pipeline on a thread of its own, which must leave the global generators alone."""
+
+    def __init__(self) -> None:
+        super().__init__(None, "", 1)
+
+    def _seed(self, block_index: int) -> None:
+        pass
+
+
 def _same(one: Any, other: Any) -> bool:
     return bool(one.equal(other) if hasattr(one, "equal") else one == other)

@@ -1,8 +1,8 @@
 """Runs a plan epoch by epoch, publishes what it delivers, and saves and restores its place."""
 
 import copy
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from orchestra import events
@@ -10,10 +10,12 @@ from orchestra.core import _checks
 from orchestra.core._logging import logger
 from orchestra.dataset._context import Context
 from orchestra.dataset._draws import Shelter
+from orchestra.dataset._feedback.session import Feedback
 from orchestra.dataset._optimizer import optimized
 from orchestra.dataset._plan import Node
 from orchestra.dataset._positions import TAG_STRIDE, skips_in, source_positions
 from orchestra.dataset._rows import Rows
+from orchestra.dataset._tuning.telemetry import Telemetry
 from orchestra.errors import PipelineError, ResumeError
 
 _STATE_VERSION = 1
@@ -25,10 +27,26 @@ class Executor:
     _in_epoch: bool
     _failed: bool
 
-    def __init__(self, plan: Node, seed: int, bus: events.EventBus | None = None) -> None:
+    def __init__(
+        self,
+        plan: Node,
+        seed: int,
+        bus: events.EventBus | None = None,
+        *,
+        is_helper: bool = False,
+        in_background: bool = False,
+    ) -> None:
+        """A helper, such as an evaluation, does not compete for the profiler or autotune.
+
+        One that runs *in_background* leaves the global generators to the main thread.
+        """
         self.plan = plan
         self._bus = bus
         self._description = plan.describe()
+        self._optimized = optimized(plan)
+        self._seeds_globals = not in_background
+        self.feedback = Feedback(self._optimized, bus, seeds_globals=self._seeds_globals)
+        self._telemetry = Telemetry(plan, bus, competes=not is_helper)
         self._open(seed)
         self.epoch = 0
         """The epoch under way, or between epochs the next one."""
@@ -47,17 +65,7 @@ class Executor:
             )
         if not self._in_epoch:
             self._begin_epoch()
-        self._failed = True
-        try:
-            if self._shelter is None:
-                row = self._cursor.take(1)
-            else:
-                with self._shelter:
-                    row = self._cursor.take(1)
-        except BaseException:
-            self.close()
-            raise
-        self._failed = False
+        row = self._take_watched() if self._is_watched else self._take()
         if not row.positions:
             self._end_epoch()
             return None
@@ -66,6 +74,12 @@ class Executor:
         if self._bus is not None:
             self._bus.publish(_delivered(row))
         return row
+
+    def leave_epoch(self) -> None:
+        """Tell the dataset callbacks that the epoch is over, whether or not its end was read."""
+        if self._pass is not None:
+            with self._losing_place_on_error():
+                self.feedback.end_epoch(self._pass)
 
     def go_to_epoch(self, epoch: int) -> None:
         """Leave the epoch under way. The next row is the first of *epoch*."""
@@ -85,6 +99,7 @@ class Executor:
             "in_epoch": self._in_epoch,
             "pass": self._pass,
             "stages": self._stages_state() if self._has_place() else None,
+            **self.feedback.state(),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -99,14 +114,62 @@ class Executor:
             self._context.reads_ahead = True
         self.epoch, self._in_epoch, self._pass = state["epoch"], state["in_epoch"], state["pass"]
         self._announced = state["pass"] is not None
+        self.feedback.resume(state, self.epoch)
         self._failed = False
 
     def close(self) -> None:
+        """End the workers."""
         self._cursor.close()
 
+    def stop(self) -> None:
+        """End the workers, the callbacks and any ownership. Calling it again does nothing."""
+        self.close()
+        try:
+            self.feedback.end()
+        finally:
+            self._telemetry.end()
+
+    def _take(self) -> Rows:
+        self._failed = True
+        try:
+            if self._shelter is None:
+                row = self._cursor.take(1)
+            else:
+                with self._shelter:
+                    row = self._cursor.take(1)
+        except BaseException:
+            self.close()
+            raise
+        self._failed = False
+        return row
+
+    def _take_watched(self) -> Rows:
+        knobs, telemetry = self.feedback.knobs, self._telemetry
+        knobs.publish()
+        telemetry.before_request()
+        knobs.begin_request()
+        row = self._take()
+        knobs.end_request(delivered=bool(row))
+        knobs.publish()
+        telemetry.after_request(delivered=bool(row))
+        return row
+
+    @contextmanager
+    def _losing_place_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self._failed = True
+            self.close()
+            raise
+
     def _open(self, seed: int) -> None:
-        self._context = Context(seed)
-        self._cursor = optimized(self.plan).open(self._context)
+        context = Context(seed, self.feedback.knobs, seeds_globals=self._seeds_globals)
+        self.feedback.join(context)
+        self._telemetry.before_opening(context)
+        self._context, self._cursor = context, self._optimized.open_measured(context)
+        self._telemetry.after_opening(context)
+        self._is_watched = self.feedback.has_knobs or self._telemetry.is_on()
         self._shelter = Shelter() if self._context.runs_user_code else None
         self._pass = None
         self._in_epoch = self._failed = False
@@ -128,7 +191,11 @@ class Executor:
     def _begin_epoch(self) -> None:
         if not self._announced:
             self._announced = True
-            self._publish(events.PipelineStarted(plan=self._description, seed=self.seed))
+            knobs = self.feedback.knobs.plain_values()
+            started = events.PipelineStarted(plan=self._description, seed=self.seed, knobs=knobs)
+            self._publish(started)
+        with self._losing_place_on_error():
+            self.feedback.begin_epoch(self.epoch)
         self._cursor.begin(self.epoch)
         self._pass, self._in_epoch = self.epoch, True
         self._publish(events.DataEpochBegan(index=self.epoch))
@@ -138,6 +205,7 @@ class Executor:
             with self._sheltered():
                 trailing = self._cursor.trailing_skips()
             self._report(trailing)
+        self.leave_epoch()
         self._in_epoch = False
         self.epoch += 1
         self._publish(events.DataEpochEnded(index=self.epoch - 1))

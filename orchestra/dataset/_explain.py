@@ -40,7 +40,7 @@ def _lines(node: Node, indent: str) -> Iterator[str]:
 def _fusion(node: Node) -> str:
     if isinstance(node, Map) and len(node.kinds) > 1:
         return "with the decoder before it"
-    if type(node) is Batch and not callable(node.batch_size):
+    if type(node) is Batch and node.fixed_size():
         *between, source = reversed(list(node.input.walk()))
         if isinstance(source, ArraySource) and all(isinstance(n, Repeat | Slice) for n in between):
             return "with the source, into index arithmetic and one gather for each batch"

@@ -1,20 +1,24 @@
 """The input of a stage that holds rows back, such as a shuffle.
 
 A state has the offsets of the held rows, and a *landmark*: the input's state from shortly before
-the oldest of them, from which they are read again. Only behind a stream with a state of its own,
-which may be dear to rewind, does it have the rows themselves.
+the oldest of them, from which they are read again. That takes the knob values they were made with.
+It has the rows themselves only behind dataset callbacks, whose doings cannot be repeated, and
+behind a stream with a state of its own, which may be dear to rewind.
 """
 
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from operator import itemgetter
 from typing import Any
 
+from orchestra.core import _json
 from orchestra.core._arrays import fingerprint
 from orchestra.core._packing import pack, unpack
 from orchestra.dataset._context import Context
+from orchestra.dataset._feedback.knob import Values
 from orchestra.dataset._plan import Cursor, Node
-from orchestra.dataset._positions import Position
+from orchestra.dataset._positions import plain_position, position_from
 from orchestra.dataset._rows import NO_ROWS, Rows, values
 from orchestra.errors import ResumeError, UnstorableError
 
@@ -28,10 +32,14 @@ class HeldInput:
     def __init__(self, node: Node, cursor: Cursor, context: Context, capacity: int) -> None:
         self._context = context
         self._may_store_rows = node.has_own_state() and not node.resumes_from_start()
+        self._must_store_rows = node.has_callbacks()
+        self._has_knobs = bool(node.all_knob_uses())
         self._cursor = cursor
         self._is_replayed = node.resumes_from_start()
-        # A stream that is read from its start anyway gains nothing from later landmarks.
-        self._spacing = float("inf") if self._is_replayed else max(capacity, _LEAST_SPACING)
+        # A stream that is read from its start anyway gains nothing from later landmarks, except
+        # that older knob values can be forgotten.
+        needs_one = self._is_replayed and not self._has_knobs
+        self._spacing = float("inf") if needs_one else max(capacity, _LEAST_SPACING)
         self.names: tuple[str, ...] = ()
         self.reset()
 
@@ -41,6 +49,7 @@ class HeldInput:
         self.ended = False
         self._landmarks: list[tuple[int, dict[str, Any]]] = []
         self._last_row: str | None = None
+        self._knob_log = _KnobLog()
         self._stored: dict[int, Any] = {}
         """The packed rows that a restore brought back. No landmark leads to those."""
 
@@ -48,6 +57,11 @@ class HeldInput:
         """Return the next rows. *held* are those that the stage has now."""
         if not self._landmarks or self.count - self._landmarks[-1][0] >= self._spacing:
             self._add_landmark(held)
+        if self._has_knobs and not self.ended:
+            self._knob_log.note(self.count, self._context.knobs.values)
+        return self._take(count)
+
+    def _take(self, count: int) -> list[Entry]:
         rows = self._cursor.take(count)
         self.ended |= len(rows) < count
         if not rows:
@@ -69,9 +83,11 @@ class HeldInput:
     def state(self, held: Iterable[Entry]) -> dict[str, Any]:
         entries = list(held)
         stored = [self._stored[entry[0]] for entry in entries if entry[0] in self._stored]
-        if self._may_store_rows and self._context.is_saving and not self._context.may_skip_rows:
+        if self._context.is_saving and self._must_store_rows:
+            stored = _packed(entries)
+        elif self._context.is_saving and self._may_store_rows:
             with suppress(UnstorableError):
-                stored = pack([[at, _listed(p), *row] for at, p, *row in entries], "the rows")
+                stored = _packed(entries)
         missing = {entry[0] for entry in entries} - {entry[0] for entry in stored}
         oldest = min(missing, default=-1)
         earlier = [landmark for landmark in self._landmarks if landmark[0] <= oldest]
@@ -85,6 +101,7 @@ class HeldInput:
             "last_row": self._last_row,
             "from": start,
             "input": state,
+            **({"knobs": self._knob_log.since(start)} if self._has_knobs else {}),
         }
 
     def restore(self, pass_index: int, state: dict[str, Any]) -> list[Entry]:
@@ -95,13 +112,15 @@ class HeldInput:
         self._stored = {entry[0]: entry for entry in state["rows"]}
         self.count = state["from"]
         self._landmarks = [(self.count, state["input"])]
-        spacing, self._spacing = self._spacing, float("inf")
-        found = {offset: tuple(unpack(entry)) for offset, entry in self._stored.items()}
+        self._knob_log = _KnobLog(state.get("knobs", ()))
+        found = {offset: _unpacked(entry) for offset, entry in self._stored.items()}
         last = [state["read"] - 1] if state["read"] > self.count else []
         self._last_row = None if last else state["last_row"]
         for start, length in _runs(sorted({*(set(state["held"]) - found.keys()), *last})):
-            self.count += self._cursor.skip(start - self.count)
-            found.update((entry[0], entry) for entry in self.read(length, ()))
+            for count in self._as_before(start - self.count):
+                self.count += self._cursor.skip(count)
+            for count in self._as_before(length):
+                found.update((entry[0], entry) for entry in self._take(count))
         if self.count < state["read"]:
             raise stream_changed(
                 f"{state['read']} rows had been read, and now there are {self.count}"
@@ -110,20 +129,61 @@ class HeldInput:
             raise stream_changed(
                 f"{self.count} rows had been read, and the last of them now differs"
             )
-        if state["ended"]:
-            self.read(1, ())  # finding the end reads the rows that an earlier stage drops
-        self._spacing = spacing
+        for count in self._as_before(1 if state["ended"] else 0):
+            self._take(count)  # finding the end reads the rows that an earlier stage drops
         return [found[offset] for offset in state["held"]]
+
+    def _as_before(self, count: int) -> Iterator[int]:
+        """Split the next *count* rows into runs, each under the knob values that it had."""
+        knobs = self._context.knobs
+        for length, values_then in self._knob_log.runs(self.count, count):
+            with knobs.making(knobs.batch, values_then):
+                yield length
 
     def _add_landmark(self, held: Iterable[Entry]) -> None:
         starts = [start for start, _ in self._landmarks]
         needed = {bisect_right(starts, entry[0]) - 1 for entry in held} - {-1}
         self._landmarks = [self._landmarks[index] for index in sorted(needed)]
         self._landmarks.append((self.count, self._cursor.state()))
+        self._knob_log.forget_before(self._landmarks[0][0])
 
 
-def _listed(position: Position) -> Position:
-    return position if isinstance(position, int) else list(map(_listed, position))
+class _KnobLog:
+    """Each offset at which the knob values changed, with the new ones, packed."""
+
+    def __init__(self, changes: Iterable[list[Any]] = ()) -> None:
+        self._changes = list(changes)
+        self._latest: Values | None = None
+
+    def note(self, offset: int, knobs: Values) -> None:
+        if knobs is not self._latest:
+            self._latest, packed = knobs, pack(knobs, "the knobs")
+            # As text, since 1 equals 1.0.
+            if not self._changes or _json.encode(packed) != _json.encode(self._changes[-1][1]):
+                self._changes.append([offset, packed])
+
+    def since(self, offset: int) -> list[list[Any]]:
+        return self._changes[max(0, bisect_right(self._changes, offset, key=itemgetter(0)) - 1) :]
+
+    def forget_before(self, offset: int) -> None:
+        self._changes = self.since(offset)
+
+    def runs(self, offset: int, count: int) -> Iterator[tuple[int, Values | None]]:
+        end = offset + count
+        while offset < end:
+            current, following, *_ = [*self.since(offset)[:2], None, None]
+            stop = min(end, following[0]) if following else end
+            yield stop - offset, unpack(current[1]) if current else None
+            offset = stop
+
+
+def _packed(entries: list[Entry]) -> Any:
+    return pack([[offset, plain_position(p), *row] for offset, p, *row in entries], "held rows")
+
+
+def _unpacked(packed: Any) -> Entry:
+    offset, position, *row = unpack(packed)
+    return offset, position_from(position), *row
 
 
 def _runs(offsets: list[int]) -> list[list[int]]:

@@ -34,7 +34,7 @@ class _Iterator(ABC, Generic[T]):
         row = self._executor.next_row()
         if row is None:
             if self._executor.epoch == self._num_epochs:
-                self._executor.close()
+                self._executor.stop()
             raise StopIteration
         return self._present(row)
 
@@ -60,9 +60,9 @@ class _Iterator(ABC, Generic[T]):
         self._stopped = False
 
     def stop(self) -> None:
-        """End the workers, and let go of the source. `state_dict` still works afterwards."""
+        """End the workers and the callbacks, and let go of the source. `state_dict` still works."""
         self._stopped = True
-        self._executor.close()
+        self._executor.stop()
 
     @abstractmethod
     def _present(self, row: Rows) -> T: ...

@@ -40,6 +40,7 @@ def _fuses_into(previous: Map, node: Map) -> bool:
         previous.is_builtin()
         and node.is_builtin()
         and same_column
+        and not (previous.knobs or node.knobs)
         and previous.output_columns is None
         and previous.skips_errors >= node.skips_errors
         and len(_fused((*previous.functions, node.functions[0]))) == len(previous.functions) == 1

@@ -12,6 +12,8 @@ from typing import Any, ClassVar
 import attrs
 
 from orchestra.dataset._context import Context
+from orchestra.dataset._feedback.callbacks import DSCallback
+from orchestra.dataset._feedback.knob import KnobUse
 from orchestra.dataset._rows import NO_ROWS, Rows
 from orchestra.events import RowSkipped
 
@@ -30,6 +32,11 @@ class Node(ABC):
     @abstractmethod
     def size(self) -> int | None:
         """Return the number of rows in each pass, if it is finite and known without reading."""
+
+    def open_measured(self, context: Context) -> "Cursor":
+        """As `open`, under the profiler's eye if this iterator owns that."""
+        cursor = self.open(context)
+        return context.measure(self, cursor) if context.measure else cursor
 
     def settings(self) -> dict[str, Any]:
         """Return, as plain data, what decides this stage's rows. A resume compares it."""
@@ -68,6 +75,22 @@ class Node(ABC):
     def resumes_from_start(self) -> bool:
         """Tell whether a source can only find its place again by reading up to it."""
         return any(each.resumes_from_start() for each in self.inputs())
+
+    def callbacks(self) -> tuple[DSCallback, ...]:
+        return ()
+
+    def knob_uses(self) -> list[KnobUse]:
+        return []
+
+    def all_knob_uses(self) -> list[KnobUse]:
+        return [use for stage in self.walk() for use in stage.knob_uses()]
+
+    def has_callbacks(self) -> bool:
+        """Tell whether a row may depend on what hooks did, so that it cannot be made again."""
+        return any(stage.callbacks() for stage in self.walk())
+
+    def has_feedback(self) -> bool:
+        return self.has_callbacks() or bool(self.all_knob_uses())
 
     def runs_user_code_inline(self) -> bool:
         """Tell whether this stage itself has to stay on the consumer's thread."""

@@ -9,6 +9,8 @@ their positions.
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import attrs
+
 from orchestra.events import RowSkipped
 
 Position = Any
@@ -57,6 +59,20 @@ def tagged(position: Position, tag: int) -> Position:
         return [tagged(part, tag) for part in position]
     earlier, untagged = divmod(position, TAG_STRIDE)
     return (earlier * _TAGS_OF_ONE_STAGE + tag) * TAG_STRIDE + untagged
+
+
+def plain_position(position: Position) -> Any:
+    """Return the position as JSON data, with its notes."""
+    if isinstance(position, Noted):
+        skips = [attrs.asdict(skip) for skip in position.skips]  # type: ignore[arg-type]
+        return {"position": plain_position(position[0]), "skips": skips}
+    return position if isinstance(position, int) else list(map(plain_position, position))
+
+
+def position_from(plain: Any) -> Position:
+    if isinstance(plain, dict):
+        return Noted(position_from(plain["position"]), [RowSkipped(**s) for s in plain["skips"]])
+    return plain if isinstance(plain, int) else list(map(position_from, plain))
 
 
 def joined_positions(parts: list[Sequence[Position]]) -> Sequence[Position]:

@@ -1,26 +1,16 @@
-"""Runs the steps of row-by-row stages: inline, or ahead of the consumer on workers."""
+"""The nodes whose work is done row by row, and where that may happen."""
 
-import os
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import attrs
 
-from orchestra.dataset import _steps
 from orchestra.dataset._context import Context
-from orchestra.dataset._plan import Cursor, Node, OperationCursor, discard
-from orchestra.dataset._rows import NO_ROWS, Rows, joined
-from orchestra.dataset._skips import Skips
-from orchestra.dataset._steps import Outcome, Step, Task
-from orchestra.dataset._workers.dispatch import Chunk, Dispatcher
-from orchestra.errors import PipelineError
-from orchestra.events import RowSkipped
-
-# "auto" starts workers once rows have taken this long in all, and this long each. Sending a
-# cheaper row to a process and back costs more than it saves.
-_AUTO_TRIAL_SECONDS = 0.1
-_AUTO_ROW_SECONDS = 100e-6
+from orchestra.dataset._plan import Cursor, Node
+from orchestra.dataset._step_cursor import StepCursor
+from orchestra.dataset._steps import Step
+from orchestra.dataset._tuning.crew import Crew
 
 
 @attrs.frozen
@@ -30,16 +20,24 @@ class Parallelism:
     workers: int | Literal["auto"] = 0
     threads: bool = False
 
-    def count(self) -> int:
-        if self.workers != "auto":
-            return self.workers
-        affinity = getattr(os, "sched_getaffinity", None)
-        return len(affinity(0)) if affinity else os.cpu_count() or 1
+    def crew(self, steps: Sequence[Step], context: Context, *, is_builtin: bool = False) -> Crew:
+        """Return the stage's live settings, and let the profiler and autotune find them."""
+        crew = Crew(
+            titles=[step.title for step in steps],
+            threads=self.threads or (is_builtin and not self.workers),
+            is_pure=is_builtin or self.workers != 0,
+            is_auto=self.workers == "auto",
+            # On a prefetch thread, inline user code would race with the model's draws.
+            least_workers=int(context.is_on_thread and not is_builtin),
+            workers=0 if self.workers == "auto" else self.workers,
+        )
+        context.tunables.append(crew)
+        return crew
 
     def __str__(self) -> str:
         kind = "threads" if self.threads else "processes"
         if self.workers == "auto":
-            return f"up to {self.count()} {kind}, if its rows prove slow"
+            return f"as many {kind} as prove to help"
         return f"{self.workers} {kind}" if self.workers else ""
 
 
@@ -76,7 +74,10 @@ class RowWork(Node):
             chain.insert(0, previous)
         source = chain[0].open_input(context)
         steps = [node.step(context) for node in chain]
-        return StepCursor(source, context, steps, self.parallelism, may_drop=self.may_drop())
+        is_builtin = all(node.is_builtin() for node in chain)
+        crew = self.parallelism.crew(steps, context, is_builtin=is_builtin)
+        pace = context.paces.get(id(self))
+        return StepCursor(source, context, steps, crew, pace, may_drop=self.may_drop())
 
     def runs_user_code_inline(self) -> bool:
         return not self.is_builtin() and self.parallelism.workers in (0, "auto")
@@ -87,207 +88,3 @@ class RowWork(Node):
 
     def resume_cost(self) -> str:
         return "redoes at most one chunk" if self.parallelism.workers else ""
-
-
-class StepCursor(OperationCursor):
-    def __init__(
-        self,
-        source: Cursor,
-        context: Context,
-        steps: Sequence[Step],
-        parallelism: Parallelism = INLINE,
-        *,
-        may_drop: bool = False,
-    ) -> None:
-        super().__init__(source, context)
-        self._steps = steps
-        self._may_drop = may_drop
-        self._wants_rng = any(step.rng_name for step in steps)
-        self._parallelism = parallelism
-        self._dispatcher: Dispatcher | None = None
-        self._on_trial = parallelism.workers == "auto" and parallelism.count() > 1
-        self._uses_workers = parallelism.workers not in (0, "auto")
-        self._inline_rows, self._inline_seconds = 0, 0.0
-        self._progress = [0, 0]
-        self._names: tuple[str, ...] = ()
-        context.may_skip_rows |= steps[-1].skips_errors
-        self._reset(0)
-
-    def begin(self, pass_index: int) -> None:
-        self._input.begin(pass_index)
-        self._reset(pass_index)
-
-    def take(self, count: int) -> Rows:
-        parts = []
-        try:
-            while count and (rows := self._next_rows(count)) is not None:
-                parts.append(rows)
-                count -= len(rows)
-            if count:
-                self._skips.end_pass()
-        except PipelineError:
-            self._salvaged = joined(parts)
-            raise
-        return parts[0] if len(parts) == 1 else joined(parts)
-
-    def salvaged(self) -> Rows:
-        return self._salvaged
-
-    def skip(self, count: int) -> int:
-        if self._may_drop or self._is_ahead():
-            return discard(self, count)
-        # Earlier rows of the last block advance the generators, so those are made after all.
-        block = max(step.draws.block if step.draws else 1 for step in self._steps)
-        replayed = min(count, (self._offset + count) % block)
-        skipped = self._input.skip(count - replayed)
-        self._offset += skipped
-        return skipped + discard(self, replayed)
-
-    def state(self) -> dict[str, Any]:
-        # The offset is already past a row that has failed, and a resume must come to it again.
-        if self._ready or self._error:
-            return {**self._before_ready, "replay": self._ready_count - len(self._ready)}
-        if self._dispatcher and self._dispatcher.chunks:
-            return self._state_over(self._dispatcher.chunks[0].input_state)
-        return self._state_over(self._input.state())
-
-    def restore(self, pass_index: int, state: dict[str, Any]) -> None:
-        self._reset(pass_index)
-        *earlier, step = self._steps
-        # The state may come from unfused stages, each at a place of its own. Replaying them
-        # one over the other brings them all to the same row.
-        source = StepCursor(self._input, self._context, earlier) if earlier else self._input
-        source.restore(pass_index, state.get("input", state))
-        self._offset = state["offset"]
-        self._skips = Skips.restored(state.get("skips", {}))
-        if step.draws:
-            step.draws.restore(pass_index, state.get("draws", {}), self._offset)
-        discard(self, state.get("replay", 0))
-
-    def trailing_skips(self) -> list[RowSkipped]:
-        return [*self._skips.waiting, *self._input.trailing_skips()]
-
-    def close(self) -> None:
-        if self._dispatcher:
-            self._dispatcher.close()
-        self._input.close()
-
-    def _reset(self, pass_index: int) -> None:
-        self._pass, self._offset = pass_index, 0
-        self._skips = Skips()
-        self._ready, self._ready_count = NO_ROWS, 0
-        self._before_ready: dict[str, Any] = {}
-        self._error: PipelineError | None = None
-        self._salvaged = NO_ROWS
-        for step in self._steps:
-            if step.draws:
-                step.draws.begin(pass_index)
-        if self._dispatcher:
-            self._dispatcher.abandon()
-
-    def _is_ahead(self) -> bool:
-        return bool(self._ready or self._error or (self._dispatcher and self._dispatcher.chunks))
-
-    def _next_rows(self, count: int) -> Rows | None:
-        """Return at most *count* rows, and perhaps none; or None at the end of the pass."""
-        if not self._ready:
-            if self._error:
-                raise self._error
-            if not (self._uses_workers and self._context.reads_ahead):
-                return self._run_inline(count)
-            if not self._receive(count):
-                return None
-        rows, self._ready = self._ready[:count], self._ready[count:]
-        return rows
-
-    def _run_inline(self, count: int) -> Rows | None:
-        try:
-            rows = self._input.take(count)
-        except PipelineError as error:
-            rows, self._error = self._input.salvaged(), error
-        if not rows:
-            return NO_ROWS if self._error else None
-        outcome = _steps.run(self._steps, self._task(rows, self._offset), self._progress)
-        if self._on_trial:
-            self._judge_trial(len(rows), outcome.seconds)
-        return self._accept(rows, outcome)
-
-    def _judge_trial(self, rows: int, seconds: float) -> None:
-        self._inline_rows += rows
-        self._inline_seconds += seconds
-        if self._inline_seconds > max(_AUTO_TRIAL_SECONDS, self._inline_rows * _AUTO_ROW_SECONDS):
-            self._on_trial, self._uses_workers = False, True
-
-    def _receive(self, count: int) -> bool:
-        """Make the workers' next chunk the ready one. Return False at the end of the pass."""
-        if self._dispatcher is None:
-            workers, threads = self._parallelism.count(), self._parallelism.threads
-            self._dispatcher = Dispatcher(self._steps, self._context, workers, threads=threads)
-        draws = [step.draws.state(self._offset) if step.draws else {} for step in self._steps]
-        received = self._dispatcher.receive(self._read_chunk, self._offset, draws, count)
-        if received is None:
-            return False
-        chunk, outcome = received
-        self._before_ready = self._state_over(chunk.input_state, draws)
-        self._error = chunk.error
-        self._ready = self._accept(chunk.task.rows, outcome)
-        self._ready_count = len(self._ready)
-        for step, state in zip(self._steps, outcome.draws, strict=False):
-            if step.draws:
-                step.draws.restore(self._pass, state, self._offset)
-        return True
-
-    def _read_chunk(self, offset: int, count: int) -> Chunk | None:
-        state = self._input.state()
-        try:
-            rows = self._input.take(count)
-        except PipelineError as error:
-            # It is raised in its turn, after the rows that came before it.
-            return Chunk(self._task(self._input.salvaged(), offset), state, error)
-        return Chunk(self._task(rows, offset), state) if rows else None
-
-    def _task(self, rows: Rows, offset: int) -> Task:
-        origins = self._context.origins(rows.positions) if self._wants_rng and rows else ()
-        return Task(rows, self._pass, offset, origins)
-
-    def _accept(self, given: Rows, outcome: Outcome) -> Rows:
-        """Count a task's rows as read, and return its output with their positions."""
-        positions, name_rows = given.positions, self._context.name_rows
-        self._offset += len(positions)
-        if failure := outcome.failure:
-            title = self._steps[failure.step].title
-            self._error = self._context.failure(title, positions[failure.row], failure.text)
-            self._error.__cause__ = failure.error
-            positions = positions[: failure.row]
-        if self._may_drop:
-            stage = self._steps[-1].title
-            dropped = {
-                index: RowSkipped(stage=stage, row=name_rows(positions[index]), error=text)
-                if text
-                else None
-                for index, text in outcome.dropped.items()
-            }
-            positions = self._skips.survivors(positions, dropped)
-        return self._in_first_order(Rows(outcome.rows.names, outcome.rows.columns, positions))
-
-    def _in_first_order(self, rows: Rows) -> Rows:
-        """Each worker orders its columns like the first dict that it happens to see."""
-        if rows.names == self._names or not rows:
-            return rows
-        if set(rows.names) != set(self._names):
-            self._names = rows.names
-        columns = [rows.columns[rows.names.index(name)] for name in self._names]
-        return Rows(self._names, columns, rows.positions)
-
-    def _state_over(
-        self, state: dict[str, Any], draws: list[dict[str, Any]] | None = None
-    ) -> dict[str, Any]:
-        """Return a layer for each step, as if they were not fused."""
-        for index, step in enumerate(self._steps):
-            own = step.draws.state(self._offset) if step.draws and draws is None else {}
-            state = {
-                "offset": self._offset,
-                "draws": draws[index] if draws else own,
-                "input": state,
-            }
-        return {**state, "skips": self._skips.state()} if self._may_drop else state

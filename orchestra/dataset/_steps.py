@@ -1,5 +1,6 @@
 """Work that is done row by row, and so can be done anywhere: inline, in threads or in processes."""
 
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import MutableSequence, Sequence
@@ -10,7 +11,10 @@ import attrs
 from orchestra.core import _keys
 from orchestra.dataset._context import Origin, describe
 from orchestra.dataset._draws import Draws
+from orchestra.dataset._feedback.hooks import HookFailed, MapHooks
+from orchestra.dataset._feedback.knob import Values
 from orchestra.dataset._rows import NO_ROWS, Rows
+from orchestra.dataset._tuning.crew import Timing
 
 DROP: Any = object()
 """What a step returns for a row that it leaves out."""
@@ -28,6 +32,8 @@ class Step(ABC):
     """None if the step runs no user code."""
     rng_name: tuple[int | str, ...] | None = None
     skips_errors: bool = False
+    hooks: MapHooks | None = None
+    """A step that has these runs only inline."""
 
     @abstractmethod
     def arguments(self, task: "Task", rows: Rows) -> Sequence[Any]:
@@ -47,6 +53,8 @@ class Task:
     pass_index: int
     offset: int
     origins: Sequence[Origin]
+    knobs: Values
+    measures_cpu: bool
     draws: list[dict[str, Any]] | None = None
     """For a worker process: the state of each step's global generators before these rows."""
 
@@ -68,18 +76,22 @@ class Outcome:
     """By index in the task: the error that a row was skipped for, or None if it was filtered."""
     failure: Failure | None = None
     draws: list[dict[str, Any]] = attrs.Factory(list)
-    seconds: float = 0.0
+    timing: Timing = attrs.Factory(Timing)
 
 
 def run(steps: Sequence[Step], task: Task, progress: Progress, *, seeded: bool = True) -> Outcome:
     """Apply the steps in turn. Only the last may drop rows, so that all count rows alike."""
-    started = time.perf_counter()
     outcome = Outcome(task.rows)
+    cpu_before = time.thread_time() if task.measures_cpu else 0.0
+    marks = outcome.timing.marks = [time.perf_counter()]
     for number, step in enumerate(steps):
         progress[0] = number
         if outcome.rows:
             _apply(step, number, task, outcome, progress, step.draws if seeded else None)
-    outcome.seconds = time.perf_counter() - started
+        marks.append(time.perf_counter())
+    if task.measures_cpu:
+        outcome.timing.cpu_seconds = time.thread_time() - cpu_before
+        outcome.timing.thread = threading.get_native_id()
     return outcome
 
 
@@ -97,7 +109,8 @@ def run_from_state(steps: Sequence[Step], task: Task, progress: Progress) -> Out
 def _apply(
     step: Step, number: int, task: Task, outcome: Outcome, progress: Progress, draws: Draws | None
 ) -> None:
-    rows, call, rng_name = outcome.rows, step.call, step.rng_name
+    rows, rng_name = outcome.rows, step.rng_name
+    call = step.hooks.around(step.call) if step.hooks else step.call
     arguments = step.arguments(task, rows)
     results: list[Any] = []
     dropped = outcome.dropped
@@ -108,6 +121,10 @@ def _apply(
             rng = rng_name and _keys.generator(*rng_name, *task.origins[index])
             try:
                 result = call(arguments[index], rng)
+            except HookFailed as failed:
+                text = f"{failed.hook} raised {describe(failed.error)}"
+                outcome.failure, count = Failure(number, index, text, failed.error), index
+                break
             except Exception as error:
                 if step.skips_errors and not isinstance(error, MemoryError):
                     dropped[index] = describe(error)

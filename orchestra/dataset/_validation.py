@@ -1,13 +1,15 @@
 """Checks of the arguments that sources and operations share."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from orchestra.core import _checks
 from orchestra.core._plain import to_plain
+from orchestra.dataset._columns import keywords_taken
+from orchestra.dataset._feedback.knob import Knob
 from orchestra.dataset._row_work import INLINE, Parallelism
 
 
@@ -58,6 +60,34 @@ def positive(argument: str, value: Any) -> float:
     if not 0 < (number := _checks.number(argument, value)) < math.inf:
         raise ValueError(f"{argument} must be positive, but got {value!r}.")
     return number
+
+
+def weights(value: Any, count: int) -> Any:
+    if isinstance(value, Knob):
+        return value
+
+    def check(argument: str, weight: Any) -> Any:
+        return weight if isinstance(weight, Knob) else positive(argument, weight)
+
+    checked = numbers("weights", [1] * count if value is None else value, check)
+    if len(checked) != count:
+        raise ValueError(f"There are {count} datasets, but {len(checked)} weights.")
+    return checked
+
+
+def knobs(value: Any, operations: Sequence[Callable[..., Any]]) -> tuple[Knob, ...]:
+    given = tuple(value) if isinstance(value, list | tuple) else () if value is None else (value,)
+    if not all(isinstance(each, Knob) for each in given):
+        raise TypeError(f"knobs must be a ds.Knob or a list of them, but got {value!r}.")
+    if len({knob.name for knob in given}) < len(given):
+        raise ValueError(f"knobs must have distinct names, but got {value!r}.")
+    for knob in given:
+        if not any(keywords_taken(function, [knob.name]) for function in operations):
+            raise ValueError(
+                f"The knob {knob.name!r} is passed as a keyword, which no operation of this map "
+                f"takes. Give one the parameter, as in `def f(x, *, {knob.name})`."
+            )
+    return given
 
 
 def pad_values(value: Any) -> Any:

@@ -1,11 +1,15 @@
 """Settings of the dataset engine, for the whole process."""
 
+import os
 import secrets
+from pathlib import Path
 from typing import Any
 
 from orchestra.core import _checks
+from orchestra.dataset._tuning import tuning_file
 
 __all__ = [
+    "get_autotune_file",
     "get_autotune_interval",
     "get_callback_timeout",
     "get_enable_autotune",
@@ -13,6 +17,7 @@ __all__ = [
     "get_read_ahead_bytes",
     "get_seed",
     "get_worker_timeout",
+    "set_autotune_file",
     "set_autotune_interval",
     "set_callback_timeout",
     "set_enable_autotune",
@@ -26,6 +31,7 @@ _UNSET_SEED = 5489
 _MAX_INT = 2**31 - 1
 _seed: int | None = None
 _settings: dict[str, Any] = {
+    "autotune_file": None,
     "autotune_interval": 0,
     "callback_timeout": 60,
     "enable_autotune": False,
@@ -74,7 +80,7 @@ def get_worker_timeout() -> float:
 
 
 def set_callback_timeout(seconds: int) -> None:
-    """Store how long a dataset callback may wait. No stage waits for one yet."""
+    """Set how long a `WaitedDSCallback` may wait for training before the pipeline fails."""
     _settings["callback_timeout"] = _checks.whole("callback_timeout", seconds, 1, _MAX_INT)
 
 
@@ -83,7 +89,7 @@ def get_callback_timeout() -> int:
 
 
 def set_enable_autotune(enable: bool) -> None:
-    """Store whether pipelines are to be tuned. Nothing tunes them yet."""
+    """Set whether the next pipeline that is created is tuned, if no other one is."""
     _settings["enable_autotune"] = _checks.flag("enable_autotune", enable)
 
 
@@ -92,12 +98,29 @@ def get_enable_autotune() -> bool:
 
 
 def set_autotune_interval(steps: int) -> None:
-    """Store the steps between two tunings, where 0 means each epoch."""
+    """Set the delivered rows between two tunings, where 0 means each epoch."""
     _settings["autotune_interval"] = _checks.whole("autotune_interval", steps, 0, _MAX_INT)
 
 
 def get_autotune_interval() -> int:
     return int(_settings["autotune_interval"])
+
+
+def set_autotune_file(path: str | os.PathLike[str] | None) -> None:
+    """Name a JSON file from which tuned pipelines start, and in which they keep their results."""
+    if not isinstance(path, str | os.PathLike | None):
+        raise TypeError(f"autotune_file must be a path or None, but got {path!r}.")
+    file = None if path is None else Path(path).expanduser().absolute()
+    if file and file.is_dir():
+        raise ValueError(f"autotune_file must name a file, but {file} is a folder.")
+    if file:
+        tuning_file.read(file)
+    _settings["autotune_file"] = file
+
+
+def get_autotune_file() -> Path | None:
+    file: Path | None = _settings["autotune_file"]
+    return file
 
 
 def _iterator_seed(fallback: int | None = None) -> int:

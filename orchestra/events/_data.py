@@ -2,7 +2,10 @@
 
 from typing import Any
 
+import attrs
+
 from orchestra.events._base import Event, builtin
+from orchestra.events._comparing import comparable
 
 
 class DataEvent(Event):
@@ -13,10 +16,14 @@ class DataEvent(Event):
 
 @builtin("data.pipeline_started")
 class PipelineStarted(DataEvent):
-    """An iterator starts on *plan*, which describes each stage from the source on."""
+    """An iterator starts on *plan*, which describes each stage from the source on.
+
+    *knobs* has the first value of each of its knobs.
+    """
 
     plan: list[dict[str, Any]]
     seed: int
+    knobs: dict[str, Any] = attrs.field(factory=dict, eq=comparable)
 
 
 @builtin("data.epoch_began")
@@ -56,3 +63,12 @@ class DataEpochEnded(DataEvent):
     """The consumer asked for a row, and the epoch had no more."""
 
     index: int
+
+
+@builtin("data.knob_set")
+class KnobSet(DataEvent):
+    """The knob *name* has *value* from a batch on. Batches count from 1, across epochs."""
+
+    name: str
+    value: Any = attrs.field(eq=comparable)
+    from_batch: int

@@ -17,7 +17,9 @@ from orchestra.training._saving import Saver
 
 
 class ControlPolicy:
-    def __init__(self, job: Job, saver: Saver, evaluate: Callable[[], dict[str, Any]]) -> None:
+    def __init__(
+        self, job: Job, saver: Saver | None, evaluate: Callable[[], dict[str, Any]]
+    ) -> None:
         self._job = job
         self._bench = job.bench
         self._hooks = job.bench.hooks
@@ -31,7 +33,7 @@ class ControlPolicy:
         if self._hooks.control.should_evaluate:
             self._job.loop.release_gradients()
             self._judge(self._evaluate())
-        if self._hooks.control.should_save:
+        if self._hooks.control.should_save and self._saver:
             self._saver.save()
 
     def leaves_epoch(self) -> bool:
@@ -43,7 +45,7 @@ class ControlPolicy:
     def touches_gradients(self) -> bool:
         return self._hooks.has_gradient_listeners()
 
-    def load_best_model(self) -> None:
+    def load_best_model(self, saver: Saver) -> None:
         state = self._bench.fold.state
         best = state.best_model_checkpoint
         if state.best_global_step is not None:
@@ -55,7 +57,7 @@ class ControlPolicy:
                     f"saved, so {instead}. Save at every evaluation, or use save_strategy='best'."
                 )
         if best is not None:
-            _manifest.verify(path := self._saver.locate(best))
+            _manifest.verify(path := saver.locate(best))
             self._job.load_weights(path)
             self._bench.bus.publish(events.BestModelLoaded(name=Path(best).name))
 

@@ -10,15 +10,16 @@ from orchestra.checkpoint._store import CheckpointStore
 from orchestra.core import _generators
 from orchestra.core._arrays import fingerprint
 from orchestra.core._logging import logger
-from orchestra.core._watching import StateWatcher
+from orchestra.core._watching import StateWatcher, guarding_counters
 from orchestra.journal._writer import JournalWriter
 from orchestra.training import _folder
 from orchestra.training._acting import ControlPolicy
 from orchestra.training._evaluation import speed_metrics
 from orchestra.training._job import Job
-from orchestra.training._resuming import CallbackRestoration, Resumption
+from orchestra.training._resuming import Resumption
 from orchestra.training._saving import Saver
 from orchestra.training._start import AUTO, Resume, Start, check_request, choose_start
+from orchestra.training._workbench import CallbackRestoration
 
 
 class TrainOutput(NamedTuple):
@@ -58,6 +59,20 @@ class Attempt:
                     self._introduce(start, journal)
                     saver = Saver(self._job, store, journal, start.opening.run)
                     return self._train(saver, journal, watcher)
+
+    def run_unrecorded(self) -> None:
+        """Train without a folder: no journal and no checkpoints."""
+        bench = self._bench
+        _generators.seed_all(bench.args.seed)
+        with guarding_counters(bench.fold):
+            bench.bus.publish(events.TrainBegan(**self._job.plan))
+            self._job.loop.run(ControlPolicy(self._job, None, self._evaluate))
+            self._end_data()
+            bench.bus.publish(events.TrainEnded(step=bench.fold.state.global_step))
+
+    def _end_data(self) -> None:
+        self._job.loop.stopwatch.report()
+        self._job.feed.executor.stop()
 
     def _load(self, start: Start, store: CheckpointStore, *, keeps_stop: bool) -> Path | None:
         """Bring the job to its start. Return the best checkpoint if it has to be copied in."""
@@ -99,9 +114,10 @@ class Attempt:
         elif (in_epoch := self._resumption.announce(journal, watcher, saver)) or not policy.stops():
             job.loop.run(policy, in_epoch=in_epoch)
         saver.leave_resume_point()
+        self._end_data()
         output = self._summarize(started, first_step)
         if bench.args.load_best_model_at_end:
-            policy.load_best_model()
+            policy.load_best_model(saver)
         saver.keep_only_best()
         bench.bus.publish(events.TrainEnded(step=output.global_step))
         return output

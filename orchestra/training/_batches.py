@@ -14,6 +14,7 @@ from orchestra.dataset import Dataset, config
 from orchestra.dataset._executor import Executor
 from orchestra.dataset._items import Layout
 from orchestra.dataset._plan import Node
+from orchestra.dataset._row_work import INLINE, Parallelism, RowWork
 from orchestra.dataset._rows import Rows, only_values
 from orchestra.dataset._sources import source_node
 from orchestra.dataset._stages.batch import Batch
@@ -53,11 +54,11 @@ class Batches:
 
 
 class Feed:
-    """One reading of `Batches`, epoch after epoch."""
+    """One reading of `Batches`, epoch after epoch. The one that trains has the *bus*."""
 
     def __init__(self, batches: Batches, bus: events.EventBus | None = None) -> None:
         self.batches = batches
-        self.executor = Executor(batches._plan, batches._seed, bus)
+        self.executor = Executor(batches._plan, batches._seed, bus, is_helper=bus is None)
         self.batches_per_epoch = batches._planned_count()
         self._unwrap = batches._unwrap
         self._prepare = batches._backend.prepare
@@ -78,7 +79,7 @@ class Feed:
             while taken := self.take(0, 1):
                 yield taken[0]
         finally:
-            self.executor.close()
+            self.executor.stop()
 
 
 @attrs.frozen(kw_only=True)
@@ -88,42 +89,68 @@ class Batching:
     size: int
     drop_last: bool
     shuffle: bool
-    collator: Callable[..., Any] | None
+    collator: Callable[..., Any] | None = None
+    workers: int = 0
+    """From 1 on, this declares the dataset's code pure, and runs it in that many processes."""
 
 
-def batches_of(name: str, dataset: Any, batching: Batching, seed: int, backend: Backend) -> Batches:
-    """Return the batches of the dataset that the argument *name* holds."""
+def batches_of(
+    name: str,
+    dataset: Any,
+    batching: Batching,
+    seed: int,
+    backend: Backend,
+    stack: Callable[[list[Any]], Any] | None = None,
+) -> Batches:
+    """Return the batches of the dataset that the argument *name* holds.
+
+    *stack* replaces the collator that is used when the user gives none.
+    """
     torch = sys.modules.get("torch")
     if isinstance(dataset, Batches) or (torch and isinstance(dataset, torch.utils.data.DataLoader)):
         return ready_batches(dataset, seed, backend)
     is_pipeline = isinstance(dataset, Dataset)
     if is_pipeline:
-        plan, seed = dataset._plan, config._iterator_seed(seed)
+        plan, seed = _with_workers(dataset._plan, batching.workers), config._iterator_seed(seed)
         if plan.is_batched():
-            return Batches(dataset, None, plan, seed, backend, _unwrap_columns)
+            return Batches(dataset, None, plan, seed, backend, unwrap_columns)
         if batching.collator is None:
             plan = Batch(plan, batching.size, batching.drop_last)
-            return Batches(dataset, batching.size, plan, seed, backend, _unwrap_columns)
+            return Batches(dataset, batching.size, plan, seed, backend, unwrap_columns)
     else:
         plan = source_node(name, dataset, Layout(opaque=True), shuffle=batching.shuffle)
+        plan = _with_workers(plan, batching.workers)
     default = partial(stack_rows, single_precision=not isinstance(backend, NumpyBackend))
     plan = Collate(
         plan,
         batching.size,
         batching.drop_last,
-        collator=batching.collator or default,
+        collator=batching.collator or stack or default,
         opaque=not is_pipeline,
         is_user_code=batching.collator is not None,
     )
     return Batches(dataset, batching.size, plan, seed, backend, _unwrap_collated)
 
 
-def ready_batches(loader: Any, seed: int, backend: Backend) -> Batches:
+def ready_batches(
+    loader: Any, seed: int, backend: Backend, name: str = "The dataloader"
+) -> Batches:
     """Read an iterable of finished batches, such as a torch DataLoader, in its own order."""
     if isinstance(loader, Batches):
         return loader
-    plan = source_node("The dataloader", loader, Layout(opaque=True), shuffle=False)
+    plan = source_node(name, loader, Layout(opaque=True), shuffle=False)
     return Batches(getattr(loader, "dataset", loader), None, plan, seed, backend, _unwrap_ready)
+
+
+def _with_workers(node: Node, count: int) -> Node:
+    """Give workers to each stage that has no setting of its own, and that can use them."""
+    if not count:
+        return node
+    rebuilt: Any = node.rebuilt(partial(_with_workers, count=count))
+    if getattr(rebuilt, "parallelism", None) != INLINE or rebuilt.callbacks():
+        return rebuilt  # type: ignore[no-any-return]
+    is_builtin = isinstance(rebuilt, RowWork) and rebuilt.is_builtin()
+    return attrs.evolve(rebuilt, parallelism=Parallelism(count, is_builtin))  # type: ignore[no-any-return]
 
 
 def _without_skipping(node: Node) -> Node:
@@ -136,7 +163,7 @@ def _unwrap_collated(row: Rows) -> SizedBatch:
     return row.columns[0][0], row.columns[1][0]
 
 
-def _unwrap_columns(row: Rows) -> SizedBatch:
+def unwrap_columns(row: Rows) -> SizedBatch:
     columns = only_values(row)
     size = len(columns[0]) if columns[0].ndim else 1
     return dict(zip(row.names, columns, strict=True)), size

@@ -36,7 +36,7 @@ ComputeMetrics = Callable[[EvalPrediction], Mapping[str, Any]]
 def evaluate(
     bench: Workbench, batches: Batches, compute_metrics: ComputeMetrics | None, prefix: str
 ) -> dict[str, Any]:
-    with _apart_from_training(bench, batches):
+    with apart_from_training(bench, batches):
         metrics = _run(bench, batches, compute_metrics, prefix, predicting=False).metrics
         bench.log(metrics, "evaluation")
         step = bench.fold.state.global_step
@@ -47,7 +47,7 @@ def evaluate(
 def predict(
     bench: Workbench, batches: Batches, compute_metrics: ComputeMetrics | None, prefix: str
 ) -> PredictionOutput:
-    with _apart_from_training(bench, batches):
+    with apart_from_training(bench, batches):
         output = _run(bench, batches, compute_metrics, prefix, predicting=True)
         step = bench.fold.state.global_step
         bench.announce(
@@ -66,7 +66,7 @@ def speed_metrics(prefix: str, started: float, rows: int, steps: int) -> dict[st
 
 
 @contextmanager
-def _apart_from_training(bench: Workbench, batches: Batches) -> Iterator[None]:
+def apart_from_training(bench: Workbench, batches: Batches) -> Iterator[None]:
     """Draw from a stream of this step's own, so that training never notices an evaluation."""
     seed = _keys.derive_int(bench.args.seed, "evaluation", bench.fold.state.global_step, bits=32)
     bench.hooks.handler.eval_dataloader = batches

@@ -1,18 +1,23 @@
 """`Job`: the live parts of one call of `train()`, which a checkpoint saves and a resume loads."""
 
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 from orchestra.callbacks import _states
+from orchestra.callbacks._run_style import RunStyleAdapter
 from orchestra.checkpoint import _contents
 from orchestra.core import _generators
 from orchestra.core._arrays import is_unmaterialized
 from orchestra.core._plain import is_tensor, to_plain
-from orchestra.errors import ResumeError, UnstorableError
+from orchestra.core._run_callback import RunArguments, RunCallback
+from orchestra.errors import PipelineError, ResumeError, UnstorableError
 from orchestra.training._batches import Batches, Feed
 from orchestra.training._loop import Loop
 from orchestra.training._optimization import Optimization
-from orchestra.training._planning import data_identity, plan_run
+from orchestra.training._planning import data_identity
+from orchestra.training._waits import warn_of_hopeless_waits
 from orchestra.training._workbench import Workbench
 
 _NAMES_SHOWN = 5
@@ -26,18 +31,19 @@ class Job:
         optimizers: tuple[Any, Any],
         callback_arguments: _states.Arguments,
         *,
+        plan: dict[str, Any],
         resuming: bool,
     ) -> None:
         args, handler = bench.args, bench.hooks.handler
         self.bench = bench
-        self.plan = plan_run(args, batches)
-        self.feed = Feed(batches, bench.bus)
-        self.data_identity = data_identity(args, self.feed)
+        self.plan = plan
         self.arguments = _recorded_arguments(args.to_dict())
         self.callback_arguments = callback_arguments
         self.optimization = Optimization(
             bench.backend, args, optimizers, self.plan["max_steps"], resuming=resuming
         )
+        self.feed = Feed(batches, bench.bus)
+        self.data_identity = data_identity(args, self.feed)
         self.loop = Loop(
             bus=bench.bus,
             fold=bench.fold,
@@ -50,15 +56,43 @@ class Job:
         handler.optimizer = self.optimization.optimizer
         handler.lr_scheduler = self.optimization.scheduler
         handler.train_dataloader = batches
+        self.run_style: RunStyleAdapter | None = None
+
+    @contextmanager
+    def running(
+        self,
+        arguments: RunArguments,
+        element: Callable[[list[Any]], Any],
+        outputs: Callable[[float], Any],
+    ) -> Iterator[None]:
+        """Serve the `RunCallback`s during the block, and stop the pipeline on every exit.
+
+        *element* turns a step's batches into what they see of those; see `RunStyleAdapter`.
+        """
+        bench = self.bench
+        callbacks: list[Any] = bench.hooks.handler.callbacks
+        accumulation = bench.args.gradient_accumulation_steps
+        with ExitStack() as stack:
+            stack.push(self._stop_pipeline)
+            warn_of_hopeless_waits(self.feed.executor.plan, accumulation, callbacks)
+            if listeners := [each for each in callbacks if isinstance(each, RunCallback)]:
+                self.run_style = RunStyleAdapter(
+                    listeners,
+                    arguments,
+                    element=lambda: element([batch for batch, _ in self.loop.batches]),
+                    outputs=outputs,
+                )
+                stack.enter_context(self.run_style.listening(bench.bus, bench.fold, bench.hooks))
+            yield
 
     def export_callbacks(self) -> _states.Exported:
-        hooks = self.bench.hooks
-        return _states.export(hooks.handler.callbacks, hooks.control)
+        return _states.export(self.bench.exportables(), self.bench.hooks.control)
 
     def parts(self) -> dict[str, Any]:
         """Return the state that is neither weights nor plain data, by file name."""
         optimizer = {**self.optimization.state(), "model": self.bench.backend.snapshot()}
-        return {"optimizer": optimizer, "random": _generators.capture()}
+        run_context = {"run_context": self.run_style.state()} if self.run_style else {}
+        return {"optimizer": optimizer, "random": _generators.capture(), **run_context}
 
     def check_storable(self) -> None:
         """Find out before the first step, not hours later, that a save would fail."""
@@ -78,6 +112,11 @@ class Job:
                 "was, or start a new run by leaving out resume_from_checkpoint."
             )
         backend.load_weights(saved)
+
+    def _stop_pipeline(self, error_type: type[BaseException] | None, *_: object) -> None:
+        # An error of a ds_end hook is not to hide the one under way.
+        with suppress(PipelineError) if error_type else nullcontext():
+            self.feed.executor.stop()
 
 
 def _recorded_arguments(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -1,13 +1,16 @@
 """The one loop. It owns time, and publishes what happens; a `Policy` says what else is due."""
 
+from time import perf_counter
 from typing import Protocol
 
 from orchestra import events
 from orchestra.backends._protocol import Backend
 from orchestra.core._fold import Fold
 from orchestra.core._logging import logger
+from orchestra.core._state import is_at_limit
 from orchestra.training._batches import Feed, SizedBatch
 from orchestra.training._optimization import Optimization
+from orchestra.training._stopwatch import Stopwatch
 
 
 class Policy(Protocol):
@@ -51,15 +54,20 @@ class Loop:
         self._gradient_norm: float | None = 0.0
         self.rows_trained = 0
         """In this attempt."""
+        self.batches: list[SizedBatch] = []
+        """Those of the step under way, or of the latest."""
+        self.loss = 0.0
+        """That of the latest step."""
+        self.stopwatch = Stopwatch(bus.publish)
 
     def run(self, policy: Policy, *, in_epoch: bool = False) -> None:
         """Train to the end; with *in_epoch*, from the middle of the fold's current epoch."""
         fold = self._fold
+        self.stopwatch.start()
         if in_epoch and not self._finish_epoch(policy, resumed=True):
             return
-        while (
-            fold.progress.epoch_index + 1 < fold.state.num_train_epochs
-            and fold.state.global_step < fold.state.max_steps
+        while fold.progress.epoch_index + 1 < fold.state.num_train_epochs and not is_at_limit(
+            fold.state
         ):
             index = fold.progress.epoch_index + 1
             self._feed.executor.go_to_epoch(index)
@@ -88,7 +96,7 @@ class Loop:
         index = self._fold.progress.epoch_index
         # A checkpoint is written before the stop flags are read, so a resume reads them first.
         going = not (resumed and (policy.leaves_epoch() or policy.stops()))
-        while going and (batches := self._feed.take(index, self._accumulation)):
+        while going and (batches := self._fetch(index)):
             if self._step(batches, policy):
                 policy.act()
             going = not (policy.leaves_epoch() or policy.stops())
@@ -98,9 +106,18 @@ class Loop:
         ran_out = self._feed.executor.epoch > index
         epoch = index + 1.0 if ran_out else self._fold.state.epoch
         complete = ran_out or epoch >= index + 1 or policy.leaves_epoch()
+        if complete:
+            self._feed.executor.leave_epoch()
         self._publish(events.EpochEnded(index=index, epoch=float(epoch), complete=complete))
         policy.act()
         return not (was_empty or policy.stops())
+
+    def _fetch(self, epoch: int) -> list[SizedBatch]:
+        asked_at = perf_counter()
+        batches = self._feed.take(epoch, self._accumulation)
+        self.stopwatch.note_wait(asked_at, for_step=bool(batches))
+        self.batches = batches or self.batches
+        return batches
 
     def _step(self, batches: list[SizedBatch], policy: Policy) -> bool:
         """Take one step. Return False if a stop left it unfinished."""
@@ -132,6 +149,7 @@ class Loop:
         backend.clear_gradients(keep=norm is None)
         self._gradient_norm = norm
         self.rows_trained += rows
+        self.loss = loss
         epoch = self._epoch_after_step()
         publish(
             events.StepEnded(

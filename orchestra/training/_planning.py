@@ -17,6 +17,13 @@ def check_not_empty(name: str, batches: Batches) -> None:
         raise ValueError(f"{name} is empty: {cause}. {remedy}")
 
 
+def check_finite(name: str, batches: Batches) -> Batches:
+    check_not_empty(name, batches)
+    if batches._plan.is_endless():
+        raise ValueError(f"{name} is endless, so it cannot be evaluated. Remove its repeat().")
+    return batches
+
+
 def check_length_is_known(args: TrainingArguments, batches: Batches) -> None:
     if args.max_steps <= 0 and batches._planned_count() is None:
         raise ValueError(

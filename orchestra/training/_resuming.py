@@ -5,8 +5,6 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-import attrs
-
 from orchestra import events
 from orchestra.callbacks import _states
 from orchestra.checkpoint import _contents, _manifest
@@ -14,7 +12,7 @@ from orchestra.checkpoint._store import CheckpointStore, checkpoint_name
 from orchestra.core import _generators, _json
 from orchestra.core._control import TrainerControl, flags_of, stop_at_limit
 from orchestra.core._logging import logger
-from orchestra.core._state import CHECKPOINT_NAME
+from orchestra.core._state import CHECKPOINT_NAME, is_at_limit
 from orchestra.core._watching import StateWatcher
 from orchestra.dataset._executor import check_state
 from orchestra.errors import DamagedCheckpointError, ResumeError
@@ -22,17 +20,10 @@ from orchestra.journal._writer import JournalWriter
 from orchestra.training._job import Job
 from orchestra.training._planning import data_difference
 from orchestra.training._saving import Saver
+from orchestra.training._workbench import CallbackRestoration
 
 _INTERVALS = ("logging_steps", "eval_steps", "save_steps")
 _LENGTHS = ("max_steps", "num_train_epochs", "train_batch_size")
-
-
-@attrs.frozen
-class CallbackRestoration:
-    """What `Trainer._load_callback_state` needs during a resume, besides the trainer's state."""
-
-    arrays: dict[str, Any]
-    changed_arguments: _states.Arguments
 
 
 class Resumption:
@@ -70,6 +61,7 @@ class Resumption:
                 self._record["callback_arguments"], self._job.callback_arguments
             )
         self._load_live_state(after_hooks=False)
+        self._load_feedback()
         logger.info(f"Resuming from {self._checkpoint}, at step {self._step}.")
 
     def best_model_to_copy(self, store: CheckpointStore, displaced: list[Path]) -> Path | None:
@@ -101,7 +93,7 @@ class Resumption:
         """Repeat the begin hooks, and do what was pending. Return whether an epoch is under way."""
         bench, progress = self._bench, self._bench.fold.progress
         self._publish_changes()
-        goes_on = not self._stays_stopped and self._step < bench.fold.state.max_steps
+        goes_on = not self._stays_stopped and not is_at_limit(bench.fold.state)
         in_epoch = progress.in_epoch or (goes_on and not progress.epoch_complete)
         before = bench.fold.snapshot()
         with journal.muted() if self._is_exact else nullcontext():
@@ -114,10 +106,11 @@ class Resumption:
             watcher.watch_all()
         elif self._optimizer_waits:
             self._load_optimizer(after_hooks=True)
+        self._load_feedback()
         self._settle_flags()
         self._job.check_storable()
         if bench.args.restore_callback_states_from_checkpoint is not False:
-            _states.warn_of_unmatched(bench.hooks.handler.callbacks, self._record["callbacks"])
+            _states.warn_of_unmatched(bench.exportables(), self._record["callbacks"])
         saver.stop_is_saved = self._record["stop_requested"]
         if self._record["save_is_pending"]:
             saver.finish_save(announce=self._is_exact)
@@ -161,6 +154,14 @@ class Resumption:
         self._restarts_epoch = saved["epoch"] == index and self._bench.fold.state.epoch < index + 1
         executor.go_to_epoch(index if self._restarts_epoch else index + 1)
 
+    def _load_feedback(self) -> None:
+        """Whatever the mode, since the rows depend on it, and the begin hooks clear the signals."""
+        run_style = self._job.run_style
+        if run_style and (self._checkpoint / "run_context.json").exists():
+            run_style.restore(_contents.read_part(self._checkpoint, "run_context"))
+        live = run_style.context if run_style else None
+        self._job.feed.executor.feedback.restore_values(self._record["data"], live)
+
     def _undo_hooks(self, fold_before: dict[str, Any]) -> None:
         """Load everything again, into the same objects, since the hooks may have kept those."""
         hooks, control = self._bench.hooks, self._bench.hooks.control
@@ -169,7 +170,7 @@ class Resumption:
         hooks.set_control(control)
         self._bench.fold.restore(fold_before)
         _states.warn_of_unrestored(
-            hooks.handler.callbacks, self._record["callbacks"], self._changed_callback_arguments
+            self._bench.exportables(), self._record["callbacks"], self._changed_callback_arguments
         )
 
     def _load_live_state(self, *, after_hooks: bool) -> None:
@@ -241,6 +242,6 @@ class Resumption:
             control.should_epoch_stop |= saved.should_epoch_stop
         if self._is_exact or self._stays_stopped:
             control.should_training_stop = self._stays_stopped
-        if self._step >= state.max_steps:
+        if is_at_limit(state):
             stop_at_limit(control)
         hooks.set_control(control)

@@ -9,7 +9,7 @@ from orchestra.checkpoint._contents import WEIGHTS_NAME, Contents
 from orchestra.checkpoint._store import CheckpointStore, Save, checkpoint_name, resume_name
 from orchestra.core._control import stop_was_requested
 from orchestra.core._logging import logger
-from orchestra.core._state import located, relative
+from orchestra.core._state import is_at_limit, located, relative
 from orchestra.journal._writer import JournalWriter
 from orchestra.training._job import Job
 
@@ -84,7 +84,7 @@ class Saver:
 
     def _stop_is_requested(self) -> bool:
         state, control = self._bench.fold.state, self._bench.hooks.control
-        is_early = control.should_training_stop and state.global_step < state.max_steps
+        is_early = control.should_training_stop and not is_at_limit(state)
         return bool(is_early or stop_was_requested(control))
 
     def _surplus_at_end(self) -> list[Save]:
@@ -108,6 +108,7 @@ class Saver:
     def _commit(self, name: str, exported: Exported, *, save_is_pending: bool) -> None:
         job, bench = self._job, self._bench
         state = bench.fold.state
+        job.loop.stopwatch.report()
         # The journal reaches the disk first: a checkpoint must never be ahead of it.
         bookmark = self._journal.sync()
         snapshot = bench.fold.snapshot()

@@ -13,6 +13,7 @@ from orchestra.callbacks._handler import CallbackHandler, CallbackOrClass
 from orchestra.callbacks._progress import PrinterCallback, ProgressCallback
 from orchestra.core._arguments import SAVE_BEST, TrainingArguments
 from orchestra.core._control import TrainerControl
+from orchestra.core._run_callback import RunArguments
 from orchestra.core._state import TrainerState
 from orchestra.core._watching import guarding_counters
 from orchestra.training import _evaluation, _planning
@@ -20,9 +21,8 @@ from orchestra.training._attempt import Attempt, TrainOutput
 from orchestra.training._batches import Batches, Batching, batches_of, ready_batches
 from orchestra.training._evaluation import ComputeMetrics, PredictionOutput
 from orchestra.training._job import Job
-from orchestra.training._resuming import CallbackRestoration
 from orchestra.training._start import Resume
-from orchestra.training._workbench import Workbench
+from orchestra.training._workbench import CallbackRestoration, Workbench
 
 
 class Trainer:
@@ -154,19 +154,19 @@ class Trainer:
         bench, handler = self._bench, self.callback_handler
         batches = ready_batches(self.get_train_dataloader(), self.args.seed, bench.backend)
         given = self._callback_arguments.before_training(handler.callbacks)
-        job = Job(
-            bench, batches, self._given_optimizers, given, resuming=bool(resume_from_checkpoint)
-        )
+        plan = _planning.plan_run(self.args, batches)
+        resuming = bool(resume_from_checkpoint)
+        job = Job(bench, batches, self._given_optimizers, given, plan=plan, resuming=resuming)
         bench.fold.reset(self.args.output_dir)
         bench.hooks.set_control(self.control)
         handler._find_hooks()
         self._is_training = True
         try:
             attempt = Attempt(job, evaluate=self.evaluate, load_callbacks=self._restore_callbacks)
-            return attempt.run(resume_from_checkpoint)
+            with job.running(self._run_arguments(job), lambda batches: batches[0], float):
+                return attempt.run(resume_from_checkpoint)
         finally:
             self._is_training = False
-            job.feed.executor.close()
             self._callback_arguments.after_training(handler.callbacks)
 
     def evaluate(self, eval_dataset: Any = None, metric_key_prefix: str = "eval") -> dict[str, Any]:
@@ -193,17 +193,11 @@ class Trainer:
             return
         callbacks, states = self.callback_handler.callbacks, self.state.stateful_callbacks
         restoration = self._restoration or CallbackRestoration({}, {})
-        saved = _states.Exported(states, restoration.arrays)
         if mode is None:
-            _states.restore_in_place(
-                callbacks,
-                saved,
-                restoration.changed_arguments,
-                self._bench.backend.weights().values(),
-            )
+            self._bench.restore_in_place(restoration)
         else:
-            _states.restore_by_replacing(callbacks, saved)
-        self._bench.hooks.set_control(_states.saved_control(states) or self.control)
+            _states.restore_by_replacing(callbacks, _states.Exported(states, restoration.arrays))
+            self._bench.hooks.set_control(_states.saved_control(states) or self.control)
         if self._restoration is None:  # a resume warns later, once its begin hooks have run
             _states.warn_of_unmatched(callbacks, states)
 
@@ -213,6 +207,20 @@ class Trainer:
             self._load_callback_state()
         finally:
             self._restoration = None
+
+    def _run_arguments(self, job: Job) -> RunArguments:
+        batch_count, accumulation = (
+            job.feed.batches_per_epoch,
+            self.args.gradient_accumulation_steps,
+        )
+        return RunArguments(
+            batch_num=batch_count and -(-batch_count // accumulation),
+            train_dataset=self.train_dataset,
+            network=self.model,
+            loss_fn=None,
+            optimizer=self.optimizer,
+            dataset_sink_mode=False,
+        )
 
     def _batches(self, name: str, dataset: Any, size: int, *, training: bool = False) -> Batches:
         if dataset is None:
@@ -227,10 +235,7 @@ class Trainer:
 
     def _finite(self, loader: Any, name: str) -> Batches:
         batches = ready_batches(loader, self.args.seed, self._bench.backend)
-        _planning.check_not_empty(name, batches)
-        if batches._plan.is_endless():
-            raise ValueError(f"{name} is endless, so it cannot be evaluated. Remove its repeat().")
-        return batches
+        return _planning.check_finite(name, batches)
 
     def _check_setup(self) -> None:
         args = self.args

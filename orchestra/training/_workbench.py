@@ -3,8 +3,11 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
+import attrs
+
 from orchestra import events
 from orchestra.backends._protocol import Backend
+from orchestra.callbacks import _states
 from orchestra.callbacks._adapter import HookAdapter
 from orchestra.callbacks._handler import CallbackHandler
 from orchestra.core._arguments import TrainingArguments
@@ -15,6 +18,14 @@ from orchestra.events._bus import Turn
 LogSource = Literal["training", "evaluation", "summary", "user"]
 
 
+@attrs.frozen
+class CallbackRestoration:
+    """What restoring the callbacks needs during a resume, besides the trainer's state."""
+
+    arrays: dict[str, Any]
+    changed_arguments: _states.Arguments
+
+
 class Workbench:
     def __init__(self, backend: Backend, args: TrainingArguments, handler: CallbackHandler) -> None:
         self.backend = backend
@@ -23,10 +34,26 @@ class Workbench:
         for event_type in self.fold.event_types():
             self.bus._subscribe(event_type, self.fold.apply, Turn.FOLD)
         self.hooks = HookAdapter(self.bus, handler, args, self.fold)
+        self.companions: list[object] = []
+        """What is checkpointed like a callback, but is not in the handler's list."""
 
     @property
     def args(self) -> TrainingArguments:
         return self.hooks.args
+
+    def exportables(self) -> list[object]:
+        return [*self.hooks.handler.callbacks, *self.companions]
+
+    def restore_in_place(self, restoration: CallbackRestoration) -> None:
+        """Give the exportables and the control their state from `state.stateful_callbacks`."""
+        states = self.fold.state.stateful_callbacks
+        _states.restore_in_place(
+            self.exportables(),
+            _states.Exported(states, restoration.arrays),
+            restoration.changed_arguments,
+            self.backend.weights().values(),
+        )
+        self.hooks.set_control(_states.saved_control(states) or self.hooks.control)
 
     def log(self, logs: dict[str, Any], source: LogSource) -> None:
         """Add *logs* to the history. It gains the epoch, and whatever `on_log` writes to it."""

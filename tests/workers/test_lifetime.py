@@ -11,7 +11,6 @@ import psutil
 import pytest
 
 import orchestra.dataset as ds
-from orchestra.dataset import _row_work
 from tests.dataset.helpers import firsts, numbers, resumed
 from tests.workers.helpers import (
     PATIENCE,
@@ -191,27 +190,3 @@ def test_threads_run_in_this_process_but_not_on_the_consumers_thread():
 def test_a_prefetch_leaves_user_code_without_workers_on_the_consumers_thread():
     dataset = numbers(9).map(lambda x: threading.get_ident()).prefetch()
     assert set(firsts(dataset)) == {threading.get_ident()}
-
-
-@pytest.mark.parametrize(("seconds", "moves"), [(1e-6, False), (0.01, True)])
-def test_auto_moves_only_slow_rows_to_workers_and_changes_no_draw(seconds, moves, monkeypatch):
-    run = _row_work._steps.run
-
-    def timed(steps, task, *arguments, **keywords):
-        outcome = run(steps, task, *arguments, **keywords)
-        outcome.seconds = seconds * len(task.rows)
-        return outcome
-
-    monkeypatch.setattr(_row_work._steps, "run", timed)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1}, raising=False)
-    ds.config.set_seed(0)
-
-    def columns(workers):
-        stamp = lambda x: (random.random(), os.getpid())  # noqa: E731
-        rows = numbers(150).map(stamp, "a", ["draw", "pid"], workers)
-        return [column.tolist() for column in next(iter(rows.batch(1).padded_batch(150)))]
-
-    draws, places = columns("auto")
-    assert draws == columns(1)[0]
-    assert places[0] == [os.getpid()]
-    assert (places[-1] != [os.getpid()]) == moves

@@ -6,7 +6,9 @@ from typing import Any
 
 import attrs
 
+from orchestra.core import _checks
 from orchestra.dataset._context import Context
+from orchestra.dataset._feedback.knob import Knob, KnobUse, knob_setting
 from orchestra.dataset._plan import Cursor, Operation, OperationCursor, one_by_one
 from orchestra.dataset._rows import NO_ROWS, Rows, joined
 from orchestra.dataset._stages.stacking import PadValues, Stacker
@@ -29,24 +31,35 @@ class BatchInfo:
         return self._epoch_num
 
 
+BatchSize = int | Callable[[BatchInfo], int] | Knob
+
+
 @attrs.frozen(eq=False, slots=False)
 class Batch(Operation):
     op = "batch"
-    batch_size: int | Callable[[BatchInfo], int]
+    batch_size: BatchSize
     drop_remainder: bool
     pad_values: PadValues | None = None
 
+    def fixed_size(self) -> int | None:
+        return self.batch_size if isinstance(self.batch_size, int) else None
+
     def size(self) -> int | None:
-        rows = self.input.size()
-        if rows is None or callable(self.batch_size):
+        rows, size = self.input.size(), self.fixed_size()
+        if rows is None or size is None:
             return None
-        return rows // self.batch_size if self.drop_remainder else -(-rows // self.batch_size)
+        return rows // size if self.drop_remainder else -(-rows // size)
+
+    def knob_uses(self) -> list[KnobUse]:
+        size = self.batch_size
+        return [KnobUse(size, check_size)] if isinstance(size, Knob) else []
 
     def is_batched(self) -> bool:
         return True
 
     def settings(self) -> dict[str, Any]:
-        size = "callable" if callable(self.batch_size) else self.batch_size
+        size: Any = "callable" if callable(self.batch_size) else self.batch_size
+        size = knob_setting(size) if isinstance(size, Knob) else size
         padding = {} if self.pad_values is None else {"pad_values": repr(self.pad_values)}
         return {"batch_size": size, "drop_remainder": self.drop_remainder, **padding}
 
@@ -57,11 +70,15 @@ class Batch(Operation):
         return BatchCursor(self, context)
 
 
+def check_size(name: str, size: object) -> int:
+    return _checks.whole(name, size, 1)
+
+
 class BatchCursor(OperationCursor):
     """Gathers each batch's rows. A subclass may assemble them in another way than stacking."""
 
     def __init__(self, node: Batch, context: Context) -> None:
-        super().__init__(node.input.open(context), context)
+        super().__init__(node.input.open_measured(context), context)
         self._node = node
         self._stage = context.name_stage("batch")
         self.stacker = Stacker(context, self._stage, node.pad_values)
@@ -90,8 +107,7 @@ class BatchCursor(OperationCursor):
         return self._salvaged
 
     def skip(self, count: int) -> int:
-        size = self._node.batch_size
-        if callable(size):
+        if (size := self._node.fixed_size()) is None:
             return super().skip(count)
         whole, rest = divmod(self._input.skip(count * size), size)
         skipped = whole + (rest > 0 and not self._node.drop_remainder)
@@ -107,6 +123,8 @@ class BatchCursor(OperationCursor):
 
     def _next_batch(self) -> Rows:
         size = self._node.batch_size
+        if isinstance(size, Knob):
+            size = int(self._context.knobs.values[size.name])
         if callable(size):
             # The callable is asked only once the batch is known to have a first row.
             first = self._input.take(1)

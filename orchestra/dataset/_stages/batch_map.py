@@ -9,10 +9,11 @@ import numpy as np
 from orchestra.dataset._columns import column_indices, listed, takes_rng, with_outputs
 from orchestra.dataset._context import Context
 from orchestra.dataset._plan import Cursor
-from orchestra.dataset._row_work import Parallelism, StepCursor
+from orchestra.dataset._row_work import Parallelism
 from orchestra.dataset._rows import Column, Rows, joined, values
 from orchestra.dataset._stages.batch import Batch, BatchCursor, BatchInfo
 from orchestra.dataset._stages.select import ReshapingCursor
+from orchestra.dataset._step_cursor import StepCursor
 from orchestra.dataset._steps import Step, Task
 
 _GROUP = ("group",)
@@ -50,9 +51,9 @@ class MappedBatch(Batch):
         def stack(rows: Rows) -> Rows:
             return joined([stacker.stack(group) for group in rows.columns[0]])
 
-        return ReshapingCursor(
-            StepCursor(groups, context, [step], self.parallelism), context, stack
-        )
+        crew = self.parallelism.crew([step], context)
+        mapped = StepCursor(groups, context, [step], crew, context.paces.get(id(self)))
+        return ReshapingCursor(mapped, context, stack)
 
 
 class _GroupCursor(BatchCursor):

@@ -54,7 +54,7 @@ class Bucket(Operation):
 
 class _BucketCursor(OperationCursor):
     def __init__(self, node: Bucket, context: Context) -> None:
-        super().__init__(node.input.open(context), context)
+        super().__init__(node.input.open_measured(context), context)
         self._node = node
         self._held = HeldInput(node.input, self._input, context, sum(node.batch_sizes))
         self._stacker = Stacker(context, context.name_stage("bucket"), node.pad_values)

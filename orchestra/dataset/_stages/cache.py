@@ -52,7 +52,7 @@ class _CacheCursor(OperationCursor):
     def __init__(self, node: Cache, context: Context) -> None:
         self._node, self._key = node, context.opened_so_far()
         seed, context.seed = context.seed, _CACHE_SEED
-        super().__init__(node.input.open(context), context)
+        super().__init__(node.input.open_measured(context), context)
         context.seed = seed
         self._store = node.whole.get(self._key) or _Store()
         self._has_begun = False

@@ -1,5 +1,6 @@
 """Stages with several inputs: `concat`, `zip` and `mix`."""
 
+import sys
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -8,8 +9,11 @@ from typing import Any
 
 import attrs
 
+from orchestra.core import _checks
 from orchestra.core._keys import derive_int
+from orchestra.dataset import _validation
 from orchestra.dataset._context import Context
+from orchestra.dataset._feedback.knob import Knob, KnobUse, Values, knob_setting
 from orchestra.dataset._permutation import Numbers
 from orchestra.dataset._plan import Cursor, Node
 from orchestra.dataset._rows import NO_ROWS, Rows, joined
@@ -62,11 +66,31 @@ class Zip(Combination):
 @attrs.frozen(eq=False, slots=False)
 class Mix(Combination):
     op = "mix"
-    weights: tuple[float, ...]
+    weights: tuple[float | Knob, ...] | Knob
     ends_with_first: bool
 
     def settings(self) -> dict[str, Any]:
-        return {"weights": list(self.weights), "until": "first" if self.ends_with_first else "all"}
+        given = [self.weights] if isinstance(self.weights, Knob) else self.weights
+        weights = [knob_setting(each) if isinstance(each, Knob) else each for each in given]
+        return {"weights": weights, "until": "first" if self.ends_with_first else "all"}
+
+    def knob_uses(self) -> list[KnobUse]:
+        if isinstance(self.weights, Knob):
+            return [KnobUse(self.weights, self._check_weights)]
+        return [KnobUse(each, _check_weight) for each in self.weights if isinstance(each, Knob)]
+
+    def weights_under(self, knobs: Values) -> list[float]:
+        if isinstance(self.weights, Knob):
+            return list(map(float, knobs[self.weights.name]))
+        return [float(knobs[w.name]) if isinstance(w, Knob) else w for w in self.weights]
+
+    def _check_weights(self, name: str, value: Any) -> None:
+        weights = _validation.numbers(name, value, _check_weight)
+        if len(weights) != len(self.parts) or not any(weights):
+            raise ValueError(
+                f"{name} needs a weight for each of {len(self.parts)} datasets, not all 0, "
+                f"but got {value!r}."
+            )
 
     def size(self) -> int | None:
         return None if self.ends_with_first else super().size()
@@ -79,6 +103,10 @@ class Mix(Combination):
 
     def open(self, context: Context) -> Cursor:
         return _MixCursor(self, context)
+
+
+def _check_weight(name: str, value: object) -> float:
+    return _checks.number(name, value, 0, sys.float_info.max)
 
 
 def stay_aligned(plans: Sequence[Node]) -> bool:
@@ -99,7 +127,7 @@ def stay_aligned(plans: Sequence[Node]) -> bool:
 
 class _PartsCursor(Cursor):
     def __init__(self, node: Combination, context: Context) -> None:
-        self._parts = [part.open(context) for part in node.parts]
+        self._parts = [part.open_measured(context) for part in node.parts]
         self._stage = context.name_stage(node.op)
         self._names: tuple[str, ...] | None = None
 
@@ -197,7 +225,7 @@ class _MixCursor(_PartsCursor):
         super().__init__(node, context)
         self._node = node
         self._seed = context.seed
-        self._ends = list(accumulate(node.weights))
+        self._knobs = context.knobs
         self._reset(0, 0, ended=False)
 
     def begin(self, pass_index: int) -> None:
@@ -207,6 +235,8 @@ class _MixCursor(_PartsCursor):
     def take(self, count: int) -> Rows:
         if self._ended:
             return NO_ROWS
+        self._weights = self._node.weights_under(self._knobs.values)
+        self._ends = list(accumulate(self._weights))
         offsets = range(self._offset, self._offset + count)
         # What each input will be asked for at least is read in one go.
         first_choices = [self._choose(offset, self._empty) for offset in offsets]
@@ -264,7 +294,7 @@ class _MixCursor(_PartsCursor):
         candidates = [each for each in range(len(self._parts)) if each != index]
         for numbers in self._numbers[1:]:
             [number] = numbers.at(offset, 1)
-            ends = list(accumulate(self._node.weights[each] for each in candidates))
+            ends = list(accumulate(self._weights[each] for each in candidates))
             if (index := candidates.pop(_weighted(number, ends))) not in empty:
                 return index
         return None

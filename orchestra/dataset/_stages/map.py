@@ -1,6 +1,7 @@
 """User functions, applied row by row: `map` and `filter`."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import attrs
@@ -10,12 +11,15 @@ from orchestra.dataset._columns import (
     can_take,
     column_indices,
     function_names,
+    keywords_taken,
     listed,
     needs_several,
     takes_rng,
     with_outputs,
 )
 from orchestra.dataset._context import Context
+from orchestra.dataset._feedback.callbacks import DSCallback
+from orchestra.dataset._feedback.knob import Knob, KnobUse, knob_setting
 from orchestra.dataset._plan import Cursor, Operation
 from orchestra.dataset._row_work import INLINE, Parallelism, RowWork
 from orchestra.dataset._rows import Rows, values
@@ -41,7 +45,7 @@ class _FunctionStage(Operation, RowWork):
         return all_builtin(self.functions)
 
     def open_input(self, context: Context) -> Cursor:
-        return self.input.open(context)
+        return self.input.open_measured(context)
 
     def _step_fields(self, stage: str, context: Context) -> dict[str, Any]:
         calls = [(function, takes_rng(function)) for function in self.functions]
@@ -62,16 +66,42 @@ class Map(_FunctionStage):
     output_columns: tuple[str, ...] | None = None
     kinds: tuple[str, ...] = ("map",)
     """The kind under which it is numbered, after those of any maps that were fused into it."""
+    hooks: tuple[DSCallback, ...] = ()
+    knobs: tuple[Knob, ...] = ()
 
     def settings(self) -> dict[str, Any]:
-        return {"inputs": listed(self.input_columns), "outputs": listed(self.output_columns)}
+        settings: dict[str, Any] = {
+            "inputs": listed(self.input_columns),
+            "outputs": listed(self.output_columns),
+        }
+        if self.knobs:
+            settings["knobs"] = list(map(knob_setting, self.knobs))
+        return settings
+
+    def callbacks(self) -> tuple[DSCallback, ...]:
+        return self.hooks
+
+    def knob_uses(self) -> list[KnobUse]:
+        return list(map(KnobUse, self.knobs))
+
+    def is_builtin(self) -> bool:
+        return super().is_builtin() and not self.hooks
+
+    def placement(self) -> str:
+        return "the consumer's thread, for its callbacks" if self.hooks else super().placement()
 
     def may_drop(self) -> bool:
         return self.skips_errors
 
     def step(self, context: Context) -> Step:
         *_, stage = map(context.name_stage, self.kinds)
-        return _Transform(**self._step_fields(stage, context), output_columns=self.output_columns)
+        fields = self._step_fields(stage, context)
+        fields.update(output_columns=self.output_columns, hooks=context.hooks.get(id(self)))
+        if not self.knobs:
+            return _Transform(**fields)
+        names = [knob.name for knob in self.knobs]
+        wanted = [keywords_taken(function, names) for function in self.functions]
+        return _KnobbedTransform(**fields, knob_names=wanted)
 
 
 @attrs.frozen(eq=False, slots=False, kw_only=True)
@@ -107,9 +137,12 @@ class _FunctionStep(Step):
     def arguments(self, task: Task, rows: Rows) -> list[tuple[Any, ...]]:
         return list(zip(*(values(rows.columns[i]) for i in self._indices(rows.names)), strict=True))
 
+    def _first_function(self) -> Function:
+        return self.calls[0][0]
+
     def _indices(self, names: tuple[str, ...]) -> list[int]:
         if names not in self._inputs:
-            function = self.calls[0][0]
+            function = self._first_function()
             takes_all = self.takes_all_columns and needs_several(function)
             wanted = self.input_columns or (names if takes_all else names[:1])
             if needs_several(function) and not can_take(function, len(wanted)):
@@ -141,6 +174,26 @@ class _Transform(_FunctionStep):
         return with_outputs(
             self.title, rows, self._indices(rows.names), self.output_columns, outputs
         )
+
+
+@attrs.define(kw_only=True, slots=False)
+class _KnobbedTransform(_Transform):
+    knob_names: list[list[str]]
+    """For each function, the knobs that it takes."""
+
+    def arguments(self, task: Task, rows: Rows) -> list[tuple[Any, ...]]:
+        # With each row, since threads share this object.
+        keywords = [{name: task.knobs[name] for name in names} for names in self.knob_names]
+        return [(row, keywords) for row in super().arguments(task, rows)]
+
+    def call(self, argument: tuple[Any, ...], rng: Any) -> tuple[Any, ...]:
+        row, keywords = argument
+        for (function, wants_rng), knobs in zip(self.calls, keywords, strict=True):
+            row = _as_arrays(function(*row, **knobs, **({"rng": rng} if wants_rng else {})))
+        return tuple(row)
+
+    def _first_function(self) -> Function:
+        return partial(self.calls[0][0], **dict.fromkeys(self.knob_names[0]))
 
 
 class _Select(_FunctionStep):

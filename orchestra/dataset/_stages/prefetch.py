@@ -3,6 +3,7 @@
 import threading
 import weakref
 from collections import deque
+from time import perf_counter
 from typing import Any
 
 import attrs
@@ -11,6 +12,7 @@ from orchestra.dataset import config
 from orchestra.dataset._context import Context
 from orchestra.dataset._plan import Cursor, Operation, OperationCursor, discard
 from orchestra.dataset._rows import NO_ROWS, Rows, joined
+from orchestra.dataset._tuning.crew import Buffer
 from orchestra.errors import PipelineError
 
 _MOST_ROWS_AT_ONCE = 256
@@ -23,17 +25,29 @@ class Prefetch(Operation):
     depth: int
 
     def has_thread(self) -> bool:
-        """User code that is not declared pure shares the global generators with the model."""
-        return not any(stage.runs_user_code_inline() for stage in self.input.walk())
+        return self.depth > 0 and not self._obstacle()
 
     def placement(self) -> str:
         if self.has_thread():
             return f"a thread that runs the stages before it, {self.depth} rows ahead"
-        return "no thread, since user code before it has no workers"
+        return f"no thread, since {self._obstacle()}"
 
     def open(self, context: Context) -> Cursor:
-        depth = self.depth if self.has_thread() else 0
-        return _PrefetchCursor(self.input.open(context), context, depth)
+        if not self.has_thread():
+            return _PrefetchCursor(self.input.open_measured(context), context, None)
+        outer, context.is_on_thread = context.is_on_thread, True
+        source = self.input.open_measured(context)
+        context.is_on_thread = outer
+        buffer = Buffer(context.name_stage(self.op), self.depth)
+        context.tunables.append(buffer)
+        return _PrefetchCursor(source, context, buffer)
+
+    def _obstacle(self) -> str:
+        if self.has_feedback():
+            return "a knob or a callback comes before it"
+        # Code that is not declared pure shares the global generators with the model.
+        is_inline = any(stage.runs_user_code_inline() for stage in self.input.walk())
+        return "user code before it has no workers" if is_inline else ""
 
 
 @attrs.define
@@ -49,11 +63,11 @@ class _Fetched:
 class _Fetcher:
     """The thread's side, which does not keep the cursor alive."""
 
-    def __init__(self, source: Cursor, depth: int) -> None:
+    def __init__(self, source: Cursor, buffer: Buffer) -> None:
         self.queue: deque[_Fetched] = deque()
         self.changed = threading.Condition()
         self._source = source
-        self._depth = depth
+        self.buffer = buffer
         self._is_stopped = False
         self.next_state = source.state()
         """The input's state after everything in the queue."""
@@ -65,10 +79,14 @@ class _Fetcher:
             self._is_stopped = True
             self.changed.notify_all()
 
+    def ready_rows(self) -> int:
+        return sum(len(each.rows) - each.used for each in self.queue)
+
     def _has_room(self) -> bool:
-        rows = sum(len(each.rows) - each.used for each in self.queue)
         size = sum(each.nbytes for each in self.queue)
-        return self._is_stopped or (rows < self._depth and size < config.get_read_ahead_bytes())
+        is_full = self.ready_rows() >= self.buffer.depth
+        self.buffer.times_full += is_full
+        return self._is_stopped or not (is_full or size >= config.get_read_ahead_bytes())
 
     def _take(self, count: int, fetched: _Fetched) -> Rows:
         try:
@@ -97,14 +115,15 @@ class _Fetcher:
                 self.changed.notify_all()
             if fetched.is_last or fetched.error:
                 return
-            fitting = config.get_read_ahead_bytes() * count // (4 * max(1, fetched.nbytes))
-            count = max(1, min(self._depth // 4, fitting, _MOST_ROWS_AT_ONCE))
+            self.buffer.row_bytes = max(1, fetched.nbytes / count)
+            fitting = int(config.get_read_ahead_bytes() / (4 * self.buffer.row_bytes))
+            count = max(1, min(self.buffer.depth // 4, fitting, _MOST_ROWS_AT_ONCE))
 
 
 class _PrefetchCursor(OperationCursor):
-    def __init__(self, source: Cursor, context: Context, depth: int) -> None:
+    def __init__(self, source: Cursor, context: Context, buffer: Buffer | None) -> None:
         super().__init__(source, context)
-        self._depth = depth
+        self._buffer = buffer
         self._fetcher: _Fetcher | None = None
         self._ended = False
 
@@ -115,9 +134,9 @@ class _PrefetchCursor(OperationCursor):
 
     def take(self, count: int) -> Rows:
         if self._fetcher is None:
-            if self._ended or not (self._depth and self._context.reads_ahead):
+            if self._ended or not (self._buffer and self._context.reads_ahead):
                 return self._input.take(count)
-            self._fetcher = _Fetcher(self._input, self._depth)
+            self._fetcher = _Fetcher(self._input, self._buffer)
             self._finalizer = weakref.finalize(self, self._fetcher.stop)
         parts = []
         while count and self._fetcher:
@@ -151,7 +170,10 @@ class _PrefetchCursor(OperationCursor):
 
     def _next_rows(self, fetcher: _Fetcher, count: int) -> Rows:
         with fetcher.changed:
+            buffer, asked_at = fetcher.buffer, perf_counter()
+            fill = min(1.0, fetcher.ready_rows() / buffer.depth) if buffer.observer else 0.0
             fetcher.changed.wait_for(lambda: fetcher.queue)
+            buffer.note_queue(fill, perf_counter() - asked_at)
             head = fetcher.queue[0]
             if head.error and head.used == len(head.rows):
                 raise head.error

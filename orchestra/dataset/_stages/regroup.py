@@ -57,7 +57,7 @@ class _CuttingCursor(OperationCursor):
     """Holds the one input row that is partly used, and how much of its first axis is."""
 
     def __init__(self, node: Operation, context: Context) -> None:
-        super().__init__(node.input.open(context), context)
+        super().__init__(node.input.open_measured(context), context)
         self._held = HeldInput(node.input, self._input, context, 1)
         self._stage = context.name_stage(node.op)
         self._current: list[Entry] = []

@@ -33,7 +33,7 @@ class Repeat(Operation):
         return {"count": self.count}
 
     def open(self, context: Context) -> Cursor:
-        return _RepeatCursor(self.input.open(context), self.count)
+        return _RepeatCursor(self.input.open_measured(context), self.count)
 
 
 class RoundsCursor(Cursor):

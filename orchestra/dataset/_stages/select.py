@@ -35,7 +35,7 @@ class Slice(Operation):
         return {"start": self.start, "stop": self.stop, "step": self.step}
 
     def open(self, context: Context) -> Cursor:
-        source = self.input.open(context)
+        source = self.input.open_measured(context)
         context.shard += (self.step, self.start) if self.step > 1 else ()
         stop = _NO_END if self.stop is None else self.stop
         return SliceCursor(source, context, range(self.start, stop, self.step))
@@ -94,7 +94,7 @@ class Project(Operation):
         return {"columns": list(self.columns)}
 
     def open(self, context: Context) -> Cursor:
-        return ReshapingCursor(self.input.open(context), context, self._projected)
+        return ReshapingCursor(self.input.open_measured(context), context, self._projected)
 
     def _projected(self, rows: Rows) -> Rows:
         indices = column_indices("project", self.columns, rows.names)
@@ -110,7 +110,7 @@ class Rename(Operation):
         return {"names": dict(self.names)}
 
     def open(self, context: Context) -> Cursor:
-        return ReshapingCursor(self.input.open(context), context, self._renamed)
+        return ReshapingCursor(self.input.open_measured(context), context, self._renamed)
 
     def _renamed(self, rows: Rows) -> Rows:
         column_indices("rename", list(self.names), rows.names)

@@ -32,7 +32,7 @@ class Shuffle(Operation):
 
 class _ShuffleCursor(OperationCursor):
     def __init__(self, node: Shuffle, context: Context) -> None:
-        super().__init__(node.input.open(context), context)
+        super().__init__(node.input.open_measured(context), context)
         self._held = HeldInput(node.input, self._input, context, node.buffer_size)
         self._capacity = node.buffer_size
         self._name = (context.seed, context.name_stage("shuffle"))

@@ -133,7 +133,7 @@ class _Dealt(Operation):
 
 class _DealtCursor(OperationCursor):
     def __init__(self, node: _Dealt, context: Context) -> None:
-        super().__init__(node.input.open(context), context)
+        super().__init__(node.input.open_measured(context), context)
         self._node = node
         # A split of a part must not repeat the draws that made that part.
         self._key = derive_int(node.seed, "deal", sum(isinstance(n, _Dealt) for n in node.walk()))
@@ -167,7 +167,7 @@ class _Part(Operation):
         return {"sizes": list(self.split.sizes), "part": self.index}
 
     def open(self, context: Context) -> Cursor:
-        return SliceCursor(self.input.open(context), context, self._kept())
+        return SliceCursor(self.input.open_measured(context), context, self._kept())
 
     def _kept(self) -> range:
         return range(*self.split.bounds(self.total())[self.index])

@@ -16,8 +16,8 @@ from orchestra.dataset._holding import stream_changed
 from orchestra.dataset._items import ItemReader, Layout
 from orchestra.dataset._order import STREAM_STRIDE, SourceOrder
 from orchestra.dataset._plan import Cursor, Node
-from orchestra.dataset._row_work import StepCursor
 from orchestra.dataset._rows import NO_ROWS, Rows
+from orchestra.dataset._step_cursor import StepCursor
 from orchestra.dataset._steps import Step, Task
 from orchestra.errors import PipelineError
 

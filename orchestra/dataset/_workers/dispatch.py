@@ -1,12 +1,14 @@
 """Decides how many rows go into each task and how many tasks are under way.
 
-Both follow what the rows have cost so far, in time and in bytes. Neither affects a result.
+Both follow what the rows have cost so far, in time and in bytes, unless autotune has set them.
+Neither affects a result.
 """
 
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from time import perf_counter
+from typing import Any, NamedTuple
 
 import attrs
 
@@ -14,12 +16,11 @@ from orchestra.dataset import config
 from orchestra.dataset._context import Context
 from orchestra.dataset._rows import Rows
 from orchestra.dataset._steps import Outcome, Step, Task
+from orchestra.dataset._tuning.crew import Crew
+from orchestra.dataset._tuning.proposals import MOST_CHUNK_ROWS, TASK_SECONDS
 from orchestra.dataset._workers.pool import Pool, Ticket, WorkerFault
 from orchestra.errors import PipelineError
 
-_TASK_SECONDS = 0.02
-_MOST_ROWS = 2048
-_TASKS_PER_WORKER = 3
 _MOST_TASKS = 256
 
 
@@ -33,7 +34,15 @@ class Chunk:
     ticket: Ticket | None = None
 
 
-ReadChunk = Callable[[int, int], Chunk | None]
+class Request(NamedTuple):
+    read: Callable[[int, int], Chunk | None]
+    """Takes an offset and a count. It returns None if no more rows are to be had now."""
+    offset: int
+    draws: list[dict[str, Any]]
+    """The state of the generators before the row at *offset*."""
+    demand: int
+    shared_rows: int | None = None
+    """If only so many rows can be read at a time, every worker should get some of them."""
 
 
 class Dispatcher:
@@ -42,20 +51,19 @@ class Dispatcher:
     first time that proves wrong, the chunk is redone, and from then on chunks follow the blocks.
     """
 
-    def __init__(
-        self, steps: Sequence[Step], context: Context, workers: int, *, threads: bool
-    ) -> None:
+    def __init__(self, steps: Sequence[Step], context: Context, crew: Crew) -> None:
         self.chunks: deque[Chunk] = deque()
         self._steps = steps
         self._context = context
-        self._workers = workers
-        blocks = [step.draws.block for step in steps if step.draws and not threads]
+        self._crew = crew
+        blocks = [step.draws.block for step in steps if step.draws and not crew.threads]
         self._block = max(blocks, default=1)
         self._draws_seen = False
         self._undrawn: list[dict[str, Any]] = [{} for _ in steps]
         self._row_seconds: float | None = None
         self._row_bytes = 1.0
-        self._pool = Pool(steps, workers, threads=threads)
+        self._most_rows = MOST_CHUNK_ROWS
+        self._pool = Pool(steps, threads=crew.threads)
         self.close = weakref.finalize(self, self._pool.close)
 
     def abandon(self) -> None:
@@ -64,25 +72,43 @@ class Dispatcher:
                 chunk.ticket.future.cancel()
         self.chunks.clear()
 
-    def receive(
-        self, read: ReadChunk, offset: int, draws: list[dict[str, Any]], demand: int
-    ) -> tuple[Chunk, Outcome] | None:
-        """Return the chunk at *offset*, before which the generators' state is *draws*."""
-        self._fill(read, offset, draws, demand)
+    def receive(self, request: Request) -> tuple[Chunk, Outcome] | None:
+        """Return the chunk at the request's offset. A crew of none finishes what is under way."""
+        crew, draws = self._crew, request.draws
+        if crew.workers:
+            self._staff()
+            self._fill(request)
         if not self.chunks:
             return None
         chunk = self.chunks[0]
         if chunk.error and not chunk.task.rows:
             raise chunk.error
+        fill = self._ready_share() if crew.observer else 0.0
+        asked_at = perf_counter()
         outcome = self._outcome(chunk)
         if chunk.task.draws != draws and outcome.draws:
             outcome = self._corrected(chunk, outcome, draws)
+        crew.note_queue(fill, perf_counter() - asked_at)
+        crew.note_task(len(chunk.task.rows), outcome.timing, inline=False)
         self._draws_seen |= any(outcome.draws)
         self.chunks.popleft()
         self._measure(chunk.task.rows, outcome)
         return chunk, outcome
 
-    def _fill(self, read: ReadChunk, offset: int, draws: list[dict[str, Any]], demand: int) -> None:
+    def _staff(self) -> None:
+        if self._pool.size != self._crew.workers:
+            started = perf_counter()
+            self._pool.resize(self._crew.workers)
+            self._crew.usage.startup_seconds += perf_counter() - started
+
+    def _ready_share(self) -> float:
+        ready = sum(bool(chunk.ticket and chunk.ticket.future.done()) for chunk in self.chunks)
+        return ready / len(self.chunks)
+
+    def _fill(self, request: Request) -> None:
+        read, offset, draws, demand, shared_rows = request
+        if shared_rows:
+            self._most_rows = min(-(-shared_rows // self._crew.workers), MOST_CHUNK_ROWS)
         rows = sum(len(chunk.task.rows) for chunk in self.chunks)
         while not self.chunks or self._has_room(rows, offset + rows, demand):
             chunk = read(offset + rows, self._chunk_size(offset + rows))
@@ -98,20 +124,21 @@ class Dispatcher:
         if self.chunks[-1].error or (self._draws_seen and next_offset % self._block):
             return False
         if self._row_seconds is None:
-            return tasks < self._workers
+            return tasks < self._crew.workers
         upcoming = rows + self._chunk_size(next_offset)
         if upcoming * self._row_bytes > config.get_read_ahead_bytes():
             return False
         # Enough to keep the workers busy, and to have the next request ready during this one.
-        return tasks < _TASKS_PER_WORKER * self._workers or (
+        return tasks < self._crew.depth * self._crew.workers or (
             rows < 2 * demand and tasks < _MOST_TASKS
         )
 
     def _chunk_size(self, offset: int) -> int:
         if self._row_seconds is None:
             return 1
-        fitting = config.get_read_ahead_bytes() / self._row_bytes / (self._workers + 1)
-        size = min(_TASK_SECONDS / self._row_seconds, fitting / 2, _MOST_ROWS)
+        fitting = config.get_read_ahead_bytes() / self._row_bytes / (self._crew.workers + 1)
+        wanted = self._crew.chunk_rows or TASK_SECONDS / self._row_seconds
+        size = min(wanted, fitting / 2, self._most_rows)
         to_block_end = -offset % self._block
         if self._draws_seen:
             size = max(size, min(self._block, fitting))
@@ -150,9 +177,9 @@ class Dispatcher:
         return outcome
 
     def _measure(self, given: Rows, outcome: Outcome) -> None:
-        seconds = max(outcome.seconds / len(given), 1e-7)
+        seconds = max(outcome.timing.seconds / len(given), 1e-7)
         self._row_seconds = (seconds + (self._row_seconds or seconds)) / 2
         # It rises at once and falls slowly, so that a few small rows do not open the gates.
-        self._row_bytes = max(
+        self._row_bytes = self._crew.row_bytes = max(
             (given.nbytes + outcome.rows.nbytes) / len(given), 0.9 * self._row_bytes
         )

@@ -32,25 +32,34 @@ class Ticket:
 
 
 class Pool:
-    def __init__(self, steps: Sequence[Step], count: int, *, threads: bool) -> None:
+    def __init__(self, steps: Sequence[Step], *, threads: bool) -> None:
+        self.size = 0
+        self._steps = steps
+        self._threads = threads
         self._tickets: SimpleQueue[Ticket | None] = SimpleQueue()
-        self._count = count
         self._is_closed = False
-        # Processes first, so that none of these threads exists when they are forked.
-        self._processes: list[WorkerProcess] = [] if threads else start_processes(steps, count)
-        for index in range(count):
-            run: Callable[[Task], Outcome]
-            if threads:
-                progress: Progress = [0, 0]
+        self._processes: list[WorkerProcess] = []
+        self._servers: list[threading.Thread] = []
+
+    def resize(self, size: int) -> None:
+        """Start more workers, or let some leave once they have done the tasks so far."""
+        if self._is_closed:
+            return
+        missing, self.size = size - self.size, size
+        for _ in range(-missing):
+            self._tickets.put(None)
+        if self._threads:
+            for _ in range(missing):
+                progress = [0, 0]
                 # Threads share the global generators with the model, so they never touch them.
-                run = partial(_steps.run, steps, progress=progress, seeded=False)
-            else:
-                run, progress = self._processes[index].run, self._processes[index].progress
-            # Daemons, unlike an executor's threads, so that a hung row cannot delay the exit.
-            arguments = (self._tickets, run, progress)
-            threading.Thread(
-                target=_serve, args=arguments, name="orchestra-worker", daemon=True
-            ).start()
+                run = partial(_steps.run, self._steps, progress=progress, seeded=False)
+                self._start_server(run, progress, lambda: None)
+        elif missing > 0:
+            # Processes first, so that as few threads as possible exist when they are forked.
+            started = start_processes(self._steps, missing)
+            self._processes = [*filter(WorkerProcess.is_wanted, self._processes), *started]
+            for process in started:
+                self._start_server(process.run, process.progress, process.end)
 
     def submit(self, task: Task) -> Ticket:
         ticket = Ticket(task)
@@ -91,12 +100,24 @@ class Pool:
     def close(self) -> None:
         self._is_closed = True
         with suppress(Empty):
-            while ticket := self._tickets.get_nowait():
-                ticket.future.cancel()
-        for _ in range(self._count):
+            while True:
+                if ticket := self._tickets.get_nowait():
+                    ticket.future.cancel()
+        for _ in self._servers:
             self._tickets.put(None)
         for process in self._processes:
             process.end()
+
+    def _start_server(
+        self, run: Callable[[Task], Outcome], progress: Progress, end: Callable[[], None]
+    ) -> None:
+        # A daemon, unlike an executor's threads, so that a hung row cannot delay the exit.
+        arguments = (self._tickets, run, progress, end)
+        server = threading.Thread(
+            target=_serve, args=arguments, name="orchestra-worker", daemon=True
+        )
+        server.start()
+        self._servers = [*filter(threading.Thread.is_alive, self._servers), server]
 
 
 def _place(ticket: Ticket) -> tuple[int, int]:
@@ -104,7 +125,10 @@ def _place(ticket: Ticket) -> tuple[int, int]:
 
 
 def _serve(
-    tickets: SimpleQueue[Ticket | None], run: Callable[[Task], Outcome], progress: Progress
+    tickets: SimpleQueue[Ticket | None],
+    run: Callable[[Task], Outcome],
+    progress: Progress,
+    end: Callable[[], None],
 ) -> None:
     while ticket := tickets.get():
         task, ticket.task = ticket.task, None
@@ -117,3 +141,4 @@ def _serve(
                 ticket.progress = list(progress)
                 ticket.future.set_exception(error)
         del task, ticket
+    end()

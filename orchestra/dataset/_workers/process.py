@@ -54,6 +54,7 @@ class WorkerProcess:
         theirs.close()
         self._channel = Channel.offer(ours)
         self._reaping = threading.Lock()
+        self._was_ended = False
 
     def run(self, task: Task) -> Outcome:
         try:
@@ -68,7 +69,11 @@ class WorkerProcess:
         assert isinstance(reply, Outcome)
         return reply
 
+    def is_wanted(self) -> bool:
+        return not self._was_ended
+
     def end(self) -> None:
+        self._was_ended = True
         if os.getpid() == self._owner:  # a forked child that collects its copy must not
             self._process.kill()
             with self._reaping:

@@ -1,0 +1,1 @@
+"""How training talks back to a pipeline: dataset callbacks, their signals, and knobs."""

@@ -1,0 +1,1 @@
+"""The profiler and autotune. No result depends on either."""

@@ -1,0 +1,123 @@
+"""Turns a profile into a table, the name of its bottleneck, and what to do about that."""
+
+from collections.abc import Iterator
+
+import attrs
+
+from orchestra.core._logging import printable
+from orchestra.dataset._tuning.cores import available_cores
+from orchestra.dataset._tuning.profile import Meter, Profile
+
+_KEEPS_UP = 0.1
+_CHEAP_ROW_SECONDS = 30e-6
+_ADVICE_BY_OP = {
+    "stream": "A stream cannot be shared out. Make it yield only names or raw bytes, and do the "
+    'work in a map with num_parallel_workers="auto"; or give an indexable source.',
+    "files": "Put cache() after it if the rows fit in memory, or else prefetch().",
+    "indexed": "It copies rows from its arrays. Load them into memory if they are mapped from a "
+    "disk, or use larger batches.",
+    "batch": "Use fewer or smaller columns, or move the work of a collator or a batch_size "
+    'function into a map with num_parallel_workers="auto".',
+    "shuffle": "Shuffle at an indexable source, which needs no buffer, or shuffle smaller rows.",
+}
+
+
+@attrs.frozen
+class StageFigures:
+    stage: str
+    rows: int
+    workers: int
+    busy_seconds: float
+    """Summed over its workers."""
+    waiting_seconds: float
+    """For its input, and for its own workers."""
+    queue_fill: float | None
+    """The mean share of its queue that was ready when it was asked."""
+    elapsed_seconds: float
+    """Its busy time divided among its workers. The stage with the most is the slowest."""
+
+
+@attrs.frozen
+class Findings:
+    stages: list[StageFigures]
+    data_wait_share: float
+    verdict: str
+
+    def text(self) -> str:
+        rows = [("stage", "rows", "workers", "busy s", "waiting s", "queue fill")]
+        rows += [
+            (
+                printable(each.stage),
+                f"{each.rows:,}",
+                str(each.workers),
+                f"{each.busy_seconds:.3f}",
+                f"{each.waiting_seconds:.3f}",
+                "-" if each.queue_fill is None else f"{each.queue_fill:.0%}",
+            )
+            for each in self.stages
+        ]
+        first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+        table = [
+            "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows
+        ]
+        share = f"The consumer waited for data for {self.data_wait_share:.0%} of the time."
+        return "\n".join([*table, share, printable(self.verdict)])
+
+
+def findings_of(profile: Profile) -> Findings:
+    figures = [(each, meter) for meter in profile.meters for each in _figures(meter)]
+    slowest, meter = max(figures, key=lambda pair: pair[0].elapsed_seconds)
+    share = profile.wait_seconds / max(profile.seconds, 1e-9)
+    if share < _KEEPS_UP:
+        verdict = (
+            "The bottleneck is the consumer: the pipeline keeps up, so speed up the training "
+            f"step. The slowest stage is {slowest.stage}."
+        )
+    else:
+        verdict = f"The bottleneck is {slowest.stage}. {_advice(slowest, meter)}"
+    return Findings([each for each, _ in figures], share, verdict)
+
+
+def _figures(meter: Meter) -> Iterator[StageFigures]:
+    waiting = meter.input_seconds + meter.queue_seconds
+    fill = meter.fills / meter.fill_count if meter.fill_count else None
+    if meter.crew is None:
+        busy = max(0.0, meter.own_seconds - meter.queue_seconds)
+        yield StageFigures(meter.titles[0], meter.rows, 0, busy, waiting, fill, busy)
+        return
+    for step, title in enumerate(meter.titles):
+        rows = meter.rows if step + 1 == len(meter.titles) else meter.task_rows
+        busy, elapsed = meter.busy_seconds[step], meter.elapsed_seconds[step]
+        if not meter.fill_count:  # inline all along, so whatever its take did was its own work
+            busy = elapsed = max(busy, meter.own_seconds / len(meter.titles))
+        yield StageFigures(title, rows, meter.crew.workers, busy, waiting, fill, elapsed)
+
+
+def _advice(figures: StageFigures, meter: Meter) -> str:
+    crew, node = meter.crew, meter.node
+    if crew is None or node.op == "stream":
+        return _ADVICE_BY_OP.get(node.op, "Move it before the stages that make the rows larger.")
+    if figures.busy_seconds < _CHEAP_ROW_SECONDS * meter.task_rows:
+        return (
+            "Its rows are too cheap for workers, and the calls cost most. Use map_batches or "
+            "arrays, so that each call does many rows."
+        )
+    if node.callbacks():
+        return (
+            "Its callbacks keep it on the consumer's thread. Move the heavy work to another map, "
+            "and steer that with a ds.Knob."
+        )
+    if not crew.workers:
+        return 'It has no workers. If it is pure, give it num_parallel_workers="auto".'
+    if meter.is_paced:
+        return "Feedback keeps its workers from running ahead. Give its knobs a lag of 1 or more."
+    cpu_share = meter.cpu_seconds / max(sum(meter.busy_seconds.values()), 1e-9)
+    if cpu_share < 0.3 or crew.workers < available_cores():
+        return (
+            f"Its {crew.workers} workers each use {cpu_share:.0%} of a core. Give it more, or "
+            'num_parallel_workers="auto".'
+        )
+    return (
+        "Its workers have all the cores. Make its rows cheaper, cache() what does not change "
+        "between epochs, or use more cores."
+    )

@@ -1,0 +1,118 @@
+"""What autotune makes of one stage's figures. It reads no clock and changes nothing."""
+
+import math
+from typing import NamedTuple
+
+import attrs
+
+from orchestra.dataset._tuning.crew import Buffer, Crew, Usage
+
+# A stage that keeps its consumer waiting for less of the time than this is left alone.
+HOLDS_UP = 0.03
+TASK_SECONDS = 0.02
+MOST_CHUNK_ROWS = 2048
+# Handing a cheaper row to a worker and back costs more than it saves.
+_LEAST_ROW_SECONDS = 30e-6
+_MOST_WAITING_WORKERS = 32
+_MOST_DEPTH = 12
+_MOST_PREFETCH_DEPTH = 4096
+_HEADROOM = 1.5
+
+
+class Proposal(NamedTuple):
+    setting: str
+    value: int | None
+    reason: str
+
+
+@attrs.frozen(kw_only=True)
+class Window:
+    """One stage between two reviews."""
+
+    seconds: float
+    usage: Usage
+    cpu_share: float
+    """How much of a core one of its workers uses."""
+    cores: float
+    """Those that the other stages leave."""
+    memory: int
+
+    @property
+    def held_share(self) -> float:
+        return self.usage.held_seconds / self.seconds
+
+    @property
+    def row_seconds(self) -> float:
+        return max(self.usage.work_seconds / self.usage.rows, 1e-9)
+
+    @property
+    def workers_needed(self) -> float:
+        """To keep up with a consumer that never had to wait."""
+        free_seconds = max(self.seconds - self.usage.held_seconds, 1e-9)
+        return _HEADROOM * self.usage.work_seconds / free_seconds
+
+
+def more_workers(crew: Crew, window: Window) -> Proposal | None:
+    if window.held_share < HOLDS_UP or window.row_seconds < _LEAST_ROW_SECONDS:
+        return None
+    # A worker that mostly waits, for a disk or a network, takes only part of a core.
+    fitting = window.cores / max(window.cpu_share, 1e-3)
+    fitting = min(round(fitting), max(math.floor(window.cores), _MOST_WAITING_WORKERS))
+    in_memory = int(window.memory / (2 * crew.row_bytes))
+    wanted = min(math.ceil(window.workers_needed), fitting, in_memory)
+    wanted = min(wanted, max(8, math.floor(window.cores), 4 * crew.workers))
+    if wanted <= crew.workers or fitting < 2:
+        return None
+    return Proposal(
+        "workers",
+        wanted,
+        f"it held up its consumer for {window.held_share:.0%} of the time, a row takes "
+        f"{_row_time(window)} at {window.cpu_share:.0%} of a core, and "
+        f"{window.cores:.1f} cores are free",
+    )
+
+
+def fewer_workers(crew: Crew, window: Window) -> Proposal | None:
+    if crew.workers > crew.least_workers and window.row_seconds < _LEAST_ROW_SECONDS / 2:
+        reason = f"a row takes {_row_time(window)}, less than it takes to hand it over"
+        return Proposal("workers", crew.least_workers, reason)
+    wanted = max(1, math.ceil(2 * window.workers_needed))
+    if window.held_share < HOLDS_UP and wanted <= crew.workers // 2:
+        busy = window.usage.work_seconds / (crew.workers * window.seconds)
+        return Proposal("workers", wanted, f"its workers were busy for {busy:.0%} of the time")
+    return None
+
+
+def chunk_rows(crew: Crew, window: Window) -> Proposal | None:
+    if not crew.workers:
+        return None
+    in_memory = window.memory / (2 * crew.row_bytes * (crew.workers + 1))
+    wanted = max(1, int(min(TASK_SECONDS / window.row_seconds, in_memory, MOST_CHUNK_ROWS)))
+    if crew.chunk_rows and 0.5 < wanted / crew.chunk_rows < 2:
+        return None
+    reason = f"a row takes {_row_time(window)} and {crew.row_bytes:,.0f} bytes"
+    return Proposal("chunk_rows", wanted, reason)
+
+
+def deeper_queue(crew: Crew, window: Window) -> Proposal | None:
+    if not crew.workers or window.held_share < 3 * HOLDS_UP or crew.depth >= _MOST_DEPTH:
+        return None
+    busy = window.usage.work_seconds / (crew.workers * window.seconds)
+    queued_bytes = 2 * crew.depth * crew.workers * (crew.chunk_rows or 1) * crew.row_bytes
+    if busy > 0.7 or queued_bytes > window.memory:
+        return None
+    reason = f"it held up its consumer while its workers were idle for {1 - busy:.0%} of the time"
+    return Proposal("depth", 2 * crew.depth, reason)
+
+
+def deeper_prefetch(buffer: Buffer, held_share: float, memory: int) -> Proposal | None:
+    """A queue that is both full and empty at times is too short for its bursts."""
+    wanted = min(2 * buffer.depth, int(memory / buffer.row_bytes), _MOST_PREFETCH_DEPTH)
+    if held_share < HOLDS_UP or not buffer.times_full or wanted <= buffer.depth:
+        return None
+    reason = f"it was empty for {held_share:.0%} of the time, and full {buffer.times_full} times"
+    return Proposal("depth", wanted, reason)
+
+
+def _row_time(window: Window) -> str:
+    return f"{window.row_seconds * 1e3:.3g} ms"

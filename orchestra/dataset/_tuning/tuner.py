@@ -1,0 +1,187 @@
+"""Autotune for one pipeline: it reviews the figures, tries a change, and keeps it if it pays."""
+
+import copy
+from collections.abc import Callable, Sequence
+from time import perf_counter
+
+import attrs
+
+from orchestra import events
+from orchestra.core._logging import logger
+from orchestra.dataset import config
+from orchestra.dataset._tuning import proposals
+from orchestra.dataset._tuning.cores import available_cores
+from orchestra.dataset._tuning.crew import Buffer, Crew, Usage
+from orchestra.dataset._tuning.proposals import Proposal, Window
+from orchestra.dataset._tuning.stored import StoredTuning
+
+_AUTO_SECONDS = 0.25
+_LEAST_SECONDS = 0.1
+# A short window after a change holds mostly the filling or draining of queues.
+_SETTLING_SECONDS = 1.0
+_FIRST_PAUSE = 4
+_REVIEWS_BEFORE_SHRINKING = 3
+
+
+@attrs.define
+class _Record:
+    """What the tuner remembers of a crew."""
+
+    usage: Usage
+    cpu_share: float = 0.0
+    overstaffed_for: int = 0
+    paused_for: int = 0
+    next_pause: int = _FIRST_PAUSE
+
+
+@attrs.define
+class _Trial:
+    crew: Crew
+    workers_before: int
+    rate_before: float
+    is_settling: bool = True
+
+
+class Tuner:
+    """Stages under `"auto"` are reviewed by the clock. With an *interval*, all are.
+
+    *interval* counts delivered rows, and 0 is each epoch. It is None unless this pipeline owns
+    autotune.
+    """
+
+    def __init__(
+        self,
+        tunables: Sequence[Crew | Buffer],
+        interval: int | None,
+        stored: StoredTuning | None,
+        publish: Callable[[events.Event], None] | None,
+    ) -> None:
+        owns = interval is not None
+        crews = [each for each in tunables if isinstance(each, Crew)]
+        self._crews = [crew for crew in crews if crew.is_auto or (owns and crew.is_pure)]
+        self._auto = [] if interval else [crew for crew in self._crews if crew.is_auto]
+        self._buffers = [each for each in tunables if owns and isinstance(each, Buffer)]
+        self._interval = interval
+        self._stored = stored
+        self._publish = publish
+        self._records = {crew: _Record(copy.copy(crew.usage)) for crew in self._crews}
+        self._cores = available_cores() if self._crews else 1.0
+        self._trial: _Trial | None = None
+        self._rows = 0
+        self._has_news = False
+        self._since: dict[Crew | Buffer, float] = {}
+        self._next_review = float("inf")
+        for crew in self._crews:
+            crew.is_measured = True
+
+    def __bool__(self) -> bool:
+        return bool(self._crews or self._buffers)
+
+    def begin(self) -> None:
+        """The first row is asked for."""
+        if self._stored:
+            for stage, proposal in self._stored.proposals(self._tuned(), self._cores):
+                self._apply(stage, proposal)
+            self._has_news = False
+        now = perf_counter()
+        self._since = dict.fromkeys(self._tuned(), now)
+        self._next_review = now + _AUTO_SECONDS if self._auto else float("inf")
+
+    def after_row(self) -> None:
+        self._rows += 1
+        if self._interval and self._rows % self._interval == 0:
+            self._review(self._crews, self._buffers)
+        elif (now := perf_counter()) >= self._next_review:
+            self._next_review = now + _AUTO_SECONDS
+            self._review(self._auto, [])
+
+    def after_epoch(self) -> None:
+        if self._interval == 0:
+            self._review([crew for crew in self._crews if not crew.is_auto], self._buffers)
+
+    def _tuned(self) -> list[Crew | Buffer]:
+        return [*self._crews, *self._buffers]
+
+    def _review(self, crews: list[Crew], buffers: list[Buffer]) -> None:
+        now = perf_counter()
+        windows = {crew: window for crew in crews if (window := self._close_window(crew, now))}
+        if self._trial and self._trial.crew in windows:
+            self._judge(self._trial, windows.pop(self._trial.crew))
+        # The worst first, since only one change of workers is on trial at a time.
+        for crew, window in sorted(windows.items(), key=lambda pair: -pair[1].held_share):
+            self._restaff(crew, window)
+            for propose in (proposals.chunk_rows, proposals.deeper_queue):
+                self._apply(crew, propose(crew, window))
+        for buffer in buffers:
+            if (seconds := now - self._since[buffer]) >= _LEAST_SECONDS:
+                held, memory = buffer.held_seconds / seconds, config.get_read_ahead_bytes()
+                self._apply(buffer, proposals.deeper_prefetch(buffer, held, memory))
+                self._since[buffer], buffer.held_seconds, buffer.times_full = now, 0.0, 0
+        if self._has_news and self._stored:
+            self._has_news = False
+            self._stored.save(self._tuned(), self._cores)
+
+    def _close_window(self, crew: Crew, now: float) -> Window | None:
+        """Return the figures since the last review, unless they are too few to go by."""
+        record = self._records[crew]
+        usage = crew.usage.since(record.usage)
+        seconds = now - self._since[crew] - usage.startup_seconds
+        if seconds < _LEAST_SECONDS or usage.rows < max(1, 2 * crew.workers):
+            return None
+        self._since[crew], record.usage = now, copy.copy(crew.usage)
+        # The highest so far: workers that queue for a core look like workers that sleep.
+        share = min(1.0, usage.cpu_seconds / max(usage.work_seconds, 1e-9))
+        record.cpu_share = max(record.cpu_share, share)
+        others = (
+            other.workers * each.cpu_share
+            for other, each in self._records.items()
+            if other is not crew
+        )
+        return Window(
+            seconds=seconds,
+            usage=usage,
+            cpu_share=record.cpu_share,
+            cores=max(self._cores - sum(others), self._cores / len(self._crews)),
+            memory=config.get_read_ahead_bytes(),
+        )
+
+    def _restaff(self, crew: Crew, window: Window) -> None:
+        record = self._records[crew]
+        fewer = proposals.fewer_workers(crew, window)
+        record.overstaffed_for = record.overstaffed_for + 1 if fewer else 0
+        record.paused_for = max(0, record.paused_for - 1)
+        if self._trial or record.paused_for:
+            return
+        # An evaluation or a save makes any stage look idle for one window.
+        is_lasting = record.overstaffed_for >= _REVIEWS_BEFORE_SHRINKING
+        if fewer and (is_lasting or fewer.value == crew.least_workers):
+            self._apply(crew, fewer)
+        elif more := proposals.more_workers(crew, window):
+            self._trial = _Trial(crew, crew.workers, window.usage.rows / window.seconds)
+            self._apply(crew, more)
+
+    def _judge(self, trial: _Trial, window: Window) -> None:
+        if trial.is_settling and window.seconds < _SETTLING_SECONDS:
+            trial.is_settling = False
+            return
+        self._trial = None
+        rate, record = window.usage.rows / window.seconds, self._records[trial.crew]
+        if rate <= trial.rate_before:
+            # One bad window may be noise, so it is tried again, ever more rarely.
+            record.paused_for, record.next_pause = record.next_pause, 4 * record.next_pause
+            reason = f"more gave {rate:,.0f} rows a second, against {trial.rate_before:,.0f}"
+            self._apply(trial.crew, Proposal("workers", trial.workers_before, reason))
+
+    def _apply(self, stage: Crew | Buffer, proposal: Proposal | None) -> None:
+        if proposal is None or (old := getattr(stage, proposal.setting)) == proposal.value:
+            return
+        setting, new, reason = proposal
+        setattr(stage, setting, new)
+        self._has_news = True
+        logger.debug(f"Autotune sets {setting} of {stage.title} from {old} to {new}: {reason}.")
+        if self._publish:
+            self._publish(
+                events.StageTuned(
+                    stage=stage.title, setting=setting, old=old, new=new, reason=reason
+                )
+            )

@@ -1,0 +1,107 @@
+"""The files of `Model.save`: `<path>.safetensors` and `<path>.optimizer`. Neither is a pickle."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError
+
+from orchestra.backends._protocol import Backend
+from orchestra.checkpoint import _contents, _tensors
+from orchestra.core import _files, _json
+from orchestra.core._arrays import is_unmaterialized
+from orchestra.core._logging import logger
+from orchestra.core._packing import pack, unpack
+
+Prefix = str | os.PathLike[str]
+
+_WEIGHTS = ".safetensors"
+_OPTIMIZER = ".optimizer"
+_PACKED_KEY = "orchestra"
+
+
+def save(prefix: Prefix, backend: Backend, optimizer: Any) -> None:
+    weights_file, optimizer_file = _paths(prefix)
+    weights = backend.weights()
+    arrays = {name: value for name, value in weights.items() if _contents.is_array(value)}
+    extra = {name: value for name, value in weights.items() if name not in arrays}
+    _write(weights_file, arrays, pack(extra, "the model's extra state") if extra else None)
+    if optimizer is None:
+        optimizer_file.unlink(missing_ok=True)  # it would belong to other weights
+    else:
+        packed, arrays = _contents.pack_part("optimizer", optimizer.state_dict())
+        _write(optimizer_file, arrays, packed)
+
+
+def load(prefix: Prefix, backend: Backend, optimizer: Any, *, skip_mismatch: bool) -> None:
+    """Load nothing if it raises."""
+    weights_file, optimizer_file = _paths(prefix)
+    if not weights_file.is_file():
+        raise FileNotFoundError(
+            f"There is no {weights_file}. Give the path that save() got, without an extension."
+        )
+    arrays, extra = _read(weights_file)
+    saved, current = {**arrays, **unpack(extra or {})}, backend.weights()
+    problems = {name: p for name in current if (p := _mismatch(name, saved, current[name]))}
+    if problems and not skip_mismatch:
+        raise ValueError(
+            f"Cannot load {weights_file}: {next(iter(problems.values()))}. Build the network as "
+            "it was, or set skip_mismatch=True."
+        )
+    for problem in problems.values():
+        logger.warning(f"Skipping a parameter of {weights_file}: {problem}.")
+    # The optimiser's moments have the shapes of the saved parameters.
+    if optimizer is not None and optimizer_file.is_file() and not problems:
+        arrays, packed = _read(optimizer_file)
+        try:
+            optimizer.load_state_dict(unpack(packed, arrays))
+        except (ValueError, KeyError) as error:
+            raise ValueError(
+                f"Cannot load {optimizer_file} into this optimiser: {error}. "
+                "Set reset_optimizer=True to load the weights alone."
+            ) from error
+    backend.load_weights({name: (current if name in problems else saved)[name] for name in current})
+
+
+def _paths(prefix: Prefix) -> tuple[Path, Path]:
+    text = os.fspath(prefix)
+    if not os.path.basename(text):
+        raise ValueError(f"path is the start of a file's name, as in 'out/final', not {text!r}.")
+    text = text.removesuffix(_WEIGHTS)
+    return Path(text + _WEIGHTS), Path(text + _OPTIMIZER)
+
+
+def _mismatch(name: str, saved: dict[str, Any], current: Any) -> str | None:
+    if name not in saved:
+        return f"it lacks {name}"
+    if is_unmaterialized(current) or not _contents.is_array(current):
+        return None
+    old, new = tuple(np.shape(saved[name])), tuple(current.shape)
+    return None if old == new else f"{name} was saved with shape {old}, and now has shape {new}"
+
+
+def _write(path: Path, arrays: dict[str, Any], packed: Any) -> None:
+    """Replace the file in one go, so that a kill leaves the old one or the new one."""
+    aside = path.with_name(f".{path.name}.writing")
+    notes = {} if packed is None else {_PACKED_KEY: _json.encode(packed).decode()}
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _tensors.save(aside, arrays, notes)
+        _files.sync(aside)
+        _files.rename(aside, path)
+    except (OSError, SafetensorError) as error:
+        with suppress(OSError):
+            aside.unlink()
+        raise OSError(
+            f"Cannot write {path}: {error}. Free some space, or save elsewhere."
+        ) from error
+
+
+def _read(path: Path) -> tuple[dict[str, Any], Any]:
+    try:
+        packed = _tensors.notes(path).get(_PACKED_KEY)
+        return _tensors.load(path), packed and _json.decode(packed.encode())
+    except (SafetensorError, ValueError) as error:
+        raise ValueError(f"{path} is damaged, or was not written by save(): {error}") from error

@@ -1,0 +1,256 @@
+"""`Model`: Paddle's `fit` and MindSpore's `train`, on the Trainer's loop."""
+
+from typing import Any
+
+import numpy as np
+
+from orchestra.backends._select import backend_for
+from orchestra.callbacks._base import TrainerCallback
+from orchestra.core import _checks
+from orchestra.core._arguments import TrainingArguments
+from orchestra.core._run_callback import RunCallback
+from orchestra.dataset import Dataset
+from orchestra.hapi import _data, _files, _inference, _session
+from orchestra.hapi._callback import CallbackList
+from orchestra.hapi._configuring import config_callbacks
+from orchestra.hapi._fit_adapter import FitAdapter
+from orchestra.hapi._networks import Network, network_for
+from orchestra.hapi._scoring import Scorer, checked_metrics
+from orchestra.hapi._session import CountingArguments, Folder
+from orchestra.training._batches import Batches, Batching
+from orchestra.training._planning import check_finite
+from orchestra.training._start import Resume
+
+_TRAIN_LOG_STEPS = 100
+
+
+class Model:
+    """Trains, evaluates and runs *network*: a `torch.nn.Module`, or any model of a Trainer's.
+
+    Data is an indexable of tuples, a pipeline, or an iterable of ready batches. A batch's first
+    fields are the inputs, one for each parameter of `forward` without a default. The others are
+    the labels.
+    """
+
+    def __init__(self, network: Any) -> None:
+        backend_for(network)
+        self.network = network
+        self.stop_training = False
+        """A callback sets this to end `fit` after the epoch and its evaluation."""
+        self._optimizer = self._loss = None
+        self._metrics: list[Any] = []
+
+    def prepare(self, optimizer: Any = None, loss: Any = None, metrics: Any = None) -> None:
+        """Set the optimiser, the function `loss(*outputs, *labels)`, and one metric or a list."""
+        if loss is not None and (not callable(loss) or isinstance(loss, type)):
+            raise TypeError(f"loss must be a function or a loss object, but got {loss!r:.80}.")
+        if loss is not None and network_for(self.network, None, optimizes=False).has_loss:
+            raise TypeError(f"A {type(self.network).__name__} has its own loss. Leave loss out.")
+        if optimizer is not None and not hasattr(optimizer, "param_groups"):
+            raise TypeError(f"optimizer must be an optimiser, but got {optimizer!r:.80}.")
+        self._metrics = checked_metrics(metrics)
+        self._optimizer, self._loss = optimizer, loss
+
+    def fit(
+        self,
+        train_data: Any,
+        eval_data: Any = None,
+        batch_size: int = 1,
+        epochs: int = 1,
+        eval_freq: int = 1,
+        log_freq: int = 10,
+        save_dir: Folder = None,
+        save_freq: int = 1,
+        verbose: int = 2,
+        drop_last: bool = False,
+        shuffle: bool = True,
+        num_workers: int = 0,
+        callbacks: Any = None,
+        *,
+        output_dir: Folder = None,
+        resume_from_checkpoint: Resume = None,
+        seed: int = 42,
+        save_steps: int | None = None,
+    ) -> None:
+        """Train for *epochs*, and evaluate after every *eval_freq* of them.
+
+        With an *output_dir*, the run is journaled, and checkpointed every *save_steps* or after
+        each epoch. *save_dir* is for the weights that `ModelCheckpoint` writes.
+        """
+        network = network_for(self.network, self._loss, optimizes=True)
+        if self._optimizer is None or not network.has_loss:
+            raise ValueError("fit() needs an optimiser and a loss. Give them to prepare() first.")
+        args = _session.arguments_for(
+            output_dir,
+            resume_from_checkpoint,
+            save_steps,
+            seed=seed,
+            num_train_epochs=_checks.whole("epochs", epochs, 1),
+            per_device_train_batch_size=_checks.whole("batch_size", batch_size, 1),
+            dataloader_drop_last=_checks.flag("drop_last", drop_last),
+            logging_steps=_checks.whole("log_freq", log_freq, 1),
+        )
+        batching = _batching(batch_size, num_workers, drop_last=drop_last, shuffle=shuffle)
+        batches = _data.batches_from("train_data", train_data, batching, seed, network.backend)
+        eval_freq = _checks.whole("eval_freq", eval_freq, 1)
+        evaluated = None
+        if eval_data is not None:
+            evaluated = _finite("eval_data", eval_data, batch_size, num_workers, network, seed)
+        scorer = Scorer(network, self._metrics)
+        paddle_style, loop_style = _by_style(callbacks)
+        listed = config_callbacks(
+            paddle_style,
+            self,
+            batch_size,
+            epochs,
+            batches._planned_count(),
+            log_freq,
+            verbose,
+            save_freq,
+            save_dir,
+            scorer.names,
+        )
+        adapter = FitAdapter(self, listed, network, scorer, eval_freq if evaluated else None)
+        bench = _session.workbench(self.network, network, args, [adapter, *loop_style])
+        bench.companions += [*listed, *self._metrics]
+
+        def evaluate() -> dict[str, Any]:
+            if evaluated:
+                _inference.evaluate(bench, network, scorer, evaluated, listed)
+            return {}
+
+        self.stop_training = False
+        resume = resume_from_checkpoint
+        adapter.job = _session.job_for(bench, batches, self._optimizer, resume, "train_data")
+        _session.run(adapter.job, network, resume, self._run_arguments(batches, False), evaluate)
+
+    def train(
+        self,
+        epoch: int,
+        train_dataset: Dataset,
+        callbacks: Any = None,
+        dataset_sink_mode: bool = False,
+        *,
+        output_dir: Folder = None,
+        resume_from_checkpoint: Resume = None,
+        seed: int = 42,
+        save_steps: int | None = None,
+    ) -> None:
+        """Run *epoch* epochs of a pipeline, one step for each of its rows, with `RunCallback`s.
+
+        Without a loss the network gets every column, and its output is the loss if there is an
+        optimiser. The keywords are those of `fit`.
+        """
+        if not isinstance(train_dataset, Dataset):
+            raise TypeError(
+                "train_dataset must be an orchestra.dataset pipeline, but it is a "
+                f"{type(train_dataset).__name__}. Wrap it in ds.GeneratorDataset, or use fit()."
+            )
+        others, loop_style = _by_style(callbacks)
+        if others:
+            raise TypeError(
+                f"train() takes RunCallbacks, but got {others[0]!r:.80}. "
+                "Give an instance of a subclass of hapi.RunCallback, or use fit()."
+            )
+        args = _session.arguments_for(
+            output_dir,
+            resume_from_checkpoint,
+            save_steps,
+            seed=seed,
+            num_train_epochs=_checks.whole("epoch", epoch, 1),
+            logging_steps=_TRAIN_LOG_STEPS,
+        )
+        sink = _checks.flag("dataset_sink_mode", dataset_sink_mode)
+        optimizes = self._optimizer is not None
+        network = network_for(self.network, self._loss, optimizes=optimizes, takes_all=True)
+        batches = _data.steps_from(train_dataset, seed, network.backend, sink=sink)
+        bench = _session.workbench(self.network, network, args, loop_style)
+        resume = resume_from_checkpoint
+        job = _session.job_for(bench, batches, self._optimizer, resume, "train_dataset")
+        _session.run(job, network, resume, self._run_arguments(batches, sink))
+
+    def evaluate(
+        self,
+        eval_data: Any,
+        batch_size: int = 1,
+        log_freq: int = 10,
+        verbose: int = 2,
+        num_workers: int = 0,
+        callbacks: Any = None,
+    ) -> dict[str, Any]:
+        """Return each metric over all the data, and as `"loss"` the last batch's list of losses."""
+        network = network_for(self.network, self._loss, optimizes=False)
+        scorer = Scorer(network, self._metrics)
+        batches = _finite("eval_data", eval_data, batch_size, num_workers, network)
+        listed = config_callbacks(
+            callbacks, self, batch_size, log_freq=log_freq, verbose=verbose, metrics=scorer.names
+        )
+        bench = _session.workbench(self.network, network, TrainingArguments())
+        logs = _inference.evaluate(bench, network, scorer, batches, listed)
+        return {name: logs[name] for name in scorer.names}
+
+    def predict(
+        self,
+        test_data: Any,
+        batch_size: int = 1,
+        num_workers: int = 0,
+        stack_outputs: bool = False,
+        verbose: int = 1,
+        callbacks: Any = None,
+    ) -> list[Any]:
+        """Return, for each output of the network, its batches' arrays; or one, if stacked."""
+        stacks = _checks.flag("stack_outputs", stack_outputs)
+        network = network_for(self.network, self._loss, optimizes=False)
+        batches = _finite("test_data", test_data, batch_size, num_workers, network)
+        listed = config_callbacks(callbacks, self, batch_size, verbose=verbose, mode="test")
+        bench = _session.workbench(self.network, network, TrainingArguments())
+        outputs = _inference.predict(bench, network, batches, listed)
+        if not stacks:
+            return outputs
+        return [np.concatenate(list(map(np.atleast_1d, arrays))) for arrays in outputs]
+
+    def save(self, path: _files.Prefix) -> None:
+        """Write `<path>.safetensors`, and `<path>.optimizer` if there is an optimiser."""
+        _files.save(path, backend_for(self.network), self._optimizer)
+
+    def load(
+        self, path: _files.Prefix, skip_mismatch: bool = False, reset_optimizer: bool = False
+    ) -> None:
+        """Read what `save` wrote. With *reset_optimizer*, the optimiser's file is left unread."""
+        optimizer = None if _checks.flag("reset_optimizer", reset_optimizer) else self._optimizer
+        skips = _checks.flag("skip_mismatch", skip_mismatch)
+        _files.load(path, backend_for(self.network), optimizer, skip_mismatch=skips)
+
+    def _run_arguments(self, batches: Batches, sink: bool) -> CountingArguments:
+        return CountingArguments(
+            batches._plan,
+            train_dataset=batches.dataset,
+            network=self.network,
+            loss_fn=self._loss,
+            optimizer=self._optimizer,
+            dataset_sink_mode=sink,
+        )
+
+
+def _batching(size: int, workers: int, *, drop_last: bool, shuffle: bool) -> Batching:
+    return Batching(
+        size=_checks.whole("batch_size", size, 1),
+        drop_last=drop_last,
+        shuffle=_checks.flag("shuffle", shuffle),
+        workers=_checks.whole("num_workers", workers, 0),
+    )
+
+
+def _finite(
+    name: str, data: Any, size: int, workers: int, network: Network, seed: int = 42
+) -> Batches:
+    batching = _batching(size, workers, drop_last=False, shuffle=False)
+    return check_finite(name, _data.batches_from(name, data, batching, seed, network.backend))
+
+
+def _by_style(callbacks: Any) -> tuple[list[Any], list[Any]]:
+    """Return the callbacks of Paddle's style, and those that the loop calls itself."""
+    is_several = isinstance(callbacks, list | tuple | CallbackList)
+    given = list(callbacks) if is_several else [] if callbacks is None else [callbacks]
+    own = [each for each in given if isinstance(each, RunCallback | TrainerCallback)]
+    return [each for each in given if not any(each is other for other in own)], own
