@@ -46,7 +46,7 @@ class Recorder(hapi.Callback):
         if hook in ("eval_begin", "test_begin"):
             entry.append(logs["steps"])
         elif hook.endswith("end") and hook != "train_end":
-            entry += [logs[name] for name in ("batch_size", "loss", "seen") if name in logs]
+            entry.append({key: logs[key] for key in ("batch_size", "loss", "seen") if key in logs})
         self.events.append(entry)
         if entry[:2] == ["epoch_end", self.stop_after]:
             self.model.stop_training = True
