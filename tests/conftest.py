@@ -8,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from orchestra.dataset import config
+from orchestra.dataset._tuning.ownership import OWNERSHIP, Ownership
 
 # HYPOTHESIS_PROFILE=thorough draws fresh examples, and many more of them.
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
@@ -18,9 +19,11 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path, monkeypatch):
-    """Each test starts with no dataset seed and the default settings, in a folder of its own."""
+    """Each test starts with no seed, no profiler and the default settings, in its own folder."""
     monkeypatch.setattr(config, "_seed", None)
     monkeypatch.setattr(config, "_settings", dict(config._settings))
+    for name, fresh in vars(Ownership()).items():
+        monkeypatch.setattr(OWNERSHIP, name, fresh)
     monkeypatch.chdir(tmp_path)
 
 

@@ -44,7 +44,7 @@ class Recorder(hapi.Callback):
         *number, logs = arguments
         entry = [hook, *number]
         if hook in ("eval_begin", "test_begin"):
-            entry.append(logs["steps"])
+            entry.append({"steps": logs["steps"]})
         elif hook.endswith("end") and hook != "train_end":
             entry.append({key: logs[key] for key in ("batch_size", "loss", "seen") if key in logs})
         self.events.append(entry)

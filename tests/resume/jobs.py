@@ -81,6 +81,65 @@ class Averager(TrainerCallback, ExportableState):
         return {"attributes": {"average": self.average}}
 
 
+class Steering(TrainerCallback):
+    """Sets knobs from the losses, also in the hooks that a resume repeats."""
+
+    def __init__(self, lag):
+        self.noise = ds.Knob("noise", 0.1, lag)
+        self.size = ds.Knob("size", 2, lag)
+        self.share = ds.Knob("share", 1.0, lag // 2)
+
+    def on_train_begin(self, args, state, control, bus, **kwargs):
+        self.share.set(self.share.value * 2)
+        bus.subscribe(orchestra.events.StepEnded, self.follow)
+
+    def on_epoch_begin(self, args, state, control, **kwargs):
+        self.size.set(self.size.value % 3 + 1)
+
+    def on_save(self, args, state, control, **kwargs):
+        self.share.set(self.share.value / 2)
+
+    def follow(self, event):
+        self.noise.set(np.float32(event.loss % 0.3))
+
+
+class Drifting(ds.DSCallback, ExportableState):
+    """Shifts the rows by an amount that every one of its hooks changes."""
+
+    def __init__(self):
+        super().__init__(step_size=2)
+        self.shift = 0.0
+
+    def drift(self, context):
+        self.shift = 0.9 * self.shift + 0.01 * sum(context) + 0.1 * random.random()
+
+    ds_begin = ds_epoch_begin = ds_step_begin = ds_step_end = ds_epoch_end = drift
+
+    def __call__(self, x):
+        return x + np.float32(self.shift)
+
+    def state(self):
+        return {"attributes": {"shift": self.shift}}
+
+
+class Waiting(ds.WaitedDSCallback, ExportableState):
+    """Scales the rows by what training has last told it."""
+
+    scale = 1.0
+
+    def sync_step_begin(self, train_context, context):
+        told = train_context.original_args()
+        self.scale = 1 + (told.net_outputs + told.cur_step_num + told.cur_epoch_num) % 0.5
+
+    sync_epoch_begin = sync_step_begin
+
+    def __call__(self, x):
+        return x * np.float32(self.scale)
+
+    def state(self):
+        return {"attributes": {"scale": self.scale}}
+
+
 def _row(index):
     return np.float32([np.sin(index), np.cos(3 * index), 1]), np.float32(index % 3)
 
@@ -139,13 +198,23 @@ def _noisy_collator(rows):
     return {**batch, "x": batch["x"] + _noise()}
 
 
-def _train_data(kind, count, batch_size, noise):
+def _scaled_jitter(x, *, noise, rng):
+    return x + noise * rng.normal(0, 1, x.shape).astype(np.float32)
+
+
+def _train_data(job, noise):
+    """Return the data, the callbacks that steer it, and those of its own."""
+    kind, count = job["data"], job["rows"]
+    batch_size = job["args"]["per_device_train_batch_size"]
     names = ["x", "labels"]
     arrays = ds.NumpySlicesDataset(
         tuple(map(np.array, zip(*map(_row, range(count)), strict=True))), names
     )
     stream = ds.GeneratorDataset(lambda: map(_row, range(count)), names)
-    return {
+    steering, drifting = Steering(job.get("lag", 0)), Drifting()
+    waiting = Waiting(batch_size * job["args"].get("gradient_accumulation_steps", 1))
+    steered = arrays.map(_scaled_jitter, num_parallel_workers=2, knobs=steering.noise)
+    data = {
         "list": [dict(zip(names, _row(index), strict=True)) for index in range(count)],
         "getitem": NoisyRows(count, noise),
         "pipeline": arrays.map(_jitter).map(lambda x: x + noise()),
@@ -156,7 +225,13 @@ def _train_data(kind, count, batch_size, noise):
         .map(lambda x: x + noise(), num_parallel_workers=2)
         .shuffle(3),
         "endless": arrays.map(_jitter).repeat(),
+        "knob": steered,
+        "knob, shuffled": steered.shuffle(4).map(lambda x: x + noise(), None, None, "auto"),
+        "knobs of a stream": stream.mix(steered, [steering.share, 1]).batch(steering.size),
+        "callback": arrays.map(drifting, callbacks=drifting).shuffle(3).repeat(2),
+        "waited": arrays.map(waiting, callbacks=waiting).map(_jitter, num_parallel_workers=2),
     }[kind]
+    return data, [steering] * ("knob" in kind) + [waiting] * (kind == "waited"), [drifting]
 
 
 def _numpy_model(dropout):
@@ -211,7 +286,8 @@ def build(job, folder):
     orchestra.set_seed(job["args"].get("seed", 42))
     is_numpy = job["backend"] == "numpy"
     noise = _noise if is_numpy else _noise_from_torch_too
-    callbacks = [_CALLBACKS[name]() for name in job["callbacks"]]
+    data, callbacks, dataset_callbacks = _train_data(job, noise)
+    callbacks += [_CALLBACKS[name]() for name in job["callbacks"]]
     if job.get("poke"):
         callbacks.append(Poke(*job["poke"]))
     if job.get("patience"):
@@ -222,12 +298,13 @@ def build(job, folder):
         else _torch_model(job["dropout"], job.get("device", "cpu")),
         orchestra.TrainingArguments(folder, learning_rate=0.05, disable_tqdm=True, **job["args"]),
         _noisy_collator if job.get("collator") else None,
-        _train_data(job["data"], job["rows"], job["args"]["per_device_train_batch_size"], noise),
+        data,
         NoisyRows(5, noise),
         compute_metrics=lambda p: {"error": np.abs(p.predictions - p.label_ids).mean()},
         callbacks=callbacks,
     )
     trainer.remove_callback(orchestra.PrinterCallback)
+    trainer.dataset_callbacks = dataset_callbacks
     return trainer
 
 
@@ -235,6 +312,7 @@ def outcome(trainer):
     """Return all that the promise covers and that the journal does not hold."""
     model = trainer.model
     exportable = [c for c in trainer.callback_handler.callbacks if isinstance(c, ExportableState)]
+    exportable += trainer.dataset_callbacks
     state = {**vars(trainer.state)}
     state["best_model_checkpoint"] = os.path.basename(state["best_model_checkpoint"] or "")
     return {
@@ -257,7 +335,8 @@ def jobs(draw, backend):
         return draw(st.integers(1, most))
 
     data = one_of(
-        "list", "getitem", "pipeline", "batched", "stream", "stateful stream", "workers", "endless"
+        *("list", "getitem", "pipeline", "batched", "stream", "stateful stream", "workers"),
+        *("endless", "knob", "knob, shuffled", "knobs of a stream", "callback", "waited"),
     )
     has_length = "stream" not in data and data != "endless"
     rows, batch_size = draw(st.integers(3, 14)), up_to(3)
@@ -306,6 +385,8 @@ def jobs(draw, backend):
         "backend": backend,
         "data": data,
         "rows": rows,
+        "lag": one_of(0, 1, 3),
+        "autotune": one_of(False, True),
         "collator": one_of(False, True),
         "dropout": one_of(0.5, 0),
         "args": args,

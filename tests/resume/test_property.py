@@ -2,7 +2,7 @@
 
 import copy
 import tempfile
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import pytest
 import torch
@@ -14,6 +14,7 @@ from orchestra import Run, TrainerCallback
 from orchestra.callbacks._base import HOOK_NAMES
 from tests.resume.jobs import at_event, build, jobs, outcome
 from tests.support.toys import Crash
+from tests.support.tuning import restless_autotune
 
 
 def crash():
@@ -29,13 +30,14 @@ def check_that_interruptions_change_nothing(job, data):
 
         # Uniform, because Hypothesis favours small numbers, which come before any checkpoint.
         uniform = data.draw(st.randoms(use_true_random=True), label="interruptions")
-        for _ in range(uniform.randint(1, 3)):
-            interrupted = build(job, f"{folder}/broken")
-            at_event(interrupted, uniform.randrange(len(seen)), crash)
-            with suppress(Crash):
-                interrupted.train(resume_from_checkpoint="auto")
-        resumed = build(job, f"{folder}/broken")
-        resumed.train(resume_from_checkpoint="auto")
+        with restless_autotune(uniform.random()) if job["autotune"] else nullcontext():
+            for _ in range(uniform.randint(1, 3)):
+                interrupted = build(job, f"{folder}/broken")
+                at_event(interrupted, uniform.randrange(len(seen)), crash)
+                with suppress(Crash):
+                    interrupted.train(resume_from_checkpoint="auto")
+            resumed = build(job, f"{folder}/broken")
+            resumed.train(resume_from_checkpoint="auto")
 
         assert list(Run(f"{folder}/broken").events()) == list(Run(f"{folder}/unbroken").events())
         assert outcome(resumed) == expected

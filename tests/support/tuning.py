@@ -1,0 +1,29 @@
+"""Autotune at its worst: it changes settings at random, after every delivered row."""
+
+import random
+from contextlib import contextmanager
+from unittest import mock
+
+import orchestra.dataset as ds
+from orchestra.dataset._tuning.proposals import Proposal
+from orchestra.dataset._tuning.tuner import Tuner
+
+
+@contextmanager
+def restless_autotune(seed):
+    """Only the decisions are replaced. The engine applies them as it does real ones."""
+    choose = random.Random(seed)
+
+    def review(tuner, crews, buffers):
+        for crew in crews:
+            if choose.random() < 0.4:
+                workers = choose.randint(crew.least_workers, 2)
+                tuner._apply(crew, Proposal("workers", workers, "drawn"))
+            tuner._apply(crew, Proposal("chunk_rows", choose.choice([1, 2, 5, 100]), "drawn"))
+        for stage in [*crews, *buffers]:
+            tuner._apply(stage, Proposal("depth", choose.randint(1, 4), "drawn"))
+
+    with mock.patch.object(Tuner, "_review", review), mock.patch.dict(ds.config._settings):
+        ds.config.set_enable_autotune(True)
+        ds.config.set_autotune_interval(1)
+        yield
