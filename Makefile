@@ -24,6 +24,7 @@ bench: $(DEV)/.installed
 	$(DEV)/bin/python benchmarks/loop.py
 	$(DEV)/bin/python benchmarks/data.py
 	$(DEV)/bin/python benchmarks/files.py
+	$(DEV)/bin/python benchmarks/tuning.py
 
 $(DEV)/.installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(DEV)

@@ -58,6 +58,24 @@ def test_the_plain_loop_resumes_to_the_weights_of_an_unbroken_run():
     assert resumed == unbroken[-len(resumed) :]
 
 
+def test_the_curriculum_resumes_exactly_after_a_kill():
+    example = ROOT / "examples" / "curriculum.py"
+    run_python(example, "unbroken")
+
+    command = [sys.executable, "-u", example, "killed"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as killed:
+        for _ in range(9):
+            killed.stdout.readline()
+        killed.kill()
+    run_python(example, "killed")
+
+    weights = [Path(run, "checkpoint-600/model.safetensors") for run in ("unbroken", "killed")]
+    assert weights[0].read_bytes() == weights[1].read_bytes()
+    assert list(Run("killed").events()) == list(Run("unbroken").events())
+    assert list(Run("killed").events("run.attempt_started"))[-1].step >= 150
+    assert max(change.value for change in Run("killed").events("data.knob_set")) >= 0.1
+
+
 @pytest.mark.parametrize("page", [ROOT / "README.md", *PAGES], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", page.read_text())
