@@ -31,7 +31,12 @@ def save(prefix: Prefix, backend: Backend, optimizer: Any) -> None:
     if optimizer is None:
         optimizer_file.unlink(missing_ok=True)  # it would belong to other weights
     else:
-        packed, arrays = _contents.pack_part("optimizer", optimizer.state_dict())
+        record = {
+            "kind": type(optimizer).__name__,
+            "weights": _checksum(weights_file),
+            "state": optimizer.state_dict(),
+        }
+        packed, arrays = _contents.pack_part("optimizer", record)
         _write(optimizer_file, arrays, packed)
 
 
@@ -43,7 +48,7 @@ def load(prefix: Prefix, backend: Backend, optimizer: Any, *, skip_mismatch: boo
             f"There is no {weights_file}. Give the path that save() got, without an extension."
         )
     arrays, extra = _read(weights_file)
-    saved, current = {**arrays, **unpack(extra or {})}, backend.weights()
+    saved, current = {**arrays, **extra}, backend.weights()
     problems = {name: p for name in current if (p := _mismatch(name, saved, current[name]))}
     if problems and not skip_mismatch:
         raise ValueError(
@@ -54,15 +59,30 @@ def load(prefix: Prefix, backend: Backend, optimizer: Any, *, skip_mismatch: boo
         logger.warning(f"Skipping a parameter of {weights_file}: {problem}.")
     # The optimiser's moments have the shapes of the saved parameters.
     if optimizer is not None and optimizer_file.is_file() and not problems:
-        arrays, packed = _read(optimizer_file)
         try:
-            optimizer.load_state_dict(unpack(packed, arrays))
+            optimizer.load_state_dict(_optimizer_state(optimizer_file, weights_file, optimizer))
         except (ValueError, KeyError) as error:
             raise ValueError(
                 f"Cannot load {optimizer_file} into this optimiser: {error}. "
                 "Set reset_optimizer=True to load the weights alone."
             ) from error
     backend.load_weights({name: (current if name in problems else saved)[name] for name in current})
+
+
+def _optimizer_state(path: Path, weights_file: Path, optimizer: Any) -> Any:
+    _, record = _read(path)
+    if record.keys() != {"kind", "weights", "state"}:
+        raise ValueError("it was not written by save()")
+    # An optimiser takes another kind's state without complaint, and fails at its next step.
+    if record["kind"] != type(optimizer).__name__:
+        raise ValueError(f"it has the state of {record['kind']}, not {type(optimizer).__name__}")
+    if record["weights"] != _checksum(weights_file):
+        raise ValueError(f"it was saved with other weights than those in {weights_file}")
+    return record["state"]
+
+
+def _checksum(path: Path) -> str:
+    return _files.checksum(path, path.stat().st_size)
 
 
 def _paths(prefix: Prefix) -> tuple[Path, Path]:
@@ -99,9 +119,10 @@ def _write(path: Path, arrays: dict[str, Any], packed: Any) -> None:
         ) from error
 
 
-def _read(path: Path) -> tuple[dict[str, Any], Any]:
+def _read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the file's arrays, and what is packed beside them."""
     try:
-        packed = _tensors.notes(path).get(_PACKED_KEY)
-        return _tensors.load(path), packed and _json.decode(packed.encode())
-    except (SafetensorError, ValueError) as error:
+        packed, arrays = _tensors.notes(path).get(_PACKED_KEY, "{}"), _tensors.load(path)
+        return arrays, {**unpack(_json.decode(packed.encode()), arrays)}
+    except (SafetensorError, ValueError, TypeError, KeyError) as error:
         raise ValueError(f"{path} is damaged, or was not written by save(): {error}") from error

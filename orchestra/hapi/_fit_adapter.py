@@ -56,6 +56,7 @@ class FitAdapter(TrainerCallback, ExportableState):
         return {"attributes": {"last_logs": storable, "stop_is_pending": self.stop_is_pending}}
 
     def on_train_begin(self, args: Any, state: Any, control: TrainerControl, **kwargs: Any) -> None:
+        self._scorer.reset()  # the first export follows, and reset() may make the attributes
         self._callbacks.on_begin("train")
 
     def on_epoch_begin(self, args: Any, state: Any, control: TrainerControl, **kwargs: Any) -> None:
@@ -86,7 +87,8 @@ class FitAdapter(TrainerCallback, ExportableState):
                 bench.log(metrics, "user")
         if self._eval_freq and epoch % self._eval_freq == 0:
             control.should_evaluate = True
-        self._pass_on_stop(control)
+        else:
+            self._pass_on_stop(control)
 
     def on_evaluate(self, args: Any, state: Any, control: TrainerControl, **kwargs: Any) -> None:
         if not self.job.bench.fold.progress.in_epoch:

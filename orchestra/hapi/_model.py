@@ -1,5 +1,7 @@
 """`Model`: Paddle's `fit` and MindSpore's `train`, on the Trainer's loop."""
 
+import copy
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,10 +16,12 @@ from orchestra.hapi import _data, _files, _inference, _session
 from orchestra.hapi._callback import CallbackList
 from orchestra.hapi._configuring import config_callbacks
 from orchestra.hapi._fit_adapter import FitAdapter
+from orchestra.hapi._loss_state import exportables_of
 from orchestra.hapi._networks import Network, network_for
 from orchestra.hapi._scoring import Scorer, checked_metrics
 from orchestra.hapi._session import CountingArguments, Folder
 from orchestra.training._batches import Batches, Batching
+from orchestra.training._job import Job
 from orchestra.training._planning import check_finite
 from orchestra.training._start import Resume
 
@@ -39,6 +43,7 @@ class Model:
         """A callback sets this to end `fit` after the epoch and its evaluation."""
         self._optimizer = self._loss = None
         self._metrics: list[Any] = []
+        self._fitting: Job | None = None
 
     def prepare(self, optimizer: Any = None, loss: Any = None, metrics: Any = None) -> None:
         """Set the optimiser, the function `loss(*outputs, *labels)`, and one metric or a list."""
@@ -94,6 +99,11 @@ class Model:
         batches = _data.batches_from("train_data", train_data, batching, seed, network.backend)
         eval_freq = _checks.whole("eval_freq", eval_freq, 1)
         evaluated = None
+        if isinstance(eval_data, Iterator) and epochs > eval_freq:
+            raise ValueError(
+                "eval_data is an iterator, which can be read only once, but this fit evaluates "
+                "more often. Give an iterable, or a function that returns a new iterator."
+            )
         if eval_data is not None:
             evaluated = _finite("eval_data", eval_data, batch_size, num_workers, network, seed)
         scorer = Scorer(network, self._metrics)
@@ -112,7 +122,7 @@ class Model:
         )
         adapter = FitAdapter(self, listed, network, scorer, eval_freq if evaluated else None)
         bench = _session.workbench(self.network, network, args, [adapter, *loop_style])
-        bench.companions += [*listed, *self._metrics]
+        bench.companions += [*listed, *self._metrics, *exportables_of(self._loss)]
 
         def evaluate() -> dict[str, Any]:
             if evaluated:
@@ -122,7 +132,12 @@ class Model:
         self.stop_training = False
         resume = resume_from_checkpoint
         adapter.job = _session.job_for(bench, batches, self._optimizer, resume, "train_data")
-        _session.run(adapter.job, network, resume, self._run_arguments(batches, False), evaluate)
+        arguments = self._run_arguments(batches, False)
+        self._fitting = adapter.job
+        try:
+            _session.run(adapter.job, network, resume, arguments, evaluate)
+        finally:
+            self._fitting = None
 
     def train(
         self,
@@ -165,6 +180,7 @@ class Model:
         network = network_for(self.network, self._loss, optimizes=optimizes, takes_all=True)
         batches = _data.steps_from(train_dataset, seed, network.backend, sink=sink)
         bench = _session.workbench(self.network, network, args, loop_style)
+        bench.companions += exportables_of(self._loss)
         resume = resume_from_checkpoint
         job = _session.job_for(bench, batches, self._optimizer, resume, "train_dataset")
         _session.run(job, network, resume, self._run_arguments(batches, sink))
@@ -180,7 +196,7 @@ class Model:
     ) -> dict[str, Any]:
         """Return each metric over all the data, and as `"loss"` the last batch's list of losses."""
         network = network_for(self.network, self._loss, optimizes=False)
-        scorer = Scorer(network, self._metrics)
+        scorer = Scorer(network, self._free_metrics())
         batches = _finite("eval_data", eval_data, batch_size, num_workers, network)
         listed = config_callbacks(
             callbacks, self, batch_size, log_freq=log_freq, verbose=verbose, metrics=scorer.names
@@ -220,6 +236,12 @@ class Model:
         optimizer = None if _checks.flag("reset_optimizer", reset_optimizer) else self._optimizer
         skips = _checks.flag("skip_mismatch", skip_mismatch)
         _files.load(path, backend_for(self.network), optimizer, skip_mismatch=skips)
+
+    def _free_metrics(self) -> list[Any]:
+        """Return the metrics, or copies of them while they are counting an epoch of `fit`."""
+        if self._fitting and self._fitting.bench.fold.progress.in_epoch:
+            return copy.deepcopy(self._metrics, {id(each): each for each in (self, self.network)})
+        return self._metrics
 
     def _run_arguments(self, batches: Batches, sink: bool) -> CountingArguments:
         return CountingArguments(

@@ -40,17 +40,27 @@ class Scorer:
             if hasattr(metric, "compute"):
                 values = _listed(metric.compute(*values))
             metric.update(*map(self._network.to_numpy, values))
-            name, result = metric.name(), metric.accumulate()
-            if isinstance(name, str):
-                logs[name] = result
-            else:
-                logs.update(zip(name, _listed(result), strict=True))
+            logs.update(_values_of(metric))
         return {**logs, "batch_size": rows, "step": step}
 
 
 def copied(logs: dict[str, Any]) -> dict[str, Any]:
     """Return logs that a hook may change without any other hook seeing it."""
     return {name: list(v) if type(v) is list else v for name, v in logs.items()}
+
+
+def _values_of(metric: Any) -> dict[str, Any]:
+    names, result = metric.name(), metric.accumulate()
+    if isinstance(names, str):
+        return {names: result}
+    is_array_of_all = len(names) > 1 and getattr(result, "ndim", 0) > 0
+    values = list(result) if is_array_of_all else _listed(result)
+    if len(values) != len(names):
+        raise ValueError(
+            f"{type(metric).__name__} has {len(names)} names, but accumulate() returned "
+            f"{result!r:.80}. Return one value for each name."
+        )
+    return dict(zip(names, values, strict=True))
 
 
 def _names_of(metrics: Sequence[Any]) -> list[str]:
