@@ -37,12 +37,13 @@ class Cancelled(BaseException):
 class MapHooks:
     """The callbacks of one map, and its counters."""
 
-    def __init__(self, callbacks: Sequence[DSCallback]) -> None:
+    def __init__(self, callbacks: Sequence[DSCallback], *, skips_errors: bool) -> None:
         for callback in callbacks:
             require_hooks(callback)
         self.callbacks = callbacks
         self.place = DSRunContext(0, 0, 0)
         self.is_cancelled = False
+        self._skips_errors = skips_errors
         self._calls = {name: list(_calls_of(callbacks, name)) for name in HOOK_NAMES}
 
     def around(self, call: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
@@ -57,7 +58,8 @@ class MapHooks:
             try:
                 result = call(argument, rng)
             except Exception:
-                self._fire_step("ds_step_end")  # the row may only be skipped
+                if self._skips_errors:
+                    self._fire_step("ds_step_end")
                 raise
             self._fire_step("ds_step_end")
             return result
@@ -149,10 +151,12 @@ class PipelineHooks:
         """Take on the saved counters, and repeat the begin hooks, without their waits."""
         for each, place in zip(self._maps, state["places"], strict=False):
             each.place, each.is_cancelled = DSRunContext(*place), False
-        if self._has_ended:
+        had_begun = any(each.place.cur_epoch_num for each in self._maps)
+        # A state from before ds_begin undoes what that did, so it has to fire again.
+        if self._has_ended or not had_begun:
             self._has_begun = self._has_ended = False
         self._in_epoch = state["in_epoch"]
-        if any(each.place.cur_epoch_num for each in self._maps):
+        if had_begun:
             self._begin()
         for each in self._maps if self._in_epoch else ():
             epoch, in_epoch, step = each.place

@@ -12,6 +12,7 @@ from orchestra.dataset._feedback import survey
 from orchestra.dataset._feedback.hooks import HookFailed, MapHooks, PipelineHooks
 from orchestra.dataset._feedback.knob import KnobSchedule
 from orchestra.dataset._plan import Node
+from orchestra.dataset._stages.map import Map
 from orchestra.errors import PipelineError
 
 _NO_HOOKS_YET = {"in_epoch": False, "places": [], "callbacks": []}
@@ -21,7 +22,11 @@ class Feedback:
     """It outlives the cursors, which a restore opens anew."""
 
     def __init__(self, plan: Node, bus: events.EventBus | None, *, seeds_globals: bool) -> None:
-        self._maps = {id(n): MapHooks(n.callbacks()) for n in plan.walk() if n.callbacks()}
+        self._maps = {
+            id(node): MapHooks(node.hooks, skips_errors=node.skips_errors)
+            for node in plan.walk()
+            if isinstance(node, Map) and node.hooks
+        }
         self._hooks = PipelineHooks(self._maps.values())
         self._paces = survey.paces(plan)
         self._shelter = Shelter() if self._maps and seeds_globals else None

@@ -1,20 +1,28 @@
 """What a plan shows about its feedback, before any row is read."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from operator import add, mul
 
 import attrs
 
-from orchestra.dataset._feedback.callbacks import WaitedDSCallback, overrides
+from orchestra.dataset._feedback.callbacks import WaitedDSCallback
 from orchestra.dataset._feedback.pacing import Pace
 from orchestra.dataset._plan import Node
 from orchestra.dataset._stages.batch import Batch
-from orchestra.dataset._stages.combine import Zip
+from orchestra.dataset._stages.combine import Concat, Mix, Zip
 from orchestra.dataset._stages.map import Filter, Map
 from orchestra.dataset._stages.prefetch import Prefetch
+from orchestra.dataset._stages.regroup import Unbatch
 from orchestra.dataset._stages.repeat import Repeat
 from orchestra.dataset._stages.select import Project, Rename, Slice
 from orchestra.dataset._stages.shuffle import Shuffle
+
+Demand = Callable[[int], int]
+"""The least number of rows that a map makes when a later stage is asked for so many in a pass.
+
+Asking for more than there are also reads what only the end of the pass shows to be dropped.
+"""
 
 
 def paces(node: Node, rows: int | None = 1, *, repeated: bool = False) -> dict[int, Pace]:
@@ -36,21 +44,14 @@ def paces(node: Node, rows: int | None = 1, *, repeated: bool = False) -> dict[i
     return found
 
 
-def waited_maps(node: Node, rows: int, passes: float = 1) -> Iterator[tuple[WaitedDSCallback, int]]:
-    """Yield each waited callback, with the least that its map makes for the first *rows* rows.
-
-    That is 0 for a callback that waits only for epochs. The rows may span several *passes*.
-    """
-    rows = int(min(rows, (node.size() or rows) * passes))
-    if isinstance(node, Repeat):
-        passes *= node.count or math.inf
-    elif isinstance(node, Batch | Shuffle):
-        passes = 1
-    for each in node.inputs():
-        yield from waited_maps(each, _least_input(node, rows), passes)
+def waited_maps(node: Node) -> Iterator[tuple[WaitedDSCallback, Demand]]:
+    """Yield each waited callback, with the demand that *node* puts on its map."""
+    for index, each in enumerate(node.inputs()):
+        for waited, made in waited_maps(each):
+            yield waited, _through(node, index, made)
     for callback in node.callbacks():
         if isinstance(callback, WaitedDSCallback):
-            yield callback, rows if overrides(callback, "sync_step_begin") else 0
+            yield callback, _at_most(node.inputs()[0].size())
 
 
 def without_callbacks(node: Node) -> Node:
@@ -58,12 +59,45 @@ def without_callbacks(node: Node) -> Node:
     return attrs.evolve(rebuilt, hooks=()) if isinstance(rebuilt, Map) else rebuilt
 
 
-def _least_input(node: Node, rows: int) -> int:
+def _at_most(size: int | None) -> Demand:
+    return lambda asked: asked if size is None else min(asked, size)
+
+
+def _through(node: Node, index: int, made: Demand) -> Demand:
+    """Return the demand of *node*, given that of its input number *index*."""
+    if isinstance(node, Repeat) and (size := node.input.size()):
+        passes, whole_pass = _at_most(node.count), made(size + 1)
+
+        def repeated(asked: int) -> int:
+            ended = passes(max(0, asked - 1) // size)
+            return ended * whole_pass + (0 if ended == node.count else made(asked - ended * size))
+
+        return repeated
+    least_input = _least_input(node, index)
+    return lambda asked: made(least_input(asked)) if asked else 0
+
+
+def _least_input(node: Node, index: int) -> Demand:
     if isinstance(node, Batch):
-        return rows * (node.fixed_size() or 1)
+        return partial(mul, node.fixed_size() or 1)
+    if isinstance(node, Unbatch) and isinstance(batch := node.input.inputs()[0], Batch):
+        return lambda asked: -(-asked // (batch.fixed_size() or asked))
     if isinstance(node, Shuffle):
-        return rows + node.buffer_size - 1
+        return partial(add, node.buffer_size - 1)
     if isinstance(node, Slice):
-        return node.start + (rows - 1) * node.step + 1
-    keeps_count = isinstance(node, Map | Filter | Project | Rename | Prefetch | Repeat | Zip)
-    return rows if keeps_count else 1
+        return partial(_through_last_kept, node)
+    earlier = [each.size() for each in node.inputs()[:index]]
+    known = [size for size in earlier if size is not None]
+    if isinstance(node, Zip):
+        return _at_most(min(known, default=None))
+    if isinstance(node, Concat) and known == earlier:
+        return lambda asked: max(0, asked - sum(known))
+    if isinstance(node, Concat | Mix):
+        return _at_most(0)
+    keeps_count = isinstance(node, Map | Filter | Project | Rename | Prefetch | Repeat)
+    return _at_most(None if keeps_count else 1)
+
+
+def _through_last_kept(node: Slice, asked: int) -> int:
+    kept = range(node.start + asked * node.step)[node.start : node.stop : node.step]
+    return kept[-1] + 1 if kept else 0
