@@ -129,7 +129,8 @@ class HeldInput:
             raise stream_changed(
                 f"{self.count} rows had been read, and the last of them now differs"
             )
-        for count in self._as_before(1 if state["ended"] else 0):
+        self.ended = state["ended"]
+        for count in self._as_before(1 if self.ended and not self._must_store_rows else 0):
             self._take(count)  # finding the end reads the rows that an earlier stage drops
         return [found[offset] for offset in state["held"]]
 

@@ -150,6 +150,7 @@ LATER = {
     "dropping batch": lambda data: scalars(data.batch(3, drop_remainder=True)),
     "map_batches": lambda data: data.map_batches(same, batch_size=3),
     "repeat": lambda data: data.repeat(2),
+    "zip": lambda data: data.zip(numbers(5).rename("x", "y")).project("x"),
     "skip": lambda data: data.skip(1),
     "take": lambda data: data.take(5),
     "shard": lambda data: data.shard(2, 1),
