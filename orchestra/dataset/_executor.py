@@ -144,14 +144,18 @@ class Executor:
         return row
 
     def _take_watched(self) -> Rows:
-        knobs, telemetry = self.feedback.knobs, self._telemetry
+        self._telemetry.before_request()
+        row = self._take_under_knobs() if self.feedback.has_knobs else self._take()
+        self._telemetry.after_request(bool(row.positions))
+        return row
+
+    def _take_under_knobs(self) -> Rows:
+        knobs = self.feedback.knobs
         knobs.publish()
-        telemetry.before_request()
         knobs.begin_request()
         row = self._take()
         knobs.end_request(delivered=bool(row))
         knobs.publish()
-        telemetry.after_request(delivered=bool(row))
         return row
 
     @contextmanager

@@ -149,7 +149,8 @@ class StepCursor(OperationCursor):
         outcome = _steps.run(self._steps, self._task(rows, self._offset), self._progress)
         if self._crew and self._crew.is_measured:
             self._crew.note_task(len(rows), outcome.timing, inline=True)
-            self._crew.row_bytes = max(1.0, (rows[:1].nbytes + outcome.rows[:1].nbytes))
+            if outcome.timing.cpu_seconds is not None:
+                self._crew.row_bytes = max(1.0, rows[:1].nbytes + outcome.rows[:1].nbytes)
         return self._accept(rows, outcome)
 
     def _receive(self, dispatcher: Dispatcher, count: int) -> bool:
@@ -191,7 +192,7 @@ class StepCursor(OperationCursor):
 
     def _task(self, rows: Rows, offset: int) -> Task:
         origins = self._context.origins(rows.positions) if self._wants_rng and rows else ()
-        measures_cpu = self._crew is not None and self._crew.is_measured
+        measures_cpu = self._crew is not None and self._crew.wants_sample()
         return Task(rows, self._pass, offset, origins, self._context.knobs.values, measures_cpu)
 
     def _accept(self, given: Rows, outcome: Outcome) -> Rows:

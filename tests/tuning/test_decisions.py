@@ -42,6 +42,7 @@ class Simulation:
                 held = max(0.0, made_in - others)
             crew.usage.rows += rows
             crew.usage.work_seconds += work
+            crew.usage.sampled_seconds += work
             crew.usage.cpu_seconds += work * self.cpu
             crew.usage.held_seconds += held
             self.clock.spend(held + others)

@@ -8,6 +8,7 @@ from typing import Protocol
 import attrs
 
 TASKS_PER_WORKER = 3
+_SAMPLE_SECONDS = 0.01
 
 
 @attrs.define
@@ -16,7 +17,7 @@ class Timing:
 
     marks: list[float] = attrs.Factory(list)
     """The clock before its first step, and after each."""
-    cpu_seconds: float = 0.0
+    cpu_seconds: float | None = None
     thread: int = 0
 
     @property
@@ -31,6 +32,8 @@ class Usage:
     rows: int = 0
     work_seconds: float = 0.0
     cpu_seconds: float = 0.0
+    sampled_seconds: float = 0.0
+    """The part of the work for which the CPU time was read."""
     held_seconds: float = 0.0
     """For which the stage kept its consumer waiting, whether for workers or for inline work."""
     startup_seconds: float = 0.0
@@ -65,16 +68,26 @@ class Crew:
     row_bytes: float = 1.0
     usage: Usage = attrs.Factory(Usage)
     observer: Observer | None = None
+    _unsampled_seconds: float = attrs.field(default=_SAMPLE_SECONDS, init=False)
 
     @property
     def title(self) -> str:
         return " + ".join(self.titles)
 
+    def wants_sample(self) -> bool:
+        """The CPU's clock is a system call, which would be much of a cheap task."""
+        is_due = self._unsampled_seconds >= _SAMPLE_SECONDS
+        return self.is_measured and (is_due or self.observer is not None)
+
     def note_task(self, rows: int, timing: Timing, *, inline: bool) -> None:
         usage, seconds = self.usage, timing.seconds
         usage.rows += rows
         usage.work_seconds += seconds
-        usage.cpu_seconds += timing.cpu_seconds
+        self._unsampled_seconds += seconds
+        if timing.cpu_seconds is not None:
+            usage.cpu_seconds += timing.cpu_seconds
+            usage.sampled_seconds += seconds
+            self._unsampled_seconds = seconds
         usage.held_seconds += seconds if inline else 0.0
         if self.observer:
             self.observer.note_task(rows, timing, 0 if inline else max(1, self.workers))

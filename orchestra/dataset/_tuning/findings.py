@@ -9,6 +9,7 @@ from orchestra.dataset._tuning.cores import available_cores
 from orchestra.dataset._tuning.profile import Meter, Profile
 
 _KEEPS_UP = 0.1
+_WAITED_FOR = 0.1
 _CHEAP_ROW_SECONDS = 30e-6
 _ADVICE_BY_OP = {
     "stream": "A stream cannot be shared out. Make it yield only names or raw bytes, and do the "
@@ -34,7 +35,7 @@ class StageFigures:
     queue_fill: float | None
     """The mean share of its queue that was ready when it was asked."""
     elapsed_seconds: float
-    """Its busy time divided among its workers. The stage with the most is the slowest."""
+    """Its busy time divided among its workers."""
 
 
 @attrs.frozen
@@ -66,7 +67,7 @@ class Findings:
 
 def findings_of(profile: Profile) -> Findings:
     figures = [(each, meter) for meter in profile.meters for each in _figures(meter)]
-    slowest, meter = max(figures, key=lambda pair: pair[0].elapsed_seconds)
+    slowest, meter = max(figures, key=lambda pair: _blame(pair[0], pair[1], profile.seconds))
     share = profile.wait_seconds / max(profile.seconds, 1e-9)
     if share < _KEEPS_UP:
         verdict = (
@@ -76,6 +77,13 @@ def findings_of(profile: Profile) -> Findings:
     else:
         verdict = f"The bottleneck is {slowest.stage}. {_advice(slowest, meter)}"
     return Findings([each for each, _ in figures], share, verdict)
+
+
+def _blame(figures: StageFigures, meter: Meter, seconds: float) -> float:
+    """Workers that nobody waits for hold nothing up. They may only queue for a core or the GIL."""
+    if figures.workers and meter.queue_seconds < _WAITED_FOR * seconds:
+        return figures.elapsed_seconds * _WAITED_FOR
+    return figures.elapsed_seconds
 
 
 def _figures(meter: Meter) -> Iterator[StageFigures]:

@@ -66,7 +66,7 @@ class Meter:
         if not self.recording.is_on:
             return
         self.task_rows += rows
-        self.cpu_seconds += timing.cpu_seconds
+        self.cpu_seconds += timing.cpu_seconds or 0.0
         for step, title in enumerate(self.titles):
             start, end = timing.marks[step : step + 2]
             self.busy_seconds[step] += end - start

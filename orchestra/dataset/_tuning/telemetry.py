@@ -50,15 +50,16 @@ class Telemetry:
         self._has_begun = False
 
     def before_request(self) -> None:
-        if self._tuner and not self._has_begun:
+        if not self._has_begun and self._tuner is not None:
             self._has_begun = True
             self._tuner.begin()
-        self._asked_at = perf_counter()
+        if self._profile:
+            self._asked_at = perf_counter()
 
-    def after_request(self, *, delivered: bool) -> None:
+    def after_request(self, delivered: bool) -> None:
         if self._profile:
             self._profile.note_request(self._asked_at, delivered=delivered)
-        if self._tuner:
+        if self._tuner is not None:
             (self._tuner.after_row if delivered else self._tuner.after_epoch)()
 
     def end(self) -> None:

@@ -130,7 +130,7 @@ class Tuner:
             return None
         self._since[crew], record.usage = now, copy.copy(crew.usage)
         # The highest so far: workers that queue for a core look like workers that sleep.
-        share = min(1.0, usage.cpu_seconds / max(usage.work_seconds, 1e-9))
+        share = min(1.0, usage.cpu_seconds / max(usage.sampled_seconds, 1e-9))
         record.cpu_share = max(record.cpu_share, share)
         others = (
             other.workers * each.cpu_share
