@@ -9,15 +9,19 @@ from orchestra import dataset, errors, events, hapi
 from orchestra._version import __version__
 from orchestra.backends._numpy import NumpyModel
 from orchestra.backends._numpy_optimizers import SGD, AdamW
+from orchestra.backends._protocol import Backend, BatchResult
+from orchestra.backends._select import register_backend
 from orchestra.callbacks._base import TrainerCallback
 from orchestra.callbacks._early_stopping import EarlyStoppingCallback
 from orchestra.callbacks._flow import DEFAULT_CALLBACKS, DefaultFlowCallback
 from orchestra.callbacks._handler import CallbackHandler
 from orchestra.callbacks._progress import PrinterCallback, ProgressCallback
+from orchestra.callbacks._registering import register_callback
 from orchestra.core._arguments import IntervalStrategy, TrainingArguments
 from orchestra.core._control import TrainerControl
 from orchestra.core._exportable import ExportableState
 from orchestra.core._state import TRAINER_STATE_NAME, TrainerState
+from orchestra.dataset._registering import register_source
 from orchestra.errors import ResumeError
 from orchestra.events import Event, EventBus, event
 from orchestra.runs._run import Run
@@ -31,6 +35,8 @@ __all__ = [
     "SGD",
     "TRAINER_STATE_NAME",
     "AdamW",
+    "Backend",
+    "BatchResult",
     "CallbackHandler",
     "DefaultFlowCallback",
     "EarlyStoppingCallback",
@@ -57,5 +63,8 @@ __all__ = [
     "event",
     "events",
     "hapi",
+    "register_backend",
+    "register_callback",
+    "register_source",
     "set_seed",
 ]

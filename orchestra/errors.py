@@ -6,6 +6,7 @@ __all__ = [
     "NewerFormatError",
     "OrchestraError",
     "PipelineError",
+    "PluginError",
     "ResumeError",
     "RunFolderError",
     "RunLockedError",
@@ -43,6 +44,10 @@ class RunLockedError(RunFolderError):
 
 class PipelineError(OrchestraError, RuntimeError):
     """A dataset stage failed. If user code raised, that exception is the `__cause__`."""
+
+
+class PluginError(OrchestraError, ValueError):
+    """A plugin's name is unknown or taken, or the plugin cannot be loaded."""
 
 
 class UnstorableError(OrchestraError, TypeError):

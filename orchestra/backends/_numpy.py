@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from orchestra.backends._idle import Idle
-from orchestra.backends._numpy_optimizers import AdamW, NumpyOptimizer
-from orchestra.backends._protocol import LABELS, Array, BatchResult, adamw_settings, is_decayed
+from orchestra.backends._numpy_optimizers import SGD, AdamW, NumpyOptimizer
+from orchestra.backends._protocol import Array, Backend, BatchResult, is_decayed, optimizer_settings
 from orchestra.core import _checks, _keys
 from orchestra.core._arguments import TrainingArguments
 from orchestra.core._plain import is_tensor
@@ -41,7 +41,8 @@ class NumpyModel:
         self.predict = predict
 
 
-class NumpyBackend:
+class NumpyBackend(Backend):
+    single_precision = False
     _optimizer: NumpyOptimizer | Idle
     _rng: np.random.Generator
 
@@ -51,8 +52,11 @@ class NumpyBackend:
         self._kept: Params = {}
         self._seed = 0
 
-    def default_optimizer(self, args: TrainingArguments) -> AdamW:
-        optimizer = AdamW(self._model.params, **adamw_settings(args))
+    def default_optimizer(self, args: TrainingArguments) -> NumpyOptimizer:
+        if args.optim not in ("adamw_torch", "sgd"):
+            raise ValueError(f"A NumpyModel has no optim={args.optim!r}. Use adamw_torch or sgd.")
+        kind = SGD if args.optim == "sgd" else AdamW
+        optimizer = kind(self._model.params, **optimizer_settings(args))
         [decayed] = optimizer.param_groups
         others = [name for name in decayed["params"] if not is_decayed(name)]
         decayed["params"] = list(filter(is_decayed, decayed["params"]))
@@ -73,9 +77,6 @@ class NumpyBackend:
         if type(batch) is dict and any(map(is_tensor, batch.values())):
             return {key: np.asarray(v) if is_tensor(v) else v for key, v in batch.items()}
         return batch
-
-    def label_count(self, batch: Any) -> None:
-        return None
 
     def begin_step(self, step: int) -> None:
         self._kept = {}
@@ -132,7 +133,9 @@ class NumpyBackend:
         if isinstance(result, Mapping):
             result = tuple(result.values())
         arrays = tuple(map(np.array, result if isinstance(result, tuple) else (result,)))
-        labels = batch.get(LABELS) if isinstance(batch, Mapping) else None
+        labels = self.labels_of(batch)
+        if isinstance(labels, tuple):
+            return BatchResult(value, arrays, tuple(map(np.array, labels)))
         return BatchResult(value, arrays, None if labels is None else np.array(labels))
 
     def weights(self) -> dict[str, Any]:
@@ -145,15 +148,6 @@ class NumpyBackend:
                 params[name][...] = saved
             else:
                 params[name] = saved
-
-    def snapshot(self) -> dict[str, Any]:
-        return {}
-
-    def restore(self, snapshot: dict[str, Any]) -> None:
-        """The model is its weights, and its `rng` depends on the step alone."""
-
-    def add_missing_groups(self, snapshot: dict[str, Any]) -> None:
-        """The optimiser's own state names the parameters of each group."""
 
     def _loss_and_grad(self, batch: Any) -> tuple[float, Params]:
         match self._model.loss_and_grad(self._model.params, batch, self._rng):

@@ -1,80 +1,171 @@
 """The loop owns time: epochs, accumulation, the schedule and hooks. A backend owns the maths."""
 
-from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
 
 import attrs
 import numpy as np
 
 from orchestra.core._arguments import TrainingArguments
+from orchestra.core._deferred import Number
 
 Array = np.ndarray[Any, Any]
+
 LABELS = "labels"
 IGNORED_LABEL = -100
+
+_FOR_TORCH_ONLY = ("bf16", "fp16", "torch_compile", "gradient_checkpointing")
 
 
 @attrs.frozen
 class BatchResult:
-    """What the model made of an evaluation batch. *outputs* are those other than the loss."""
+    """What the model made of an evaluation batch. *outputs* are NumPy arrays, without the loss."""
 
     loss: float | None
     outputs: tuple[Any, ...] = ()
     labels: Any = None
 
 
-class Backend(Protocol):
-    """Optimisers of every backend have torch's `param_groups`, `state_dict` and
-    `load_state_dict`, so one schedule and one checkpoint format serve them all."""
+@attrs.frozen(kw_only=True)
+class Customization:
+    """What a Trainer was given, or its subclass overrides, in place of the usual step."""
 
+    compute_loss_func: Callable[..., Any] | None = None
+    compute_loss: Callable[..., Any] | None = None
+    training_step: Callable[..., Any] | None = None
+    preprocess_logits_for_metrics: Callable[..., Any] | None = None
+
+
+class Backend(ABC):
+    """The maths for one kind of model. Only the abstract methods are needed.
+
+    Optimisers of every backend have torch's `param_groups`, `state_dict` and `load_state_dict`, so
+    one schedule and one checkpoint format serve them all.
+    """
+
+    keeps_outputs = False
+    """Whether `accumulate` is to leave what the model returned in `outputs`, for hooks."""
+    outputs: Any = None
+    step_label_count: int | None = None
+    """The sum of `label_count` over the step under way."""
+    label_names: Collection[str] = (LABELS,)
+    single_precision = True
+    """Whether Python floats in rows become float32."""
+
+    @abstractmethod
     def default_optimizer(self, args: TrainingArguments) -> Any:
-        """Return AdamW. Its first group has the parameters that weight decay applies to."""
+        """Return `args.optim`. Its first group has the parameters that weight decay applies to."""
 
+    @abstractmethod
     def begin_training(self, optimizer: Any, seed: int, *, resuming: bool) -> None: ...
 
-    def prepare(self, batch: Any) -> Any:
-        """Return *batch* in the form and on the device that the model takes it."""
-
-    def label_count(self, batch: Any) -> int | None:
-        """Return how many labels count, if the loss is a mean over those and not over rows."""
-
-    def begin_step(self, step: int) -> None: ...
-
-    def accumulate(self, batch: Any, share: float) -> float:
+    @abstractmethod
+    def accumulate(self, batch: Any, share: float) -> Number:
         """Add *share* times the gradients of the batch's loss, and return that loss unscaled."""
 
-    def clip(self, max_norm: float) -> float:
+    @abstractmethod
+    def clip(self, max_norm: float) -> Number:
         """Scale the gradients down to *max_norm*, and return their norm before."""
 
-    def gradient_norm(self) -> float:
+    @abstractmethod
+    def gradient_norm(self) -> Number:
         """Return the norm of the gradients, or of those that `clear_gradients` kept."""
 
-    def apply(self) -> None:
-        """Let the optimiser update the weights."""
+    @abstractmethod
+    def apply(self) -> bool | None:
+        """Let the optimiser update the weights. True says that it left this step out."""
 
-    def apply_keeps_gradients(self) -> bool:
-        """Tell whether the gradients are sure to be the same after `apply`."""
-
+    @abstractmethod
     def clear_gradients(self, *, keep: bool = False) -> None:
-        """Start from zero. With *keep*, hold on to the old ones until the next step begins."""
+        """Start from zero. *keep* comes only under `apply_keeps_gradients`."""
 
-    def evaluating(self, seed: int) -> AbstractContextManager[None]:
-        """Be in evaluation mode for the block, with random numbers from *seed*."""
-
+    @abstractmethod
     def evaluate(self, batch: Any, *, loss: bool, outputs: bool) -> BatchResult:
         """Run the model on a batch. It may return more than is asked for."""
 
+    @abstractmethod
     def weights(self) -> dict[str, Any]:
-        """Return the model's own arrays by name, not copies."""
+        """Return the arrays that a checkpoint holds, by name. They need not be copies."""
 
+    @abstractmethod
     def load_weights(self, weights: dict[str, Any]) -> None:
         """Copy *weights* into the model. They have the names and shapes of its own."""
 
+    def configure(self, args: TrainingArguments, custom: Customization) -> None:
+        """Take on the settings before training or evaluating, and refuse what would be ignored."""
+        asked = [name for name in _FOR_TORCH_ONLY if getattr(args, name)]
+        asked += [name for name, value in attrs.asdict(custom, recurse=False).items() if value]
+        if asked:
+            raise ValueError(
+                f"{asked[0]} is for a torch model. Remove it, and do that in this model's own "
+                "functions."
+            )
+        self.label_names = (LABELS,) if args.label_names is None else args.label_names
+
+    def adopt(self, optimizer: Any) -> Any:
+        """Return the user's optimiser in the form that the loop needs."""
+        return optimizer
+
+    def rate(self, optimizer: Any) -> float:
+        return float(optimizer.param_groups[0]["lr"])
+
+    def prepare(self, batch: Any) -> Any:
+        """Return *batch* in the form and on the device that the model takes it."""
+        return batch
+
+    def row_cleaner(self, dataset: Any, collator: Any) -> Callable[[Any], Any] | None:
+        """Return what takes the columns that the model has no use for out of a row."""
+        return None
+
+    def label_count(self, batch: Any) -> int | None:
+        """Return how many labels count, if the loss is a mean over those and not over rows."""
+        return None
+
+    def labels_of(self, batch: Any) -> Any:
+        """Return the labels, a tuple if there are several, or None if any is missing."""
+        labels = [batch.get(name) for name in self.label_names if isinstance(batch, Mapping)]
+        if not labels or any(each is None for each in labels):
+            return None
+        return labels[0] if len(labels) == 1 else tuple(labels)
+
+    def begin_step(self, step: int) -> None:  # noqa: B027
+        """Steps count from 1. Derive the step's random numbers from this and the seed."""
+
+    def apply_keeps_gradients(self) -> bool:
+        """Tell whether the gradients' norm can wait until after `clear_gradients(keep=True)`."""
+        return False
+
+    def evaluating(self, seed: int) -> AbstractContextManager[None]:
+        """Be in evaluation mode for the block, with random numbers from *seed*."""
+        return nullcontext()
+
+    def evaluate_later(self, batch: Any, *, loss: bool, outputs: bool) -> Callable[[], BatchResult]:
+        """As `evaluate`, but the results may stay on the device until they are called for."""
+        result = self.evaluate(batch, loss=loss, outputs=outputs)
+        return lambda: result
+
+    def weights_like(self, names: Collection[str]) -> dict[str, Any]:
+        """Return `weights`, and any others of the model that a checkpoint with *names* sets."""
+        return self.weights()
+
+    def write_extras(self, folder: Path) -> None:  # noqa: B027
+        """Add the files that the model's own library needs to open a checkpoint."""
+
+    def save_natively(self, folder: Path) -> bool:
+        """Write the model as its own library does. Return False if it has no such way."""
+        return False
+
     def snapshot(self) -> dict[str, Any]:
         """Return whatever else of the model decides how training goes on."""
+        return {}
 
-    def restore(self, snapshot: dict[str, Any]) -> None: ...
+    def restore(self, snapshot: dict[str, Any]) -> None:  # noqa: B027
+        """Undo `snapshot`."""
 
-    def add_missing_groups(self, snapshot: dict[str, Any]) -> None:
+    def add_missing_groups(self, snapshot: dict[str, Any]) -> None:  # noqa: B027
         """Give the optimiser the parameter groups that callbacks had added by the snapshot."""
 
 
@@ -82,13 +173,11 @@ def is_decayed(name: str) -> bool:
     """Tell by its name whether a parameter gets weight decay. Biases and norms do not."""
     *parents, leaf = name.lower().split(".")
     is_norm = any(part.rstrip("_0123456789").endswith("norm") for part in [*parents[-1:], leaf])
-    return "bias" not in leaf and not is_norm
+    return "bias" not in name.lower() and not is_norm
 
 
-def adamw_settings(args: TrainingArguments) -> dict[str, Any]:
-    return {
-        "lr": args.learning_rate,
-        "betas": (args.adam_beta1, args.adam_beta2),
-        "eps": args.adam_epsilon,
-        "weight_decay": args.weight_decay,
-    }
+def optimizer_settings(args: TrainingArguments) -> dict[str, Any]:
+    settings: dict[str, Any] = {"lr": args.learning_rate, "weight_decay": args.weight_decay}
+    if args.optim.startswith("adamw"):
+        settings.update(betas=(args.adam_beta1, args.adam_beta2), eps=args.adam_epsilon)
+    return settings

@@ -1,19 +1,22 @@
-"""The learning-rate schedule that the arguments describe, for any backend's optimiser."""
+"""The learning-rate schedules that the arguments describe, for any backend's optimiser."""
 
+import math
 from typing import Any
+
+import attrs
+
+from orchestra.core._curves import Curve
 
 
 class RateSchedule:
     """Has the methods and attributes of a torch scheduler that callbacks use."""
 
-    def __init__(self, optimizer: Any, kind: str, warmup_steps: int, max_steps: int) -> None:
+    def __init__(self, optimizer: Any, curve: Curve) -> None:
         self.optimizer = optimizer
         self.base_lrs: list[float] = []
         self.last_epoch = 0
         """The number of steps taken, under torch's name for it."""
-        self._kind = kind
-        self._warmup_steps = warmup_steps
-        self._max_steps = max_steps
+        self._curve = curve
         self._rates: list[float] = []
         self._refresh()
 
@@ -37,7 +40,7 @@ class RateSchedule:
         if len(groups := self.optimizer.param_groups) > len(self.base_lrs):
             added = groups[len(self.base_lrs) :]
             self.base_lrs += [group.setdefault("initial_lr", float(group["lr"])) for group in added]
-        factor = self._factor(self.last_epoch)
+        factor = self._curve.factor(self.last_epoch, self.base_lrs[0] if groups else 0.0)
         rates = [base * factor for base in self.base_lrs] if factor != 1 else self.base_lrs
         # Written only when they change, so under a constant schedule a callback's rate stays.
         if rates != self._rates:
@@ -45,9 +48,48 @@ class RateSchedule:
             for group, rate in zip(groups, rates, strict=False):
                 group["lr"] = rate
 
-    def _factor(self, steps: int) -> float:
-        if self._kind == "constant":
-            return 1.0
-        if steps < self._warmup_steps:
-            return steps / self._warmup_steps
-        return max(0.0, (self._max_steps - steps) / max(1, self._max_steps - self._warmup_steps))
+
+@attrs.define
+class PlateauSchedule:
+    """Has the rule of torch's `ReduceLROnPlateau`, which takes only torch's optimisers."""
+
+    optimizer: Any
+    mode: str
+    factor: float
+    patience: int
+    threshold: float
+    cooldown: int
+    min_lr: float
+    best: float | None = None
+    num_bad_epochs: int = 0
+    cooldown_counter: int = 0
+
+    def step(self, value: float) -> None:
+        if self._is_gain(value):
+            self.best, self.num_bad_epochs = value, 0
+        else:
+            self.num_bad_epochs += 1
+        if self.cooldown_counter > 0:
+            self.cooldown_counter, self.num_bad_epochs = self.cooldown_counter - 1, 0
+        if self.num_bad_epochs > self.patience:
+            self.cooldown_counter, self.num_bad_epochs = self.cooldown, 0
+            for group in self.optimizer.param_groups:
+                group["lr"] = min(group["lr"], max(group["lr"] * self.factor, self.min_lr))
+
+    def get_last_lr(self) -> list[float]:
+        return [group["lr"] for group in self.optimizer.param_groups]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            name: getattr(self, name) for name in ("best", "num_bad_epochs", "cooldown_counter")
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name in self.state_dict():
+            setattr(self, name, state[name])
+
+    def _is_gain(self, value: float) -> bool:
+        if self.best is None:
+            return not math.isnan(value)
+        gain = value - self.best if self.mode == "max" else self.best - value
+        return gain > self.threshold * abs(self.best)

@@ -31,7 +31,6 @@ _HOOKS: dict[type[events.Event], tuple[str, tuple[str, ...]]] = {
     events.Saved: ("on_save", ("should_save",)),
     events.TrainEnded: ("on_train_end", ()),
 }
-_OWN_HANDLERS = 2  # the journal and this adapter
 _VALUES_KEYWORD = {"on_log": "logs", "on_evaluate": "metrics", "on_predict": "metrics"}
 
 
@@ -77,13 +76,18 @@ class HookAdapter:
 
     def has_gradient_listeners(self) -> bool:
         """Tell whether user code runs while a step's gradients are there."""
-        hooks, handlers_of = self.handler._current_hooks(), self._bus._handlers_of
+        hooks, listeners = self.handler._current_hooks(), self._bus._listeners
+        # This adapter is one listener.
         return bool(
             hooks["on_pre_optimizer_step"]
             or hooks["on_optimizer_step"]
-            or len(handlers_of(events.GradientsReady)) > _OWN_HANDLERS
-            or len(handlers_of(events.OptimizerStepped)) > _OWN_HANDLERS
+            or listeners(events.GradientsReady) > 1
+            or listeners(events.OptimizerStepped) > 1
         )
+
+    def has_loss_listeners(self) -> bool:
+        """Tell whether user code sees a step's loss as soon as it ends."""
+        return self.handler._wants("loss") or self._bus._listeners(events.StepEnded) > 1
 
     def _call(self, hook: str, cleared: dict[str, bool], _: events.Event) -> None:
         if cleared:

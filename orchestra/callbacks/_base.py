@@ -11,8 +11,8 @@ class TrainerCallback:
     """Override the hooks that you need; the others are never called.
 
     Each hook gets the keywords `model`, `processing_class`, `optimizer`, `lr_scheduler`,
-    `train_dataloader`, `eval_dataloader` and `bus`. It may change *control* in place, or return
-    one that replaces it.
+    `train_dataloader`, `eval_dataloader` and `bus`; those of a step also get `batch`, `loss` and
+    `outputs`. A hook may change *control* in place, or return one that replaces it.
     """
 
     def on_init_end(
@@ -92,3 +92,10 @@ class TrainerCallback:
 
 
 HOOK_NAMES = tuple(name for name in vars(TrainerCallback) if name.startswith("on_"))
+STEP_HOOKS = (
+    "on_step_begin",
+    "on_substep_end",
+    "on_pre_optimizer_step",
+    "on_optimizer_step",
+    "on_step_end",
+)

@@ -1,24 +1,20 @@
 """`CallbackHandler`: the list of callbacks, and the calling of their hooks."""
 
-import dis
-import functools
-import inspect
 from collections.abc import Callable, Iterable
-from types import CodeType
 from typing import Any
 
-from orchestra.callbacks._base import HOOK_NAMES, TrainerCallback
+from orchestra.callbacks._base import HOOK_NAMES, STEP_HOOKS, TrainerCallback
 from orchestra.callbacks._flow import DefaultFlowCallback
+from orchestra.callbacks._hooks import Guard, Hook, hooks_of
+from orchestra.callbacks._registering import callback_named, has_hooks, warn_of_unknown_hooks
 from orchestra.core._arguments import TrainingArguments
 from orchestra.core._control import TrainerControl
 from orchestra.core._logging import logger
-from orchestra.core._run_callback import RunCallback
 from orchestra.core._state import TrainerState
 from orchestra.events import EventBus
 
-CallbackOrClass = TrainerCallback | RunCallback | type[TrainerCallback] | type[RunCallback]
-Hook = tuple[Callable[..., Any], bool]
-"""A bound hook, and whether it can tell if it is given the keywords."""
+CallbackOrClass = Any
+"""An instance or a class of any of the callback styles, or a plugin's name."""
 
 
 class CallbackHandler:
@@ -40,6 +36,9 @@ class CallbackHandler:
         self.train_dataloader: Any = None
         self.eval_dataloader: Any = None
         self.bus: EventBus | None = None
+        self._guard = Guard()
+        self._step_value: Callable[[str, str], Any] = lambda hook, keyword: None
+        """The loop's `batch`, `loss` or `outputs` for a step hook."""
         self._find_hooks()
         for callback in callbacks:
             self.add_callback(callback)
@@ -50,9 +49,11 @@ class CallbackHandler:
             )
 
     def add_callback(self, callback: CallbackOrClass) -> None:
-        """Append a callback, or a new instance of a callback class."""
+        """Append a callback, or a new instance of a callback class or of a named plugin."""
+        if isinstance(callback, str):
+            callback = callback_named(callback, "callbacks")
         instance: Any = callback() if isinstance(callback, type) else callback
-        if not any(hasattr(instance, name) for name in HOOK_NAMES):
+        if not has_hooks(instance):
             raise TypeError(
                 f"{callback!r} is not a callback: it has no hook such as on_step_end. "
                 "Subclass orchestra.TrainerCallback."
@@ -62,6 +63,7 @@ class CallbackHandler:
                 f"{type(instance).__name__} is a hapi.Callback, whose hooks only hapi.Model calls. "
                 "Use Model.fit, or subclass orchestra.TrainerCallback."
             )
+        warn_of_unknown_hooks(type(instance), only_near=True)
         if any(type(present) is type(instance) for present in self.callbacks):
             logger.warning(f"Adding a {type(instance)} to callbacks that already include one.")
         self.callbacks.append(instance)
@@ -90,8 +92,12 @@ class CallbackHandler:
         **kwargs: Any,
     ) -> TrainerControl:
         """Call the hook named *event* on each callback that overrides it. Return the control."""
-        for hook, reads_keywords in self._current_hooks()[event]:
-            if reads_keywords:
+        for hook, takes_keywords, wanted in self._current_hooks()[event]:
+            if takes_keywords:
+                if wanted and event in STEP_HOOKS:
+                    extra = {**{key: self._step_value(event, key) for key in wanted}, **kwargs}
+                else:
+                    extra = kwargs
                 result = hook(
                     args,
                     state,
@@ -103,13 +109,18 @@ class CallbackHandler:
                     train_dataloader=self.train_dataloader,
                     eval_dataloader=self.eval_dataloader,
                     bus=self.bus,
-                    **kwargs,
+                    **extra,
                 )
             else:
                 result = hook(args, state, control)
             if result is not None and result is not control:
                 control = _as_control(result, hook)
         return control
+
+    def _wants(self, keyword: str) -> bool:
+        """Tell whether a hook after the forward pass may read this keyword."""
+        self._current_hooks()
+        return keyword in self._wanted
 
     def _current_hooks(self) -> dict[str, list[Hook]]:
         # The list is public, so any edit of it must show at the next hook.
@@ -123,7 +134,11 @@ class CallbackHandler:
             each if type(each).__eq__ is object.__eq__ else _Identical(each)
             for each in self.callbacks
         ]
-        self._hooks = {name: _overrides(self.callbacks, name) for name in HOOK_NAMES}
+        self._hooks = {
+            name: list(hooks_of(self.callbacks, name, self._guard)) for name in HOOK_NAMES
+        }
+        after_forward = (hook for name in STEP_HOOKS[1:] for hook in self._hooks[name])
+        self._wanted = {keyword for hook in after_forward for keyword in hook.step_keywords}
 
 
 class _Identical:  # noqa: PLW1641
@@ -136,44 +151,10 @@ class _Identical:  # noqa: PLW1641
         return other is self._callback
 
 
-def _overrides(callbacks: list[TrainerCallback], name: str) -> list[Hook]:
-    empty = (None, getattr(TrainerCallback, name), getattr(RunCallback, name, None))
-    own_style = (
-        each
-        for each in callbacks
-        if isinstance(each, TrainerCallback) or not isinstance(each, RunCallback)
-    )
-    found: list[Any] = [getattr(callback, name, None) for callback in own_style]
-    hooks = [hook for hook in found if getattr(hook, "__func__", hook) not in empty]
-    return [(hook, not _ignores_keywords(hook)) for hook in hooks]
-
-
-def _ignores_keywords(hook: Any) -> bool:
-    """Tell a method `(self, args, state, control, **kwargs)` that never mentions `kwargs`.
-
-    Most hooks are such, and building their keywords would be most of the cost of calling them.
-    """
-    if not (inspect.ismethod(hook) and inspect.isfunction(hook.__func__)):
-        return False
-    code = hook.__func__.__code__
-    extras = code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
-    if (code.co_argcount, code.co_kwonlyargcount, extras) != (4, 0, inspect.CO_VARKEYWORDS):
-        return False
-    return _never_reads(code, code.co_varnames[4])
-
-
-@functools.lru_cache(maxsize=1024)
-def _never_reads(code: CodeType, name: str) -> bool:
-    operands = (instruction.argval for instruction in dis.get_instructions(code))
-    mentioned = [each for op in operands for each in (op if type(op) is tuple else (op,))]
-    return not any(
-        each in (name, "locals", "vars", "eval", "exec", "breakpoint")
-        for each in mentioned
-        if isinstance(each, str)
-    )
-
-
 def _as_control(result: object, hook: Callable[..., Any]) -> TrainerControl:
+    flags = TrainerControl.__dataclass_fields__
+    if not isinstance(result, TrainerControl) and all(hasattr(result, name) for name in flags):
+        return TrainerControl(**{name: getattr(result, name) for name in flags})  # Transformers'
     if not isinstance(result, TrainerControl):
         raise TypeError(
             f"{getattr(hook, '__qualname__', hook)} returned a {type(result).__name__}. "

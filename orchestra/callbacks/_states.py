@@ -9,7 +9,7 @@ import attrs
 
 from orchestra.core import _json
 from orchestra.core._control import TrainerControl
-from orchestra.core._exportable import ExportableState
+from orchestra.core._exportable import ExportableState, is_exportable
 from orchestra.core._exporting import arguments_of, assign, state_of
 from orchestra.core._logging import logger
 from orchestra.core._packing import Packer, unpack
@@ -82,7 +82,10 @@ def restore_by_replacing(callbacks: list[Any], saved: Exported) -> None:
     """Swap each paired callback for a new one at the end of the list, as Transformers does."""
     # A dataset callback has to stay the object that its map knows. The pipeline restores it.
     pairs = [pair for pair in _pairs(callbacks, saved) if not isinstance(pair[2], DSCallback)]
-    rebuilt = [type(callback).from_state(entry) for _, _, callback, entry in pairs]
+    rebuilt = [
+        type(callback).from_state({"args": {}, "attributes": {}, **entry})
+        for _, _, callback, entry in pairs
+    ]
     replaced = {id(callback) for _, _, callback, _ in pairs}
     callbacks[:] = [*(each for each in callbacks if id(each) not in replaced), *rebuilt]
 
@@ -120,7 +123,7 @@ def changed_arguments(before: Arguments, now: Arguments) -> Arguments:
 def _by_name(callbacks: Iterable[object]) -> dict[str, list[ExportableState]]:
     groups = defaultdict(list)
     for callback in callbacks:
-        if isinstance(callback, ExportableState):
+        if is_exportable(callback):
             groups[type(callback).__name__].append(callback)
     return groups
 

@@ -28,17 +28,26 @@ class Contents:
     trainer_state: dict[str, Any]
 
     def write(self, folder: Path) -> None:
-        arrays = {name: value for name, value in self.weights.items() if is_array(value)}
-        _tensors.save(folder / WEIGHTS_NAME, arrays)
-        # A torch module's get_extra_state() may put anything in its state_dict.
-        extra = {name: value for name, value in self.weights.items() if name not in arrays}
-        for name, state in {**self.parts, **({_EXTRA_STATE: extra} if extra else {})}.items():
-            packed, arrays = pack_part(name, state)
-            (folder / f"{name}.json").write_bytes(_json.encode(packed))
-            if arrays:
-                _tensors.save(folder / f"{name}.safetensors", arrays)
+        write_weights(folder, self.weights)
+        for name, state in self.parts.items():
+            _write_part(folder, name, state)
         (folder / _RECORD_NAME).write_bytes(_json.encode(self.record))
         (folder / TRAINER_STATE_NAME).write_text(state_json(self.trainer_state), encoding="utf-8")
+
+
+def write_weights(folder: Path, weights: dict[str, Any]) -> None:
+    arrays = {name: value for name, value in weights.items() if is_array(value)}
+    _tensors.save(folder / WEIGHTS_NAME, arrays)
+    # A torch module's get_extra_state() may put anything in its state_dict.
+    if extra := {name: value for name, value in weights.items() if name not in arrays}:
+        _write_part(folder, _EXTRA_STATE, extra)
+
+
+def _write_part(folder: Path, name: str, state: Any) -> None:
+    packed, arrays = pack_part(name, state)
+    (folder / f"{name}.json").write_bytes(_json.encode(packed))
+    if arrays:
+        _tensors.save(folder / f"{name}.safetensors", arrays)
 
 
 def pack_part(name: str, state: Any) -> tuple[Any, dict[str, Any]]:

@@ -27,7 +27,7 @@ class Manifest:
 def seal(folder: Path, *, run: str, step: int, seq: int) -> None:
     """Put the folder's files on the disk, and then a manifest of them."""
     files = {}
-    for path in sorted(folder.iterdir()):
+    for path in sorted(filter(Path.is_file, folder.iterdir())):
         size = path.stat().st_size
         files[path.name] = {"size": size, "checksum": _files.checksum(path, size)}
         _files.sync(path)

@@ -6,6 +6,7 @@ import click
 
 from orchestra._version import __version__
 from orchestra.cli._demo import run_demo
+from orchestra.cli._plugins import plugins
 from orchestra.core._logging import printable
 from orchestra.errors import OrchestraError
 
@@ -14,6 +15,9 @@ from orchestra.errors import OrchestraError
 @click.version_option(__version__, prog_name="orchestra")
 def main() -> None:
     """Model training that resumes bit for bit after a kill."""
+
+
+main.add_command(plugins)
 
 
 @main.command()

@@ -1,12 +1,16 @@
 """`TrainingArguments`: what a run is asked to do."""
 
 import dataclasses
+import json
 import math
 import os
+from collections.abc import Collection
 from enum import Enum, StrEnum
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
-from orchestra.core import _checks
+from orchestra.core import _checks, _curves, _plugins, _unsupported
+from orchestra.core._extras import require
+from orchestra.core._logging import logger
 
 
 class IntervalStrategy(StrEnum):
@@ -18,13 +22,13 @@ class IntervalStrategy(StrEnum):
 
 
 SAVE_BEST = "best"
-_SCHEDULES = ("linear", "constant")
+_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "sgd", "adagrad", "rmsprop")
 _MINIMUM_OF_INTS = {
     "max_steps": -1,
     "per_device_train_batch_size": 1,
     "per_device_eval_batch_size": 1,
     "gradient_accumulation_steps": 1,
-    "warmup_steps": 0,
+    "dataloader_num_workers": 0,
 }
 _MAXIMUM_OF_NUMBERS = {
     "num_train_epochs": math.inf,
@@ -35,6 +39,7 @@ _MAXIMUM_OF_NUMBERS = {
     "adam_epsilon": math.inf,
     "max_grad_norm": math.inf,
     "eval_delay": math.inf,
+    "warmup_ratio": 1,
 }
 _FLAGS = (
     "dataloader_drop_last",
@@ -44,6 +49,13 @@ _FLAGS = (
     "load_best_model_at_end",
     "ignore_data_skip",
     "full_determinism",
+    "dataloader_pin_memory",
+    "remove_unused_columns",
+    "use_cpu",
+    "bf16",
+    "fp16",
+    "torch_compile",
+    "gradient_checkpointing",
 )
 _OPTIONAL_FLAGS = ("greater_is_better", "restore_callback_states_from_checkpoint")
 
@@ -61,9 +73,22 @@ class TrainingArguments:
     per_device_eval_batch_size: int = 8
     gradient_accumulation_steps: int = 1
     dataloader_drop_last: bool = False
+    dataloader_num_workers: int = 0
+    dataloader_pin_memory: bool = True
+    remove_unused_columns: bool = True
+    label_names: list[str] | None = None
     seed: int = 42
     full_determinism: bool = False
 
+    use_cpu: bool = False
+    bf16: bool = False
+    fp16: bool = False
+    torch_compile: bool = False
+    torch_compile_backend: str | None = None
+    gradient_checkpointing: bool = False
+    gradient_checkpointing_kwargs: dict[str, Any] | None = None
+
+    optim: str = "adamw_torch"
     learning_rate: float = 5e-5
     weight_decay: float = 0.0
     adam_beta1: float = 0.9
@@ -71,18 +96,22 @@ class TrainingArguments:
     adam_epsilon: float = 1e-8
     max_grad_norm: float = 1.0
     lr_scheduler_type: str = "linear"
-    warmup_steps: int = 0
+    lr_scheduler_kwargs: dict[str, Any] | None = None
+    warmup_steps: float = 0
+    warmup_ratio: float = 0.0
 
     logging_strategy: IntervalStrategy | str = "steps"
     logging_steps: float = 500
     logging_first_step: bool = False
     disable_tqdm: bool = False
     report_to: str | list[str] | None = "none"
+    run_name: str | None = None
 
     eval_strategy: IntervalStrategy | str = "no"
     eval_steps: float | None = None
     eval_delay: float = 0
     eval_on_start: bool = False
+    eval_accumulation_steps: int | None = None
 
     save_strategy: IntervalStrategy | str = "steps"
     save_steps: float = 500
@@ -100,14 +129,56 @@ class TrainingArguments:
         if "__dataclass_fields__" in vars(cls):
             for name in keywords:
                 if name not in known:
-                    hint = _checks.suggestion(name, known) or " Remove it."
-                    raise TypeError(f"{cls.__name__} has no argument {name!r}.{hint}")
+                    instead = _unsupported.argument_alternative(name)
+                    hint = f" {instead}" if instead else _checks.suggestion(name, known)
+                    raise TypeError(
+                        f"{cls.__name__} has no argument {name!r}.{hint or ' Remove it.'}"
+                    )
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
         self._check_single_values()
+        self._check_names()
         self._settle_strategies()
+        self._settle_optimization()
         self._settle_best_model()
+
+    # Transformers' callbacks and subclasses read these.
+    world_size: ClassVar[int] = 1
+    process_index: ClassVar[int] = 0
+    local_process_index: ClassVar[int] = 0
+    should_log: ClassVar[bool] = True
+    should_save: ClassVar[bool] = True
+
+    @property
+    def train_batch_size(self) -> int:
+        return self.per_device_train_batch_size
+
+    @property
+    def eval_batch_size(self) -> int:
+        return self.per_device_eval_batch_size
+
+    @property
+    def device(self) -> Any:
+        """The `torch.device` that a model which is on the CPU is moved to."""
+        torch = require("torch", extra="torch", needed_by="TrainingArguments.device")
+        uses_cuda = not self.use_cpu and torch.cuda.is_available()
+        return (
+            torch.device("cuda", torch.cuda.current_device()) if uses_cuda else torch.device("cpu")
+        )
+
+    @property
+    def n_gpu(self) -> int:
+        return int(self.device.type == "cuda")
+
+    def get_warmup_steps(self, num_training_steps: int) -> int:
+        """Return `warmup_steps`, or if that is 0 or a fraction, its share of the run."""
+        if self.warmup_steps >= 1:
+            return int(self.warmup_steps)
+        return math.ceil(num_training_steps * (self.warmup_steps or self.warmup_ratio))
+
+    def to_json_string(self) -> str:
+        return json.dumps(self.to_dict(), indent=2, default=repr)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the arguments by name, with strategies as their strings."""
@@ -133,17 +204,40 @@ class TrainingArguments:
                 f"num_train_epochs={self.num_train_epochs} gives the run no length. "
                 "Set it, or max_steps, to a positive number."
             )
-        if self.lr_scheduler_type not in _SCHEDULES:
-            raise ValueError(
-                f"lr_scheduler_type must be one of {_SCHEDULES}, but got "
-                f"{self.lr_scheduler_type!r}. For another schedule, give the Trainer "
-                "optimizers=(optimizer, scheduler)."
+        if self.eval_accumulation_steps is not None:
+            _checks.whole("eval_accumulation_steps", self.eval_accumulation_steps, 1)
+        if self.bf16 and self.fp16:
+            raise ValueError("bf16 and fp16 are both set. Choose one.")
+
+    def _check_names(self) -> None:
+        for name in ("run_name", "torch_compile_backend"):
+            if not isinstance(value := getattr(self, name), str | None):
+                raise TypeError(f"{name} must be a string, but got {value!r}.")
+        for name in ("lr_scheduler_kwargs", "gradient_checkpointing_kwargs"):
+            if not isinstance(value := getattr(self, name), dict | None):
+                raise TypeError(f"{name} must be a dict, but got {value!r}.")
+        if self.gradient_checkpointing_kwargs and not self.gradient_checkpointing:
+            logger.warning(
+                "gradient_checkpointing_kwargs has no effect without gradient_checkpointing."
             )
-        if self.report_to not in (None, "none", [], ["none"], ()):
-            raise ValueError(
-                f"report_to={self.report_to!r} names no known tracker. Use 'none', and read the "
-                "logs in a callback's on_log or with orchestra.Run."
-            )
+        self.torch_compile |= self.torch_compile_backend is not None
+        if self.label_names is not None:
+            self.label_names = _strings("label_names", self.label_names)
+        tracker_names(self)
+
+    def _settle_optimization(self) -> None:
+        self.optim = _choice("optim", self.optim, _OPTIMIZERS)
+        self.lr_scheduler_type = _choice("lr_scheduler_type", self.lr_scheduler_type, _curves.KINDS)
+        _curves.settings_for(self.lr_scheduler_type, self.lr_scheduler_kwargs)
+        self.warmup_steps = _interval("warmup", self.warmup_steps, None)
+        if self.warmup_steps and self.warmup_ratio:
+            raise ValueError("warmup_steps and warmup_ratio are both set. Choose one.")
+        if self.lr_scheduler_type == _curves.PLATEAU:
+            if self.eval_strategy == IntervalStrategy.NO:
+                raise ValueError(f"{_curves.PLATEAU} follows evaluations. Set eval_strategy.")
+            if self.warmup_steps or self.warmup_ratio:
+                raise ValueError(f"{_curves.PLATEAU} has no warm-up. Remove that setting.")
+            self.metric_for_best_model = self.metric_for_best_model or "loss"
 
     def _settle_strategies(self) -> None:
         self.logging_strategy = _strategy("logging_strategy", self.logging_strategy)
@@ -196,6 +290,32 @@ def watched_metric(args: TrainingArguments) -> str | None:
     return name if name is None or name.startswith("eval_") else f"eval_{name}"
 
 
+def tracker_names(args: TrainingArguments) -> list[str]:
+    given = [args.report_to] if isinstance(args.report_to, str) else args.report_to or []
+    names = [name for name in dict.fromkeys(_strings("report_to", given)) if name != "none"]
+    if "all" in names:
+        raise ValueError("report_to='all' would start whatever is installed. Name the trackers.")
+    for name in names:
+        _plugins.require_known(name, "report_to")
+    return names
+
+
+def _strings(name: str, value: object) -> list[str]:
+    if not isinstance(value, list | tuple) or not all(isinstance(each, str) for each in value):
+        raise TypeError(f"{name} must be a list of names, but got {value!r}.")
+    return list(value)
+
+
+def _choice(name: str, value: Any, choices: Collection[str]) -> str:
+    text = value.value if isinstance(value, Enum) else value
+    if not isinstance(text, str) or text not in choices:
+        raise ValueError(
+            f"{name} must be one of {', '.join(choices)}, but got {text!r}. For another, give the "
+            "Trainer optimizers=(optimizer, scheduler)."
+        )
+    return text
+
+
 def _strategy(name: str, value: str, *also: str) -> IntervalStrategy:
     try:
         return IntervalStrategy(value)
@@ -204,7 +324,7 @@ def _strategy(name: str, value: str, *also: str) -> IntervalStrategy:
         raise ValueError(f"{name} must be one of {choices}, but got {value!r}.") from None
 
 
-def _interval(activity: str, value: float, strategy: str) -> float:
+def _interval(activity: str, value: float, strategy: str | None) -> float:
     name = f"{activity}_steps"
     value = _checks.number(name, value)
     if value == 0 and strategy == IntervalStrategy.STEPS:

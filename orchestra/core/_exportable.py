@@ -1,6 +1,6 @@
 """`ExportableState`: how an object's state gets into checkpoints."""
 
-from typing import Any, Self
+from typing import Any, Self, TypeGuard
 
 
 class ExportableState:
@@ -23,3 +23,13 @@ class ExportableState:
         for name, value in state.get("attributes", {}).items():
             setattr(instance, name, value)
         return instance
+
+
+def is_exportable_base(cls: type) -> bool:
+    """Transformers has a class of the same name and methods, which counts too."""
+    is_theirs = cls.__name__ == "ExportableState" and cls.__module__.startswith("transformers.")
+    return cls is ExportableState or is_theirs
+
+
+def is_exportable(value: object) -> TypeGuard[ExportableState]:
+    return any(map(is_exportable_base, type(value).__mro__))

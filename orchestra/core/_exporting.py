@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from orchestra.core import _json
-from orchestra.core._exportable import ExportableState
+from orchestra.core._exportable import ExportableState, is_exportable_base
 from orchestra.core._packing import pack, unpack
 from orchestra.core._refilling import Refiller
 from orchestra.errors import UnstorableError
@@ -51,13 +51,13 @@ def assign(callback: ExportableState, state: dict[str, Any], weights: Collection
 
 def _has_own_from_state(callback: ExportableState) -> bool:
     owner = next(cls for cls in type(callback).__mro__ if "from_state" in vars(cls))
-    return owner is not ExportableState
+    return not is_exportable_base(owner)
 
 
 def _attributes_set_by(callback: ExportableState, state: dict[str, Any]) -> dict[str, Any]:
     rebuilt = vars(type(callback).from_state(state))
     try:
-        current = unpack(pack(callback.state(), "state"))
+        current = {"args": {}, "attributes": {}, **unpack(pack(callback.state(), "state"))}
     except AttributeError:  # its attributes are made in on_train_begin
         return rebuilt
     baseline = vars(type(callback).from_state(current))

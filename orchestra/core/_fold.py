@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 
 from orchestra import events
+from orchestra.core._deferred import Deferred
 from orchestra.core._plain import to_plain
 from orchestra.core._state import TrainerState, located, relative
 
@@ -39,9 +40,11 @@ class Fold:
         self.run_folder = run_folder
         self.state = TrainerState()
         self.progress = Progress()
+        self._awaited_loss: Deferred | None = None
 
     def reset(self, run_folder: str) -> None:
         self.run_folder, self.state, self.progress = run_folder, TrainerState(), Progress()
+        self._awaited_loss = None
 
     @staticmethod
     def event_types() -> list[type]:
@@ -52,11 +55,18 @@ class Fold:
         if rule := _RULES.get(type(event)):
             rule(self, event)
 
+    def settled(self) -> Progress:
+        """Return the progress with the latest loss in its sums, waiting for that if need be."""
+        if (awaited := self._awaited_loss) is not None:
+            self._awaited_loss = None
+            self._add_loss(float(awaited))
+        return self.progress
+
     def snapshot(self) -> dict[str, Any]:
         """Return the whole fold as plain data."""
         state = {**vars(self.state)}
         state["best_model_checkpoint"] = relative(state["best_model_checkpoint"], self.run_folder)
-        return {"state": to_plain(state, "state"), "progress": attrs.asdict(self.progress)}
+        return {"state": to_plain(state, "state"), "progress": attrs.asdict(self.settled())}
 
     def restore(self, snapshot: dict[str, Any]) -> None:
         snapshot = copy.deepcopy(snapshot)
@@ -66,7 +76,7 @@ class Fold:
         state.clear()
         state.update(vars(TrainerState()), **snapshot["state"], log_history=history)
         state["best_model_checkpoint"] = located(state["best_model_checkpoint"], self.run_folder)
-        self.progress = Progress(**snapshot["progress"])
+        self.progress, self._awaited_loss = Progress(**snapshot["progress"]), None
 
     def _planned(self, event: events.TrainBegan | events.Replanned) -> None:
         plan = attrs.asdict(event)  # type: ignore[arg-type]
@@ -84,10 +94,19 @@ class Fold:
         state["epoch"] = event.epoch
         progress.in_epoch = True
         progress.steps_in_epoch += 1
-        progress.total_loss += event.loss
-        progress.unlogged_loss += event.loss
         progress.unlogged_steps += 1
         progress.learning_rate = event.learning_rate
+        if self._awaited_loss is not None:
+            self.settled()
+        loss: Any = event.loss
+        if type(loss) is Deferred:
+            self._awaited_loss = loss
+        else:
+            self._add_loss(loss)
+
+    def _add_loss(self, loss: float) -> None:
+        self.progress.total_loss += loss
+        self.progress.unlogged_loss += loss
 
     def _epoch_ended(self, event: events.EpochEnded) -> None:
         vars(self.state)["epoch"] = event.epoch
@@ -97,7 +116,7 @@ class Fold:
     def _logged(self, event: events.Logged) -> None:
         list.append(self.state.log_history, {**to_plain(event.logs, "logs"), "step": event.step})
         if event.source == "training":
-            self.progress.unlogged_loss = 0.0
+            self.settled().unlogged_loss = 0.0
             self.progress.unlogged_steps = 0
 
     def _best_improved(self, event: events.BestImproved) -> None:

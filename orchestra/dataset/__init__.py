@@ -15,6 +15,7 @@ from orchestra.dataset._feedback.knob import Knob
 from orchestra.dataset._files import CSVDataset, JSONLinesDataset, ParquetDataset, TextFileDataset
 from orchestra.dataset._image_folder import ImageFolderDataset
 from orchestra.dataset._iterators import DictIterator, TupleIterator
+from orchestra.dataset._registering import load
 from orchestra.dataset._sender import Sender
 from orchestra.dataset._sources import GeneratorDataset, NumpySlicesDataset
 from orchestra.dataset._stages.batch import BatchInfo
@@ -40,6 +41,7 @@ __all__ = [
     "WaitedDSCallback",
     "concat",
     "config",
+    "load",
     "mix",
     "profiling_manager",
     "vision",

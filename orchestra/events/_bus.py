@@ -54,6 +54,7 @@ class EventBus:
         # Signal.send costs microseconds and knows nothing of base classes, so each concrete
         # type keeps the merged receivers of its signals.
         self._handlers: dict[type, tuple[Handler, ...]] = {}
+        self._listener_counts: dict[type, int] = {}
         self._waiting: deque[Callable[[], Event]] = deque()
         self._delivering = False
 
@@ -112,6 +113,12 @@ class EventBus:
                 outer[1].extend(self._waiting)
             self._delivering, self._waiting = outer
 
+    def _listeners(self, event_type: type) -> int:
+        """Count the subscribers other than the fold and the journal."""
+        if event_type not in self._handlers:
+            self._handlers_of(event_type)
+        return self._listener_counts[event_type]
+
     def _handlers_of(self, event_type: type) -> tuple[Handler, ...]:
         if event_type not in self._handlers:
             if not issubclass(event_type, Event) or "kind" not in vars(event_type):
@@ -120,6 +127,9 @@ class EventBus:
                     'Declare its class with @orchestra.event("myapp.name").'
                 )
             subscriptions = sorted(self._subscriptions_to(event_type), key=attrgetter("_order"))
+            self._listener_counts[event_type] = sum(
+                each._order[0] == Turn.HANDLE for each in subscriptions
+            )
             self._handlers[event_type] = tuple(each._fn for each in subscriptions)
         return self._handlers[event_type]
 

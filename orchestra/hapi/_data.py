@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from orchestra.backends._numpy import NumpyBackend
 from orchestra.backends._protocol import Backend
 from orchestra.dataset import Dataset, config
 from orchestra.dataset._sources import is_indexable
@@ -24,7 +23,7 @@ def batches_from(name: str, data: Any, batching: Batching, seed: int, backend: B
     is_loader = torch and isinstance(data, torch.utils.data.DataLoader)
     if is_loader or not (isinstance(data, Dataset) or is_indexable(data)):
         return ready_batches(data, seed, backend, name)
-    stack = partial(_stack_fields, single_precision=not isinstance(backend, NumpyBackend))
+    stack = partial(_stack_fields, single_precision=backend.single_precision)
     return batches_of(name, data, batching, seed, backend, stack)
 
 

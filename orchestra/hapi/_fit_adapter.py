@@ -74,7 +74,7 @@ class FitAdapter(TrainerCallback, ExportableState):
     def on_step_end(self, args: Any, state: Any, control: TrainerControl, **kwargs: Any) -> None:
         [(batch, rows)] = self.job.loop.batches
         step = self.job.bench.fold.progress.steps_in_epoch - 1
-        done = self._network.trained(batch, self.job.loop.loss)
+        done = self._network.trained(batch, float(self.job.loop.loss))
         self.last_logs = self._scorer.logs(done, rows, step)
         self._callbacks.on_batch_end("train", step, copied(self.last_logs))
 

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from orchestra.backends._protocol import Backend
-from orchestra.backends._torch import TorchBackend, to_numpy
+from orchestra.backends._torch.backend import TorchBackend
+from orchestra.backends._torch.outputs import to_numpy
 from orchestra.hapi._networks import Pass, fields_of
 
 
@@ -27,10 +28,7 @@ class TorchNetwork(TorchBackend):
         self._latest: Pass | None = None
 
     def prepare(self, batch: Any) -> Any:
-        return [self._on_device(field) for field in fields_of(batch)]
-
-    def label_count(self, batch: Any) -> None:
-        return None
+        return [self._mover.move(field) for field in fields_of(batch)]
 
     def before_step(self, batch: Any, *, outputs: bool) -> None:
         """The step's own forward pass gives the outputs."""
@@ -69,7 +67,7 @@ class TorchNetwork(TorchBackend):
     def _run(self, batch: list[Any], *, scores: bool) -> tuple[Pass, Any]:
         """Return the pass, and if it *scores*, the sum of the losses as a tensor."""
         inputs, labels = self._split(batch, scores)
-        returned = self._model(*inputs)
+        returned = self._runner(*inputs)
         outputs = _listed(returned)
         if not scores:
             return Pass([], _detached(outputs), labels, _detached(returned)), None

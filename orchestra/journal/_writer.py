@@ -13,6 +13,7 @@ import xxhash
 
 from orchestra import events
 from orchestra.core import _files, _json
+from orchestra.core._deferred import Deferred
 from orchestra.events._base import SEGMENT_KIND, STEP_LINE_KIND
 from orchestra.journal._lines import FORMAT_VERSION, fields_of, seal
 from orchestra.journal._segments import Bookmark, Span, segment_numbers, segment_path
@@ -48,6 +49,8 @@ class JournalWriter:
         self._batches: list[tuple[Any, ...]] = []
         self._step: int | None = None
         self._update_is_recorded = False
+        self._awaited: StepLine | None = None
+        """A finished step whose loss is still on its device. It is written before anything else."""
         with _files.writing(self._path):
             self._create()
 
@@ -128,12 +131,30 @@ class JournalWriter:
         loss, rate, norm = event.loss, event.learning_rate, event.grad_norm
         order = self._order + (END if self._update_is_recorded else UPDATE + END)
         data = FinishedStep(event.step, order, self._batches, event.epoch, loss, rate, norm)
-        line = StepLine(self._seq, STEP_LINE_KIND, time(), data)
         self._order, self._batches, self._step = "", [], None
-        encode = _json.encode_finite if math.isfinite(loss + rate + (norm or 0)) else _json.encode
-        self._append(encode(line), len(order))
+        if self._awaited:
+            self._write_awaited()
+        line = StepLine(self._seq, STEP_LINE_KIND, time(), data)
+        if isinstance(loss, Deferred) or isinstance(norm, Deferred):
+            self._awaited = line
+        else:
+            self._write_step(line, data)
+
+    def _write_awaited(self) -> None:
+        line, self._awaited = self._awaited, None
+        assert line is not None
+        data: Any = line.data
+        data.loss = float(data.loss)
+        data.grad_norm = None if data.grad_norm is None else float(data.grad_norm)
+        self._write_step(line, data)
+
+    def _write_step(self, line: StepLine, data: FinishedStep) -> None:
+        is_finite = math.isfinite(data.loss + data.learning_rate + (data.grad_norm or 0))
+        self._append((_json.encode_finite if is_finite else _json.encode)(line), len(data.order))
 
     def _flush(self) -> None:
+        if self._awaited:
+            self._write_awaited()
         if self._order:
             data = StepPart(self._step, self._order, self._batches)
             line = StepLine(self._seq, STEP_LINE_KIND, time(), data)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from orchestra.core import _checks
+from orchestra.core import _checks, _plugins
 from orchestra.core._fold import Fold
 from orchestra.core._state import TrainerState
 from orchestra.events import Event, StepBegan
@@ -31,7 +31,7 @@ class Run:
         *kind* is a stored name or an event class, and keeps only such events. *operational* adds
         the attempts and commits of all attempts, as does asking for their kind.
         """
-        cls = class_of(kind) if isinstance(kind, str) else kind
+        cls = _declared(kind)
         if operational or getattr(cls, "operational", False):
             found = (e for e, gone in self._journal().everything() if e.operational or not gone)
         else:
@@ -72,6 +72,15 @@ class Run:
                 break
             fold.apply(event)
         return fold.state
+
+
+def _declared(kind: Kind) -> type | None:
+    """Return an event's class. Asking for a plugin's event by name loads that plugin."""
+    if not isinstance(kind, str):
+        return kind
+    if class_of(kind) is None and any(offer.name == kind for offer in _plugins.offers()):
+        _plugins.load(kind, "event", "Run.events")
+    return class_of(kind)
 
 
 def _of_kind(found: Iterator[Event], kind: Kind) -> Iterator[Event]:

@@ -45,6 +45,12 @@ class ControlPolicy:
     def touches_gradients(self) -> bool:
         return self._hooks.has_gradient_listeners()
 
+    def reads_loss(self) -> bool:
+        return self._hooks.has_loss_listeners()
+
+    def reads_outputs(self) -> bool:
+        return self._hooks.handler._wants("outputs")
+
     def load_best_model(self, saver: Saver) -> None:
         state = self._bench.fold.state
         best = state.best_model_checkpoint
@@ -62,7 +68,7 @@ class ControlPolicy:
             self._bench.bus.publish(events.BestModelLoaded(name=Path(best).name))
 
     def _log(self) -> None:
-        progress = self._bench.fold.progress
+        progress = self._bench.fold.settled()
         logs = {
             "loss": progress.unlogged_loss / progress.unlogged_steps,
             "grad_norm": self._job.loop.gradient_norm,

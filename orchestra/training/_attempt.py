@@ -131,7 +131,7 @@ class Attempt:
     def _summarize(self, started: float, first_step: int) -> TrainOutput:
         fold = self._bench.fold
         step = fold.state.global_step
-        loss = fold.progress.total_loss / max(step, 1)
+        loss = fold.settled().total_loss / max(step, 1)
         speed = speed_metrics("train", started, self._job.loop.rows_trained, step - first_step)
         metrics = {**speed, "total_flos": fold.state.total_flos, "train_loss": loss}
         self._bench.log(metrics, "summary")

@@ -8,7 +8,6 @@ from typing import Any
 import attrs
 
 from orchestra import events
-from orchestra.backends._numpy import NumpyBackend
 from orchestra.backends._protocol import Backend
 from orchestra.dataset import Dataset, config
 from orchestra.dataset._executor import Executor
@@ -19,7 +18,7 @@ from orchestra.dataset._rows import Rows, only_values
 from orchestra.dataset._sources import source_node
 from orchestra.dataset._stages.batch import Batch
 from orchestra.dataset._stages.collate import Collate
-from orchestra.training._collating import stack_rows
+from orchestra.training._collating import padding_or_stacking, stack_rows
 
 SizedBatch = tuple[Any, int]
 """A batch as the model takes it, and the number of rows in it."""
@@ -90,6 +89,7 @@ class Batching:
     drop_last: bool
     shuffle: bool
     collator: Callable[..., Any] | None = None
+    tokenizer: Any = None
     workers: int = 0
     """From 1 on, this declares the dataset's code pure, and runs it in that many processes."""
 
@@ -114,20 +114,22 @@ def batches_of(
         plan, seed = _with_workers(dataset._plan, batching.workers), config._iterator_seed(seed)
         if plan.is_batched():
             return Batches(dataset, None, plan, seed, backend, unwrap_columns)
-        if batching.collator is None:
+        if batching.collator is None and not hasattr(batching.tokenizer, "pad"):
             plan = Batch(plan, batching.size, batching.drop_last)
             return Batches(dataset, batching.size, plan, seed, backend, unwrap_columns)
     else:
         plan = source_node(name, dataset, Layout(opaque=True), shuffle=batching.shuffle)
         plan = _with_workers(plan, batching.workers)
-    default = partial(stack_rows, single_precision=not isinstance(backend, NumpyBackend))
+    default = partial(stack_rows, single_precision=backend.single_precision)
     plan = Collate(
         plan,
         batching.size,
         batching.drop_last,
-        collator=batching.collator or stack or default,
+        collator=batching.collator or stack or padding_or_stacking(batching.tokenizer, default),
         opaque=not is_pipeline,
         is_user_code=batching.collator is not None,
+        clean=backend.row_cleaner(dataset, batching.collator),
+        parallelism=Parallelism(batching.workers if batching.collator else 0),
     )
     return Batches(dataset, batching.size, plan, seed, backend, _unwrap_collated)
 

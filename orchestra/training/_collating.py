@@ -1,7 +1,7 @@
 """The collator for rows that are dicts of tensors, arrays or numbers."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,25 @@ def stack_rows(rows: list[Any], *, single_precision: bool) -> dict[str, Any]:
                 "Give every row the same keys, or use a data_collator."
             )
     return {name: _stacked(name, [row[name] for row in rows], single_precision) for name in first}
+
+
+def padding_or_stacking(tokenizer: Any, stack: Callable[[list[Any]], Any]) -> Callable[..., Any]:
+    """Return the default collator, which pads if a tokenizer is at hand and the rows are its."""
+    main_input = next(iter(getattr(tokenizer, "model_input_names", None) or ()), None)
+    if main_input is None or not hasattr(tokenizer, "pad"):
+        return stack
+
+    def collate(rows: list[Any]) -> Any:
+        if not (isinstance(rows[0], Mapping) and main_input in rows[0]):
+            return stack(rows)
+        # A tokenizer without a pad token, such as GPT-2's, refuses even rows that need none.
+        pads = len({len(row[main_input]) for row in rows}) > 1
+        padded = tokenizer.pad(rows, padding=pads)
+        return stack(
+            [dict(zip(padded, row, strict=True)) for row in zip(*padded.values(), strict=True)]
+        )
+
+    return collate
 
 
 def _stacked(name: str, column: list[Any], single_precision: bool) -> Any:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from orchestra import events
-from orchestra.backends._protocol import IGNORED_LABEL, LABELS, BatchResult
+from orchestra.backends._protocol import IGNORED_LABEL, BatchResult
 from orchestra.core import _generators, _keys
 from orchestra.core._watching import guarding_counters
 from orchestra.training._batches import Batches, Feed
@@ -16,7 +16,7 @@ from orchestra.training._workbench import Workbench
 
 
 class EvalPrediction(NamedTuple):
-    """What `compute_metrics` gets: the outputs other than the loss, and the `labels`."""
+    """What `compute_metrics` gets: the outputs other than the loss, and the labels."""
 
     predictions: Any
     label_ids: Any
@@ -91,11 +91,16 @@ def _run(
     keeps_outputs = predicting or compute_metrics is not None
     results: list[BatchResult] = []
     sizes: list[int] = []
+    backend, pending = bench.backend, []
     for index, (batch, size) in enumerate(Feed(batches).epoch()):
-        wants_loss = not predicting or (isinstance(batch, Mapping) and LABELS in batch)
-        results.append(bench.backend.evaluate(batch, loss=wants_loss, outputs=keeps_outputs))
+        wants_loss = not predicting or backend.labels_of(batch) is not None
+        pending.append(backend.evaluate_later(batch, loss=wants_loss, outputs=keeps_outputs))
+        if len(pending) >= (bench.args.eval_accumulation_steps or 1):
+            results += [fetch() for fetch in pending]
+            pending.clear()
         sizes.append(size)
         bench.bus.publish(events.PredictionStepped(index=index))
+    results += [fetch() for fetch in pending]
     if not results:
         raise ValueError("The dataset to evaluate is empty: it gave no batch. Check its source.")
     outputs = _concatenated([result.outputs for result in results]) or (None,)

@@ -14,7 +14,6 @@ from orchestra.checkpoint import _previous
 from orchestra.checkpoint._store import CheckpointStore
 from orchestra.core import _files
 from orchestra.core._logging import logger
-from orchestra.errors import RunFolderError
 from orchestra.events._bus import Turn
 from orchestra.journal._lock import locked
 from orchestra.journal._segments import JOURNAL_NAME
@@ -63,8 +62,8 @@ def journaling(store: CheckpointStore, start: Start, bench: Workbench) -> Iterat
         bench.bus.publish(events.AttemptEnded(error=None))
         journal.sync()
     except BaseException as error:
-        # Straight to the journal: the handlers have just failed, and so may the disk.
-        with suppress(RunFolderError):
+        # Straight to the journal: the handlers have just failed, and so may the disk or the device.
+        with suppress(Exception):
             journal.record(events.AttemptEnded(error=f"{type(error).__name__}: {error}"))
         raise
     finally:
@@ -83,7 +82,9 @@ def copy_in(store: CheckpointStore, checkpoint: Path, name: str) -> None:
 
 def environment() -> dict[str, Any]:
     """Return the versions on which an exact resume depends."""
-    loaded = {name: sys.modules.get(name) for name in ("numpy", "torch")}
+    loaded = {
+        name: sys.modules.get(name) for name in ("numpy", "torch", "jax", "transformers", "peft")
+    }
     versions = {name: str(module.__version__) for name, module in loaded.items() if module}
     python = {"python": platform.python_version(), "machine": platform.machine()}
     return {"orchestra": __version__, **versions, **python}

@@ -56,6 +56,7 @@ class Job:
         handler.optimizer = self.optimization.optimizer
         handler.lr_scheduler = self.optimization.scheduler
         handler.train_dataloader = batches
+        handler._step_value = self.loop.step_value
         self.run_style: RunStyleAdapter | None = None
 
     @contextmanager
@@ -106,7 +107,7 @@ class Job:
     def load_weights(self, checkpoint: Path) -> None:
         backend = self.bench.backend
         saved = _contents.read_weights(checkpoint)
-        if difference := _weights_difference(saved, backend.weights()):
+        if difference := _weights_difference(saved, backend.weights_like(saved)):
             raise ResumeError(
                 f"Cannot load {checkpoint} into this model: {difference}. Build the model as it "
                 "was, or start a new run by leaving out resume_from_checkpoint."

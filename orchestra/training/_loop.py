@@ -1,10 +1,11 @@
 """The one loop. It owns time, and publishes what happens; a `Policy` says what else is due."""
 
 from time import perf_counter
-from typing import Protocol
+from typing import Any, Protocol
 
 from orchestra import events
 from orchestra.backends._protocol import Backend
+from orchestra.core._deferred import Deferred, Number, weighted_sum
 from orchestra.core._fold import Fold
 from orchestra.core._logging import logger
 from orchestra.core._state import is_at_limit
@@ -27,6 +28,12 @@ class Policy(Protocol):
 
     def touches_gradients(self) -> bool:
         """Tell whether any handler listens for `GradientsReady` or `OptimizerStepped`."""
+
+    def reads_loss(self) -> bool:
+        """Tell whether any handler needs a step's loss at once, so that the device is awaited."""
+
+    def reads_outputs(self) -> bool:
+        """Tell whether any handler needs the model's outputs, so that they are kept."""
 
 
 class Loop:
@@ -51,13 +58,14 @@ class Loop:
         self._accumulation = accumulation
         self._max_grad_norm = max_grad_norm
         self._gradients_last = accumulation == 1 and backend.apply_keeps_gradients()
-        self._gradient_norm: float | None = 0.0
+        self._gradient_norm: Number | None = 0.0
         self.rows_trained = 0
         """In this attempt."""
         self.batches: list[SizedBatch] = []
         """Those of the step under way, or of the latest."""
-        self.loss = 0.0
-        """That of the latest step."""
+        self.loss: Number = 0.0
+        """That of the latest step, or between its batches that of the latest batch."""
+        self._batch: Any = None
         self.stopwatch = Stopwatch(bus.publish)
 
     def run(self, policy: Policy, *, in_epoch: bool = False) -> None:
@@ -85,11 +93,19 @@ class Loop:
     def gradient_norm(self) -> float:
         """The latest step's, before clipping."""
         self.release_gradients()
-        return self._gradient_norm or 0.0
+        return float(self._gradient_norm or 0.0)
 
     @gradient_norm.setter
     def gradient_norm(self, norm: float) -> None:
         self._gradient_norm = norm
+
+    def step_value(self, hook: str, keyword: str) -> Any:
+        """Return `batch`, `loss` or `outputs` for a hook of the step under way."""
+        if hook == "on_step_begin":
+            return self.batches[0][0] if keyword == "batch" else None
+        if keyword == "loss":
+            return float(self.loss)
+        return self._batch if keyword == "batch" else self._backend.outputs
 
     def _finish_epoch(self, policy: Policy, *, resumed: bool = False) -> bool:
         """Take the epoch's remaining steps and close it. Return whether training goes on."""
@@ -124,32 +140,37 @@ class Loop:
         publish, backend = self._publish, self._backend
         step = self._fold.state.global_step + 1
         publish(events.StepBegan(step=step))
+        backend.keeps_outputs = policy.reads_outputs()
         backend.begin_step(step)
         self._gradient_norm = self._gradient_norm or 0.0
         batch, rows = batches[0]
-        if len(batches) == 1 and backend.label_count(batch) != 0:
-            loss: float | None = backend.accumulate(batch, 1.0)
+        if len(batches) == 1 and (count := backend.label_count(batch)) != 0:
+            self._batch, backend.step_label_count = batch, count
+            loss: Any = backend.accumulate(batch, 1.0)
         else:
             loss = self._accumulate(step, batches, policy)
             rows = sum(size for _, size in batches)
         if loss is None:
             backend.clear_gradients()
             return False
-        clipped_from = backend.clip(self._max_grad_norm) if self._max_grad_norm else None
+        self.loss = loss
+        clipped_from: Any = backend.clip(self._max_grad_norm) if self._max_grad_norm else None
         is_watched = policy.touches_gradients()
         norm = self._norm_if_needed_now(is_watched) if clipped_from is None else clipped_from
         # The end of a step implies these two events, so the journal has them either way.
         if is_watched:
             publish(events.GradientsReady(step=step))
         rate = self._optimization.rate()
-        backend.apply()
+        was_skipped = backend.apply()
         if is_watched:
             publish(events.OptimizerStepped(step=step))
-        self._optimization.after_step()
+        if not was_skipped:
+            self._optimization.after_step()
         backend.clear_gradients(keep=norm is None)
         self._gradient_norm = norm
         self.rows_trained += rows
-        self.loss = loss
+        if Deferred in (type(loss), type(clipped_from)) and policy.reads_loss():
+            loss, clipped_from = float(loss), clipped_from and float(clipped_from)
         epoch = self._epoch_after_step()
         publish(
             events.StepEnded(
@@ -158,22 +179,24 @@ class Loop:
         )
         return True
 
-    def _accumulate(self, step: int, batches: list[SizedBatch], policy: Policy) -> float | None:
+    def _accumulate(self, step: int, batches: list[SizedBatch], policy: Policy) -> Number | None:
         """Weigh each batch by its share, so that the step equals one big batch."""
         counts = [self._backend.label_count(batch) for batch, _ in batches]
         weights = [rows for _, rows in batches] if None in counts else counts
         total = sum(filter(None, weights)) or 1
-        loss = 0.0
+        self._backend.step_label_count = None if None in counts else total
+        terms = []
         for index, ((batch, _), weight) in enumerate(zip(batches, weights, strict=True)):
             if index:
                 self._publish(events.SubstepEnded(step=step))
                 if policy.leaves_epoch() or policy.stops():
                     return None
             share = (weight or 0) / total
-            loss += share * self._backend.accumulate(batch, share)
-        return loss
+            self._batch, self.loss = batch, self._backend.accumulate(batch, share)
+            terms.append((share, self.loss))
+        return weighted_sum(terms)
 
-    def _norm_if_needed_now(self, is_watched: bool) -> float | None:
+    def _norm_if_needed_now(self, is_watched: bool) -> Number | None:
         """Without clipping only a log needs the norm, which can cost as much as a small step.
 
         So it waits until it is asked for, as long as the gradients are sure to last that long.

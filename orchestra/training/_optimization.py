@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from orchestra.backends._protocol import Backend, adamw_settings
-from orchestra.backends._schedule import RateSchedule
+from orchestra.backends._protocol import Backend, optimizer_settings
+from orchestra.backends._schedule import PlateauSchedule, RateSchedule
 from orchestra.core._arguments import TrainingArguments
+from orchestra.core._curves import PLATEAU, Curve, settings_for
 
 _SETTING_OF_ARGUMENT = {
     "adam_beta1": "betas",
@@ -26,19 +27,21 @@ class Optimization:
     ) -> None:
         optimizer, scheduler = given
         self._args = args
+        self._backend = backend
         self._is_default = optimizer is None
-        self.optimizer = backend.default_optimizer(args) if optimizer is None else optimizer
+        self.optimizer = (
+            backend.default_optimizer(args) if optimizer is None else backend.adopt(optimizer)
+        )
         backend.begin_training(self.optimizer, args.seed, resuming=resuming)
-        self.scheduler = scheduler
-        if scheduler is None:
-            kind, warmup = args.lr_scheduler_type, args.warmup_steps
-            self.scheduler = RateSchedule(self.optimizer, kind, warmup, max_steps)
-        self._follows_metric = any(
+        self.scheduler = (
+            _schedule(self.optimizer, args, max_steps) if scheduler is None else scheduler
+        )
+        self._follows_metric = isinstance(self.scheduler, PlateauSchedule) or any(
             cls.__name__ == "ReduceLROnPlateau" for cls in type(self.scheduler).__mro__
         )
 
     def rate(self) -> float:
-        return float(self.optimizer.param_groups[0]["lr"])
+        return self._backend.rate(self.optimizer)
 
     def after_step(self) -> None:
         if not self._follows_metric:
@@ -77,12 +80,26 @@ class Optimization:
             if "learning_rate" in changed_arguments and isinstance(self.scheduler, RateSchedule):
                 rates = [self._args.learning_rate] * len(schedule["base_lrs"])
                 schedule = {**schedule, "base_lrs": rates}
+            elif "learning_rate" in changed_arguments:
+                for group in loaded:
+                    group["lr"] = self._args.learning_rate
         self.scheduler.load_state_dict(schedule)
 
     def _apply_changes(self, changed_arguments: set[str]) -> None:
-        settings = adamw_settings(self._args)
+        settings = optimizer_settings(self._args)
         groups = self.optimizer.param_groups
         for argument in changed_arguments & _SETTING_OF_ARGUMENT.keys():
             name = _SETTING_OF_ARGUMENT[argument]
             for group in groups[:1] if name == "weight_decay" else groups:
-                group[name] = settings[name]
+                group.update({name: settings[name]} if name in settings else {})
+
+
+def _schedule(optimizer: Any, args: TrainingArguments, max_steps: int) -> Any:
+    kind = args.lr_scheduler_type
+    settings = settings_for(kind, args.lr_scheduler_kwargs)
+    if kind == PLATEAU:
+        settings["mode"] = settings["mode"] or ("max" if args.greater_is_better else "min")
+        return PlateauSchedule(optimizer, **settings)
+    return RateSchedule(
+        optimizer, Curve(kind, args.get_warmup_steps(max_steps), max_steps, settings)
+    )

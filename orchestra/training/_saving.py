@@ -11,6 +11,7 @@ from orchestra.core._control import stop_was_requested
 from orchestra.core._logging import logger
 from orchestra.core._state import is_at_limit, located, relative
 from orchestra.journal._writer import JournalWriter
+from orchestra.training._exporting import write_extras
 from orchestra.training._job import Job
 
 
@@ -134,6 +135,7 @@ class Saver:
         )
 
         def write(folder: Path) -> None:
+            write_extras(bench, folder)
             contents.write(folder)
             _manifest.seal(folder, run=self._run, step=state.global_step, seq=bookmark.seq)
 

@@ -1,34 +1,41 @@
 """`Trainer`: the public face of the loop."""
 
+import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, NoReturn
 
 from orchestra import events
+from orchestra.backends._protocol import Customization
 from orchestra.backends._select import backend_for
 from orchestra.callbacks import _states
 from orchestra.callbacks._base import TrainerCallback
 from orchestra.callbacks._flow import DEFAULT_CALLBACKS
 from orchestra.callbacks._handler import CallbackHandler, CallbackOrClass
 from orchestra.callbacks._progress import PrinterCallback, ProgressCallback
-from orchestra.core._arguments import SAVE_BEST, TrainingArguments
+from orchestra.callbacks._registering import callback_named
+from orchestra.core._arguments import SAVE_BEST, TrainingArguments, tracker_names
 from orchestra.core._control import TrainerControl
+from orchestra.core._logging import printable
 from orchestra.core._run_callback import RunArguments
-from orchestra.core._state import TrainerState
+from orchestra.core._state import TRAINER_STATE_NAME, TrainerState
 from orchestra.core._watching import guarding_counters
-from orchestra.training import _evaluation, _planning
+from orchestra.training import _evaluation, _exporting, _inputs, _planning
 from orchestra.training._attempt import Attempt, TrainOutput
 from orchestra.training._batches import Batches, Batching, batches_of, ready_batches
 from orchestra.training._evaluation import ComputeMetrics, PredictionOutput
 from orchestra.training._job import Job
 from orchestra.training._start import Resume
+from orchestra.training._steps import StepMethods, overridden, refuse_unused_overrides
 from orchestra.training._workbench import CallbackRestoration, Workbench
 
 
-class Trainer:
-    """Trains a `torch.nn.Module` or a `NumpyModel`, and journals the run in `args.output_dir`.
+class Trainer(StepMethods):
+    """Trains a `torch.nn.Module`, a `NumpyModel` or a `JaxModel`, and journals the run.
 
     A dataset is an `orchestra.dataset` pipeline, an iterable, or an indexable with a length.
+    *eval_dataset* may be a dict of those by name. *backend* names a plugin for another model.
     """
 
     def __init__(
@@ -43,9 +50,24 @@ class Trainer:
         compute_metrics: ComputeMetrics | None = None,
         callbacks: Iterable[CallbackOrClass] | None = None,
         optimizers: tuple[Any, Any] = (None, None),
+        compute_loss_func: Callable[..., Any] | None = None,
+        preprocess_logits_for_metrics: Callable[[Any, Any], Any] | None = None,
+        backend: str | None = None,
+        **unsupported: NoReturn,
     ) -> None:
+        _inputs.refuse_keywords(unsupported)
+        refuse_unused_overrides(self)
         args = TrainingArguments() if args is None else args
-        _check_inputs(args, data_collator, compute_metrics, callbacks, optimizers)
+        _inputs.check(args, callbacks, optimizers)
+        _inputs.check_functions(
+            data_collator=data_collator,
+            compute_metrics=compute_metrics,
+            compute_loss_func=compute_loss_func,
+            preprocess_logits_for_metrics=preprocess_logits_for_metrics,
+        )
+        self.compute_loss_func = compute_loss_func
+        self.preprocess_logits_for_metrics = preprocess_logits_for_metrics
+        self._backend_name = backend
         self.data_collator = data_collator
         self.train_dataset = train_dataset
         self.eval_dataset = eval_dataset
@@ -54,14 +76,16 @@ class Trainer:
         self._restoration: CallbackRestoration | None = None
         self._callback_arguments = _states.GivenArguments()
         self._is_training = False
-        backend = backend_for(model)
+        maths = backend_for(model, backend)
+        trackers = [callback_named(name, "report_to") for name in tracker_names(args)]
         display = PrinterCallback if args.disable_tqdm else ProgressCallback
-        listed = [*DEFAULT_CALLBACKS, *(callbacks or ()), display]
+        listed = [*DEFAULT_CALLBACKS, *trackers, *(callbacks or ()), display]
         self.callback_handler = CallbackHandler(listed, model, processing_class, *optimizers)
-        self._bench = Workbench(backend, args, self.callback_handler)
+        self.callback_handler._guard.trackers += trackers
+        self._bench = Workbench(maths, args, self.callback_handler)
         self._check_setup()
         if args.full_determinism and "torch" in sys.modules:
-            from orchestra.backends._torch import make_deterministic
+            from orchestra.backends._torch.backend import make_deterministic
 
             make_deterministic()
         with guarding_counters(self._bench.fold):
@@ -99,7 +123,7 @@ class Trainer:
     @model.setter
     def model(self, model: Any) -> None:
         self._refuse_while_training("replace the model")
-        self._bench.backend = backend_for(model)
+        self._bench.backend = backend_for(model, self._backend_name)
         self.callback_handler.model = model
 
     @property
@@ -122,7 +146,7 @@ class Trainer:
         return self.callback_handler.lr_scheduler
 
     def add_callback(self, callback: CallbackOrClass) -> None:
-        """Append a callback, or a new instance of a callback class."""
+        """Append a callback, or a new instance of a callback class or of a named plugin."""
         self.callback_handler.add_callback(callback)
 
     def pop_callback(self, callback: CallbackOrClass) -> TrainerCallback | None:
@@ -140,7 +164,7 @@ class Trainer:
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Batches:
         """Return the evaluation batches. A subclass may return any iterable of batches."""
-        dataset = self.eval_dataset if eval_dataset is None else eval_dataset
+        dataset = _inputs.evaluation_set(eval_dataset, self.eval_dataset)
         return self._batches("eval_dataset", dataset, self.args.per_device_eval_batch_size)
 
     def train(self, resume_from_checkpoint: Resume = None) -> TrainOutput:
@@ -159,6 +183,7 @@ class Trainer:
         job = Job(bench, batches, self._given_optimizers, given, plan=plan, resuming=resuming)
         bench.fold.reset(self.args.output_dir)
         bench.hooks.set_control(self.control)
+        handler._guard.forgive()
         handler._find_hooks()
         self._is_training = True
         try:
@@ -170,21 +195,82 @@ class Trainer:
             self._callback_arguments.after_training(handler.callbacks)
 
     def evaluate(self, eval_dataset: Any = None, metric_key_prefix: str = "eval") -> dict[str, Any]:
-        """Evaluate the model, log the metrics, and return them."""
+        """Evaluate the model, log the metrics, and return them.
+
+        Each of a dict of sets has its name in the prefix, and can also be asked for by that name.
+        """
+        self._configure()
+        chosen = self.eval_dataset if eval_dataset is None else eval_dataset
+        if _inputs.is_dict_of_sets(chosen):
+            metrics = {}
+            for name, dataset in chosen.items():
+                which = name if eval_dataset is None else dataset
+                metrics.update(
+                    self.evaluate(which, metric_key_prefix=f"{metric_key_prefix}_{name}")
+                )
+            return metrics
         given = () if eval_dataset is None else (eval_dataset,)
         batches = self._finite(self.get_eval_dataloader(*given), "eval_dataset")
         return _evaluation.evaluate(self._bench, batches, self.compute_metrics, metric_key_prefix)
 
     def predict(self, test_dataset: Any, metric_key_prefix: str = "test") -> PredictionOutput:
         """Return the model's outputs for every row, with the labels and metrics if it has any."""
+        self._configure()
         size = self.args.per_device_eval_batch_size
         batches = self._finite(self._batches("test_dataset", test_dataset, size), "test_dataset")
         return _evaluation.predict(self._bench, batches, self.compute_metrics, metric_key_prefix)
 
-    def log(self, logs: Mapping[str, Any]) -> None:
-        """Add *logs* to the log history, and call `on_log`."""
-        with self.bus._nested(), guarding_counters(self._bench.fold):
-            self._bench.log(dict(logs), "user")
+    def log(self, logs: Mapping[str, Any], start_time: float | None = None) -> None:
+        """Add *logs* to the log history, and call `on_log`. An override sees every log.
+
+        Overrides written for Transformers pass on *start_time*, which says nothing here.
+        """
+        bench = self._bench
+        with self.bus._nested(), guarding_counters(bench.fold):
+            bench.record_log(logs if bench.is_passing_log() and type(logs) is dict else dict(logs))
+
+    def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
+        """Write the model and its `processing_class`, by default into `args.output_dir`.
+
+        A Transformers or PEFT model opens with `from_pretrained`. Any other is `model.safetensors`.
+        """
+        self._configure()
+        _exporting.save_model(self._bench, Path(output_dir or self.args.output_dir))
+
+    def save_state(self) -> None:
+        """Write `trainer_state.json` into `args.output_dir`."""
+        Path(self.args.output_dir).mkdir(parents=True, exist_ok=True)
+        self.state.save_to_json(Path(self.args.output_dir, TRAINER_STATE_NAME))
+
+    def save_metrics(self, split: str, metrics: Mapping[str, Any], combined: bool = True) -> None:
+        """Write `<split>_results.json`, and if *combined*, add them to `all_results.json`."""
+        _exporting.save_metrics(Path(self.args.output_dir), split, metrics, combined=combined)
+
+    def log_metrics(self, split: str, metrics: Mapping[str, Any]) -> None:
+        """Print the metrics, one to a line."""
+        lines = [f"{split} metrics:", *(f"  {name} = {metrics[name]}" for name in sorted(metrics))]
+        print(*map(printable, lines), sep="\n")
+
+    def is_world_process_zero(self) -> bool:
+        return self.state.is_world_process_zero
+
+    def is_local_process_zero(self) -> bool:
+        return self.state.is_local_process_zero
+
+    def _configure(self) -> None:
+        """Hand the backend what may have been assigned since the last call."""
+        if self._is_training:
+            return
+        bench = self._bench
+        custom = Customization(
+            compute_loss_func=self.compute_loss_func,
+            compute_loss=overridden(self, "compute_loss", Trainer),
+            training_step=overridden(self, "training_step", Trainer),
+            preprocess_logits_for_metrics=self.preprocess_logits_for_metrics,
+        )
+        bench.backend.configure(self.args, custom)
+        bench.log_override = overridden(self, "log", Trainer)
+        bench.collator_tokenizer = getattr(self.data_collator, "tokenizer", None)
 
     def _load_callback_state(self) -> None:
         """Give the callbacks and the control their state from `state.stateful_callbacks`."""
@@ -230,6 +316,8 @@ class Trainer:
             drop_last=training and self.args.dataloader_drop_last,
             shuffle=training,
             collator=self.data_collator,
+            tokenizer=self.processing_class,
+            workers=self.args.dataloader_num_workers,
         )
         return batches_of(name, dataset, batching, self.args.seed, self._bench.backend)
 
@@ -238,6 +326,7 @@ class Trainer:
         return _planning.check_finite(name, batches)
 
     def _check_setup(self) -> None:
+        self._configure()
         args = self.args
         if args.save_strategy == SAVE_BEST and args.metric_for_best_model is None:
             raise ValueError(
@@ -249,34 +338,13 @@ class Trainer:
                     "The arguments ask for evaluations, but there is no eval_dataset. Give one, "
                     "or set eval_strategy='no' and leave eval_on_start off."
                 )
-            if isinstance(self.eval_dataset, Iterator):
-                raise ValueError(
-                    "eval_dataset is an iterator, so only the first evaluation would get rows. "
-                    "Give a list, or a function that returns a new iterator."
-                )
-            self._finite(Trainer.get_eval_dataloader(self), "eval_dataset")
+            several = _inputs.is_dict_of_sets(self.eval_dataset)
+            for dataset in self.eval_dataset.values() if several else [self.eval_dataset]:
+                _inputs.refuse_iterator(dataset)
+                self._finite(Trainer.get_eval_dataloader(self, dataset), "eval_dataset")
         if self.train_dataset is not None:
             _planning.check_length_is_known(args, Trainer.get_train_dataloader(self))
 
     def _refuse_while_training(self, action: str) -> None:
         if self._is_training:
             raise RuntimeError(f"Cannot {action} while this Trainer trains. Wait until it ends.")
-
-
-def _check_inputs(
-    args: object, collator: object, compute_metrics: object, callbacks: object, optimizers: object
-) -> None:
-    if not isinstance(args, TrainingArguments):
-        found = f"{type(args).__module__}.{type(args).__name__}"
-        raise TypeError(f"args must be an orchestra.TrainingArguments, but it is a {found}.")
-    for name, function in (("data_collator", collator), ("compute_metrics", compute_metrics)):
-        if function is not None and not callable(function):
-            raise TypeError(f"{name} must be a function, but it is a {type(function).__name__}.")
-    if not isinstance(callbacks, Iterable | None) or isinstance(callbacks, str):
-        raise TypeError(f"callbacks must be a list. Write callbacks=[{callbacks!r}].")
-    if not isinstance(optimizers, tuple | list) or len(optimizers) != 2:
-        raise TypeError(
-            "optimizers must be a pair: (optimizer, scheduler), with None for a default."
-        )
-    if optimizers[0] is None and optimizers[1] is not None:
-        raise ValueError("A scheduler drives its own optimiser. Give that as optimizers[0] too.")

@@ -34,6 +34,10 @@ class Workbench:
         for event_type in self.fold.event_types():
             self.bus._subscribe(event_type, self.fold.apply, Turn.FOLD)
         self.hooks = HookAdapter(self.bus, handler, args, self.fold)
+        self.collator_tokenizer: Any = None
+        self.log_override: Callable[[dict[str, Any]], None] | None = None
+        """A subclass's own `Trainer.log`, which sees every log on its way."""
+        self._log_source: LogSource = "user"
         self.companions: list[object] = []
         """What is checkpointed like a callback, but is not in the handler's list."""
 
@@ -57,7 +61,18 @@ class Workbench:
 
     def log(self, logs: dict[str, Any], source: LogSource) -> None:
         """Add *logs* to the history. It gains the epoch, and whatever `on_log` writes to it."""
-        state = self.fold.state
+        self._log_source = source
+        try:
+            (self.log_override or self.record_log)(logs)
+        finally:
+            self._log_source = "user"
+
+    def is_passing_log(self) -> bool:
+        """Tell whether one of the loop's own logs is on its way through the override."""
+        return self._log_source != "user"
+
+    def record_log(self, logs: dict[str, Any]) -> None:
+        state, source, self._log_source = self.fold.state, self._log_source, "user"
         logs["epoch"] = state.epoch
         self.announce(
             logs,

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from orchestra.core._exportable import ExportableState
+from orchestra.core._exportable import is_exportable
 from orchestra.core._exporting import assign, state_of
 from orchestra.core._packing import pack, unpack
 from orchestra.core._run_callback import RunContext
@@ -171,7 +171,7 @@ class PipelineHooks:
             )
             if saved:
                 unpaired.remove(saved)
-            if "exported" in saved and isinstance(callback, ExportableState):
+            if "exported" in saved and is_exportable(callback):
                 assign(callback, {"args": {}, "attributes": {}, **unpack(saved["exported"])}, ())
             if "signals" in saved and isinstance(callback, WaitedDSCallback):
                 callback._signals.restore(saved["signals"], live)
@@ -201,7 +201,7 @@ def _calls_of(
 
 def _saved(callback: DSCallback, has_begun: bool) -> dict[str, Any]:
     saved: dict[str, Any] = {"class": type(callback).__name__}
-    if isinstance(callback, ExportableState):
+    if is_exportable(callback):
         try:
             saved["exported"] = pack(state_of(callback), f"{saved['class']}.state()")
         except AttributeError:

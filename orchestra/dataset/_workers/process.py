@@ -50,6 +50,8 @@ class WorkerProcess:
         with warnings.catch_warnings():
             # Python 3.12 warns of any fork beside a thread, and BLAS libraries always have some.
             warnings.simplefilter("ignore", DeprecationWarning)
+            # So does JAX, which workers have no reason to call.
+            warnings.filterwarnings("ignore", r"os\.fork\(\) was called", RuntimeWarning)
             self._process.start()
         theirs.close()
         self._channel = Channel.offer(ours)

@@ -1,0 +1,338 @@
+"""`TorchBackend`."""
+
+import inspect
+import os
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from orchestra.backends._idle import Idle
+from orchestra.backends._protocol import Backend, BatchResult, Customization
+from orchestra.backends._torch import device, optimizers, pretrained
+from orchestra.backends._torch.inputs import Columns, Prepared, Signature
+from orchestra.backends._torch.outputs import split, to_numpy
+from orchestra.backends._torch.settings import ModelSettings
+from orchestra.backends._torch.stepping import Stepper
+from orchestra.core._arguments import TrainingArguments
+from orchestra.core._deferred import Number, weighted_sum
+
+_LEAVE_GRADIENTS_ALONE = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
+
+
+class TorchBackend(Backend):
+    _optimizer: torch.optim.Optimizer
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._given = self._runner = model
+        self._model: torch.nn.Module = getattr(model, "_orig_mod", model)  # under torch.compile
+        self._signature = Signature(self._model)
+        self._saved = pretrained.SavedWeights(self._model)
+        self._kept: list[torch.Tensor | None] = []
+        self._step_batches: list[tuple[Any, float]] | None = None
+        self._share = 1.0
+        self._is_scaled = self._pins = False
+        self._configured_as: object = None
+        self._custom = Customization()
+        self._survey_model()
+        self.stepper = Stepper(self._signature, self._custom, self._mover.device.type)
+        self._columns = Columns(self._signature, None, type(self._model).__name__)
+
+    def configure(self, args: TrainingArguments, custom: Customization) -> None:
+        wanted = _configuration(args), custom
+        if wanted == self._configured_as:
+            return
+        model, signature = self._model, self._signature
+        device.place(model, args)
+        self._pins, self._custom = args.dataloader_pin_memory, custom
+        self._survey_model()
+        if args.gradient_checkpointing:
+            pretrained.enable_gradient_checkpointing(model, args.gradient_checkpointing_kwargs)
+        self._runner = self._given
+        if args.torch_compile and self._given is model:
+            self._runner = torch.compile(model, backend=args.torch_compile_backend or "inductor")  # type: ignore[assignment]
+        dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None
+        self.stepper = Stepper(signature, custom, self._mover.device.type, dtype)
+        self.label_names = signature.label_names if args.label_names is None else args.label_names
+        # A plain module's **kwargs, or the user's own step, may be what the other columns are for.
+        may_use_others = signature.takes_any or custom.compute_loss or custom.training_step
+        removes = args.remove_unused_columns and (signature.is_pretrained or not may_use_others)
+        kept = {*signature.names, *self.label_names, "shift_labels"} if removes else None
+        self._columns = Columns(signature, kept, type(pretrained.unwrapped(model)).__name__)
+        self._configured_as = wanted
+
+    def default_optimizer(self, args: TrainingArguments) -> Any:
+        return optimizers.default_optimizer(self._model, args)
+
+    def begin_training(self, optimizer: Any, seed: int, *, resuming: bool) -> None:
+        if not hasattr(optimizer, "zero_grad"):
+            raise TypeError(
+                f"A torch model needs a torch optimiser, but got a {type(optimizer).__name__}."
+            )
+        self._optimizer = optimizer
+        closure = inspect.signature(optimizer.step).parameters.get("closure")
+        needs_closure = closure is not None and closure.default is closure.empty
+        self._step_batches = [] if needs_closure else None
+        self._survey_model()
+        own = set(map(id, self._parameters))
+        optimized = (each for group in optimizer.param_groups for each in group["params"])
+        self._foreign_parameters = [each for each in optimized if id(each) not in own]
+        is_idle = isinstance(optimizer, Idle)
+        if (
+            own
+            and not is_idle
+            and own.isdisjoint(id(p) for g in optimizer.param_groups for p in g["params"])
+        ):
+            raise ValueError(
+                "The optimiser has none of the model's parameters, so nothing would be trained. "
+                "Build it from model.parameters(), after the model is on its device."
+            )
+        self._model.train()
+        # A model that has trained here before has moved on from how the user's code builds it.
+        if not (resuming and hasattr(self, "_settings")):
+            self._settings = ModelSettings(self._model)
+        self._saved.base_checksum()
+        self.stepper.reset_scaler()
+        self.clear_gradients()
+
+    def row_cleaner(self, dataset: Any, collator: Any) -> Callable[[Any], Any] | None:
+        """A collator of the user's own gets whole rows, unless the rest is Hugging Face's."""
+        libraries = {
+            getattr(each, "__module__", "").partition(".")[0] for each in (dataset, collator)
+        }
+        is_theirs = self._signature.is_pretrained or libraries & {"datasets", "transformers"}
+        return self._columns.row_cleaner() if is_theirs or collator is None else None
+
+    def prepare(self, batch: Any) -> Any:
+        if type(batch) is not dict and not isinstance(batch, Mapping):
+            raise TypeError(
+                f"A torch model is called as model(**batch), so a batch must be a dict, but it "
+                f"is a {type(batch).__name__}. Return a dict from the data_collator."
+            )
+        prepared, mover = self._columns.for_model(batch), self._mover
+        if self.stepper.counts_labels:
+            prepared = Prepared({name: device.as_tensor(v) for name, v in prepared.items()})
+            prepared.label_count = self._signature.label_count(prepared)
+        for name, value in prepared.items():
+            if not (type(value) is torch.Tensor and mover.is_cpu and value.is_cpu):
+                prepared[name] = mover.move(value)
+        return prepared
+
+    def label_count(self, batch: Any) -> int | None:
+        return batch.label_count if type(batch) is Prepared else None
+
+    def begin_step(self, step: int) -> None:
+        self._kept, self.outputs = [], None
+
+    def accumulate(self, batch: Any, share: float) -> Number:
+        if not self._model.training:
+            self._model.train()
+        if self._step_batches is not None:
+            self._step_batches.append((batch, share))
+        self._is_scaled = self.stepper.scaler is not None
+        return self._backward(batch, share)
+
+    def usual_step(self, model: Any, batch: Any) -> Any:
+        """What an override of `training_step` calls. It returns its share of the step's loss."""
+        loss, outputs = self.stepper.train(model, batch, self._share, outputs=self.keeps_outputs)
+        self.outputs = outputs if self.keeps_outputs else None
+        return loss.detach() * self._share
+
+    def clip(self, max_norm: float) -> Number:
+        self._unscale()
+        if self._has_sparse_gradients:
+            norm = float(self.gradient_norm())
+            for gradient in self._gradients():
+                gradient.mul_(min(1.0, max_norm / (norm + 1e-6)))
+            return norm
+        return device.read(torch.nn.utils.clip_grad_norm_(self._parameters, max_norm))
+
+    def gradient_norm(self) -> Number:
+        self._unscale()
+        gradients = self._gradients() or [each for each in self._kept if each is not None]
+        dense = [each.coalesce().values() if each.is_sparse else each for each in gradients]
+        return device.read(torch.nn.utils.get_total_norm(dense))
+
+    def apply(self) -> bool:
+        if (scaler := self.stepper.scaler) and self._gradients():
+            self._is_scaled, scale = False, scaler.get_scale()
+            scaler.step(self._optimizer)
+            scaler.update()
+            return scaler.get_scale() < scale
+        if self._step_batches is None:
+            self._optimizer.step()
+        else:
+            self._optimizer.step(self._recompute)
+        return False
+
+    def apply_keeps_gradients(self) -> bool:
+        optimizer = self._optimizer
+        is_simple = type(optimizer) in _LEAVE_GRADIENTS_ALONE and not self.stepper.scaler
+        return is_simple and not optimizer.defaults.get("nesterov")
+
+    def clear_gradients(self, *, keep: bool = False) -> None:
+        parameters = self._parameters
+        self._kept = [parameter.grad for parameter in parameters] if keep else []
+        # zero_grad() does the same, behind a profiler scope that costs tens of microseconds.
+        for parameter in parameters:
+            parameter.grad = None
+        for parameter in self._foreign_parameters:
+            parameter.grad = None
+        self._is_scaled = False
+        if self._step_batches:
+            self._step_batches.clear()
+
+    @contextmanager
+    def evaluating(self, seed: int) -> Iterator[None]:
+        modes = [(module, module.training) for module in self._model.modules()]
+        self._survey_model()
+        self._model.eval()
+        try:
+            yield
+        finally:
+            # A module's own train() may do more than set the flag, so it is called first.
+            self._model.train(modes[0][1])
+            for module, training in modes:
+                module.training = training
+
+    def evaluate(self, batch: Any, *, loss: bool, outputs: bool) -> BatchResult:
+        return self.evaluate_later(batch, loss=loss, outputs=outputs)()
+
+    def evaluate_later(self, batch: Any, *, loss: bool, outputs: bool) -> Callable[[], BatchResult]:
+        with torch.no_grad():
+            value, others = self._infer(batch, loss=loss, outputs=outputs)
+            labels = self.labels_of(batch) if outputs else None
+            if outputs and (preprocess := self._custom.preprocess_logits_for_metrics):
+                reduced = preprocess(others[0] if len(others) == 1 else tuple(others), labels)
+                others = list(reduced) if isinstance(reduced, tuple) else [reduced]
+        mean = None if value is None else device.read(value.mean())
+        # Copies either way, since the model may return a buffer that it reuses.
+        held = to_numpy if self._mover.is_cpu else _cloned
+        kept, labels = tuple(map(held, others if outputs else ())), held(labels)
+        return lambda: BatchResult(
+            None if mean is None else float(mean), tuple(map(_on_host, kept)), _on_host(labels)
+        )
+
+    def weights(self) -> dict[str, Any]:
+        return self._saved.chosen()
+
+    def weights_like(self, names: Collection[str]) -> dict[str, Any]:
+        return self._saved.chosen(names)
+
+    def load_weights(self, weights: dict[str, Any]) -> None:
+        own: Any = self._model.state_dict()
+        state: Any = OrderedDict(weights)
+        # Without the modules' versions, they would take the weights for an old format.
+        state._metadata = getattr(own, "_metadata", None)
+        self._model.load_state_dict(state, strict=own.keys() <= state.keys())
+
+    def write_extras(self, folder: Path) -> None:
+        pretrained.write_extras(self._model, folder)
+
+    def save_natively(self, folder: Path) -> bool:
+        if self._signature.is_pretrained:
+            model: Any = self._model
+            model.save_pretrained(folder)
+        return self._signature.is_pretrained
+
+    def snapshot(self) -> dict[str, Any]:
+        names = {id(parameter): name for name, parameter in self._model.named_parameters()}
+        groups = [[names.get(id(p)) for p in g["params"]] for g in self._optimizer.param_groups]
+        scaler = self.stepper.scaler and self.stepper.scaler.state_dict()
+        base = self._saved.base_checksum()
+        return {**self._settings.changes(), "groups": groups, "scaler": scaler, "base": base}
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        self._settings.restore(snapshot)
+        self._saved.check_base(snapshot.get("base"))
+        if self.stepper.scaler and snapshot.get("scaler"):
+            self.stepper.scaler.load_state_dict(snapshot["scaler"])
+
+    def add_missing_groups(self, snapshot: dict[str, Any]) -> None:
+        parameters = dict(self._model.named_parameters())
+        for names in snapshot["groups"][len(self._optimizer.param_groups) :]:
+            self._optimizer.add_param_group({"params": [parameters[n] for n in names if n]})
+
+    def _survey_model(self) -> None:
+        self._parameters = list(self._model.parameters())
+        tensors = [*self._parameters[:1], *self._model.buffers()]
+        self._mover = device.Mover(
+            tensors[0].device if tensors else torch.device("cpu"), pins=self._pins
+        )
+        self._has_sparse_gradients = any(
+            getattr(module, "sparse", False) is True for module in self._model.modules()
+        )
+
+    def _gradients(self) -> list[torch.Tensor]:
+        return [each.grad for each in self._parameters if each.grad is not None]
+
+    def _unscale(self) -> None:
+        if self._is_scaled and self.stepper.scaler and self._gradients():
+            self._is_scaled = False
+            self.stepper.scaler.unscale_(self._optimizer)
+
+    def _infer(self, batch: Any, *, loss: bool, outputs: bool) -> tuple[Any, list[Any]]:
+        custom, ignored = self._custom, pretrained.ignored_outputs(self._model)
+        is_custom = custom.compute_loss or custom.compute_loss_func
+        if is_custom and not loss:
+            return None, split(self.stepper.forward(self._runner, batch), ignored)[1]
+        value, returned = self.stepper.loss(self._runner, batch, outputs=outputs)
+        if outputs and returned is None:
+            raise TypeError(
+                "compute_metrics and predict() need the model's outputs. Make compute_loss return "
+                "(loss, outputs) when return_outputs is True."
+            )
+        own_loss, others = split(returned, ignored)
+        return value if is_custom else own_loss, others
+
+    def _backward(self, batch: Any, share: float) -> Number:
+        stepper = self.stepper
+        if not stepper.own_step:
+            loss, outputs = stepper.train(self._runner, batch, share, outputs=self.keeps_outputs)
+            if self.keeps_outputs:
+                self.outputs = outputs
+            return device.read(loss)
+        self._share = share
+        part = stepper.own_step(self._runner, batch, self.step_label_count)
+        if not (isinstance(part, torch.Tensor) and part.numel() == 1):
+            raise TypeError(
+                f"training_step must return its share of the step's loss, as a tensor, but it "
+                f"returned {part!r:.80}."
+            )
+        return weighted_sum([(1 / share if share else 0.0, device.read(part))])
+
+    def _recompute(self) -> float:
+        """The closure for an optimiser such as LBFGS, which evaluates the step several times."""
+        self._optimizer.zero_grad()
+        batches = self._step_batches or []
+        return sum(share * float(self._backward(batch, share)) for batch, share in batches)
+
+
+def make_deterministic() -> None:
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    torch.backends.cudnn.benchmark = False
+
+
+def _configuration(args: TrainingArguments) -> list[Any]:
+    names = (
+        *("use_cpu", "bf16", "fp16", "torch_compile", "torch_compile_backend"),
+        *("gradient_checkpointing", "dataloader_pin_memory", "remove_unused_columns"),
+    )
+    return [*(getattr(args, name) for name in names), repr(args.label_names)]
+
+
+def _cloned(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return tuple(map(_cloned, value))
+    return value.clone() if isinstance(value, torch.Tensor) else value
+
+
+def _on_host(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_on_host, value))
+    return value if isinstance(value, np.ndarray) else to_numpy(value)

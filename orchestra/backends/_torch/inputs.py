@@ -1,0 +1,96 @@
+"""What a model's `forward` takes: its columns, its labels, and the count of those."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from orchestra.backends._protocol import IGNORED_LABEL, LABELS
+from orchestra.backends._torch import pretrained
+from orchestra.core._logging import logger
+
+ITEMS_KEYWORD = "num_items_in_batch"
+_OTHER_NAMES_OF_LABELS = ("label", "label_ids")
+_SPAN_LABELS = ("start_positions", "end_positions")
+
+
+class Prepared(dict[str, Any]):
+    """A batch with its label count, which was taken before it went to the device."""
+
+    __slots__ = ("label_count",)
+    label_count: int | None
+
+
+class Signature:
+    def __init__(self, model: torch.nn.Module) -> None:
+        inner = pretrained.unwrapped(model)
+        parameters = inspect.signature(inner.forward).parameters.values()
+        self.names = {p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+        self.takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        self.is_pretrained = pretrained.is_pretrained(model)
+        takes_count = self.takes_any or ITEMS_KEYWORD in self.names
+        self.takes_count = bool(getattr(inner, "accepts_loss_kwargs", takes_count))
+        self._shifts_labels = pretrained.shifts_labels(inner)
+        named = [p.name for p in parameters if "label" in p.name or p.name in _SPAN_LABELS]
+        is_usual = LABELS in self.names and not self.is_pretrained
+        self.label_names = [LABELS] if is_usual or not named else named
+
+    def label_count(self, batch: Mapping[str, Any]) -> int | None:
+        labels = batch.get("shift_labels", batch.get(LABELS))
+        if not isinstance(labels, torch.Tensor):
+            return None
+        if self._shifts_labels and "shift_labels" not in batch:
+            labels = labels[..., 1:]
+        return int((labels != IGNORED_LABEL).sum())
+
+
+class Columns:
+    """Gives labels their usual name, and leaves out what is not *wanted*, unless that is None."""
+
+    def __init__(self, signature: Signature, wanted: set[str] | None, model_name: str) -> None:
+        self._wanted = wanted
+        self._renamed = (
+            [name for name in _OTHER_NAMES_OF_LABELS if name not in signature.names]
+            if LABELS in signature.names
+            else []
+        )
+        self._model_name = model_name
+        self._plans: dict[tuple[str, ...], dict[str, str]] = {}
+
+    def for_model(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        return {new: batch[old] for old, new in self._plan(tuple(batch)).items()}
+
+    def row_cleaner(self) -> Callable[[Any], Any] | None:
+        """A collator gets `label` under that name, which Transformers' collators look for."""
+        if self._wanted is None:
+            return None
+
+        def clean(row: Any) -> Any:
+            if not isinstance(row, Mapping):
+                return row
+            return {name: row[name] for name in self._plan(tuple(row))}
+
+        return clean
+
+    def _plan(self, names: tuple[str, ...]) -> dict[str, str]:
+        """Map each name that is kept to its new one."""
+        if (plan := self._plans.get(names)) is None:
+            plan = {name: name for name in names}
+            if LABELS not in names and (other := [n for n in self._renamed if n in names]):
+                plan[other[0]] = LABELS
+            if self._wanted is not None:
+                plan = {old: new for old, new in plan.items() if new in self._wanted}
+                self._report([name for name in names if name not in plan], is_all=not plan)
+            self._plans[names] = plan
+        return plan
+
+    def _report(self, unused: list[str], *, is_all: bool) -> None:
+        remedy = "Rename them, or set remove_unused_columns=False."
+        if unused and is_all:
+            raise ValueError(
+                f"{self._model_name}.forward takes none of the columns {unused}; it takes "
+                f"{sorted(self._wanted or ())}. {remedy}"
+            )
+        if unused:
+            logger.info(f"{self._model_name}.forward does not take {unused}, which are left out.")

@@ -1,0 +1,114 @@
+"""What Transformers' and PEFT's models need, found by their attributes: neither is imported."""
+
+import copy
+import sys
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from orchestra.core._arrays import fingerprint
+from orchestra.core._logging import logger
+
+
+def is_pretrained(model: Any) -> bool:
+    has_config = hasattr(getattr(model, "config", None), "save_pretrained")
+    return hasattr(model, "save_pretrained") and (has_config or has_adapters(model))
+
+
+def has_adapters(model: Any) -> bool:
+    return hasattr(model, "save_pretrained") and bool(getattr(model, "peft_config", None))
+
+
+def unwrapped(model: Any) -> Any:
+    """Return the model whose `forward` a PEFT wrapper passes its arguments on to."""
+    return model.get_base_model() if hasattr(type(model), "get_base_model") else model
+
+
+def shifts_labels(model: Any) -> bool:
+    """Tell whether its loss leaves out each row's first label, by Transformers' own table."""
+    losses = getattr(sys.modules.get("transformers.loss.loss_utils"), "LOSS_MAPPING", {})
+    loss = losses.get(getattr(model, "loss_type", None))
+    is_causal = getattr(loss, "__name__", None) == "ForCausalLMLoss"
+    return is_causal and not getattr(model.config, "is_encoder_decoder", False)
+
+
+def ignored_outputs(model: Any) -> Collection[str]:
+    names: Collection[str] = getattr(
+        getattr(model, "config", None), "keys_to_ignore_at_inference", ()
+    )
+    return {*names, "past_key_values"} if is_pretrained(model) else ()
+
+
+def enable_gradient_checkpointing(model: Any, settings: dict[str, Any] | None) -> None:
+    # Transformers has renamed the method. The reentrant kind loses the gradients of adapters.
+    for name in ("activation_checkpointing_enable", "gradient_checkpointing_enable"):
+        if enable := getattr(model, name, None):
+            enable({"use_reentrant": False, **(settings or {})})
+            return
+    raise ValueError(
+        f"gradient_checkpointing needs a model with gradient_checkpointing_enable(), which "
+        f"{type(model).__name__} lacks. Use torch.utils.checkpoint in its forward instead."
+    )
+
+
+def write_extras(model: Any, folder: Path) -> None:
+    """Add what `from_pretrained` needs beside `model.safetensors`."""
+    if has_adapters(model):
+        model.save_pretrained(folder)
+    elif is_pretrained(model):
+        config = copy.deepcopy(model.config)
+        config.architectures, config.dtype = [type(model).__name__], model.dtype
+        config.save_pretrained(folder)
+        if model.can_generate():
+            model.generation_config.save_pretrained(folder)
+
+
+class SavedWeights:
+    """Chooses what of a `state_dict` goes into a checkpoint.
+
+    Transformers wants a tied weight under one name alone. A model with adapters leaves out the
+    parameters that have been frozen and untouched ever since it came here.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        parameters = model.named_parameters(remove_duplicate=False) if has_adapters(model) else ()
+        self._frozen = {name: (p, p._version) for name, p in parameters if not p.requires_grad}
+        self._always_saved = (
+            None if not self._frozen else set(model.state_dict()) - set(self._frozen)
+        )
+        self._base_checksum: str | None = None
+
+    def chosen(self, also: Collection[str] | None = None) -> dict[str, Any]:
+        """With *also*, return those that any checkpoint has, and these names."""
+        state = dict(self._model.state_dict())
+        if self._always_saved is not None:
+            self._frozen = {
+                name: (parameter, version)
+                for name, (parameter, version) in self._frozen.items()
+                if not parameter.requires_grad and parameter._version == version
+            }
+            if also is not None:
+                return {n: v for n, v in state.items() if n in self._always_saved or n in also}
+            return {name: value for name, value in state.items() if name not in self._frozen}
+        tied = getattr(self._model, "all_tied_weights_keys", None) or {}
+        parameters = dict(self._model.named_parameters(remove_duplicate=False)) if tied else {}
+        for name, source in tied.items():
+            if name in parameters and parameters[name] is parameters.get(source):
+                del state[name]
+        return state
+
+    def base_checksum(self) -> str | None:
+        """Return that of the frozen weights, as of the first call."""
+        if self._base_checksum is None and self._always_saved is not None:
+            frozen = {name: p for name, (p, _) in self._frozen.items() if not p.is_meta}
+            self._base_checksum = fingerprint(frozen)
+        return self._base_checksum
+
+    def check_base(self, saved: str | None) -> None:
+        if saved not in (None, self.base_checksum()):
+            self._base_checksum = saved
+            logger.warning(
+                "The frozen weights differ from those that this checkpoint was trained on, and it "
+                "does not hold them. Load the same base model, in the same dtype."
+            )

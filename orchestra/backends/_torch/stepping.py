@@ -1,0 +1,108 @@
+"""One batch through a torch model: its precision, its loss, and a user's own versions of those."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from orchestra.backends._protocol import LABELS, Customization
+from orchestra.backends._torch.inputs import ITEMS_KEYWORD, Prepared, Signature
+from orchestra.backends._torch.outputs import loss_of, no_loss
+
+
+class Stepper:
+    """A loss is its own batch's mean, so a model gets that batch's count as `num_items_in_batch`.
+
+    Weighting it afterwards is right whether or not the model uses the count.
+    """
+
+    def __init__(
+        self,
+        signature: Signature,
+        custom: Customization,
+        device_type: str,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        self._signature = signature
+        self._loss_func = custom.compute_loss_func
+        self._own_loss = custom.compute_loss and _with_optional_count(custom.compute_loss)
+        self.own_step = custom.training_step and _with_optional_count(custom.training_step)
+        self._device_type = device_type
+        self._dtype = dtype
+        self._fixed = (
+            {"use_cache": False}
+            if signature.is_pretrained and "use_cache" in signature.names
+            else {}
+        )
+        self.counts_labels = signature.takes_count or self._loss_func is not None
+        self.is_plain = not (
+            dtype or self._fixed or self.counts_labels or self._own_loss or self.own_step
+        )
+        self.reset_scaler()
+
+    def reset_scaler(self) -> None:
+        is_needed = self._dtype is torch.float16
+        self.scaler = torch.amp.GradScaler(self._device_type) if is_needed else None
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self._device_type, self._dtype) if self._dtype else nullcontext()
+
+    def label_count(self, batch: Any) -> int | None:
+        if type(batch) is Prepared:
+            return batch.label_count
+        return self._signature.label_count(batch) if self.counts_labels else None
+
+    def backward(self, loss: Any) -> None:
+        (self.scaler.scale(loss) if self.scaler else loss).backward()
+
+    def loss(self, model: Any, batch: Any, *, outputs: bool) -> tuple[Any, Any]:
+        """Return the batch's loss, or None, and the model's outputs if they are to be had."""
+        count = self.label_count(batch)
+        count = None if count is None else max(count, 1)
+        with self.autocast():
+            if not self._own_loss:
+                return self.usual_loss(model, batch, count)
+            # A copy, since most such methods pop the labels.
+            wants = {"return_outputs": True} if outputs else {}
+            result = self._own_loss(model, dict(batch), count, **wants)
+        return (result[0], result[1]) if isinstance(result, tuple) else (result, None)
+
+    def usual_loss(self, model: Any, batch: Mapping[str, Any], count: Any) -> tuple[Any, Any]:
+        inputs = dict(batch)
+        labels = inputs.pop(LABELS, None) if self._loss_func else None
+        if count is not None and self._signature.takes_count:
+            inputs[ITEMS_KEYWORD] = count
+        outputs = self.forward(model, inputs)
+        if self._loss_func:
+            return self._loss_func(outputs, labels, num_items_in_batch=count), outputs
+        return loss_of(outputs), outputs
+
+    def forward(self, model: Any, inputs: Mapping[str, Any]) -> Any:
+        with self.autocast():
+            return model(**{**self._fixed, **inputs})
+
+    def train(self, model: Any, batch: Any, share: float, *, outputs: bool) -> tuple[Any, Any]:
+        """Add *share* of the batch's gradients. Return its loss unscaled, and the outputs."""
+        if self.is_plain:
+            loss = loss_of(returned := model(**batch))
+        else:
+            loss, returned = self.loss(model, batch, outputs=outputs)
+        if not (getattr(loss, "requires_grad", False) and loss.numel() == 1):
+            raise no_loss(returned, loss, batch)
+        if not share:  # without a label that counts, a mean is NaN
+            return loss.new_zeros(()), returned
+        self.backward(loss if share == 1 else loss * share)
+        return loss, returned
+
+
+def _with_optional_count(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Overrides that were written for older Transformers do not take the count."""
+    parameters = inspect.signature(method).parameters.values()
+    takes_count = any(p.name == ITEMS_KEYWORD or p.kind is p.VAR_KEYWORD for p in parameters)
+
+    def call(model: Any, inputs: Any, count: int | None, **keywords: Any) -> Any:
+        return method(model, inputs, **keywords, **({ITEMS_KEYWORD: count} if takes_count else {}))
+
+    return call

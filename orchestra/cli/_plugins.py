@@ -1,0 +1,50 @@
+"""`orchestra plugins`."""
+
+import json
+from collections import Counter
+
+import click
+
+from orchestra.core import _plugins
+from orchestra.core._logging import printable
+from orchestra.errors import PluginError
+
+
+@click.command()
+@click.option("--check", is_flag=True, help="Load each one, and exit with 1 if any is broken.")
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
+def plugins(check: bool, as_json: bool) -> None:
+    """List the built-in and the installed plugins, without loading any.
+
+    \b
+    Example:
+      orchestra plugins --check
+    """
+    offers = _plugins.offers()
+    claims = Counter(offer.name for offer in offers)
+    listed = [
+        {**offer._asdict(), **(_loaded(offer.name) if check or claims[offer.name] > 1 else {})}
+        for offer in offers
+    ]
+    if as_json:
+        click.echo(json.dumps(listed, indent=2))
+    else:
+        _print_table(listed, ["name", *["kind"] * check, "origin", "target"])
+    if check and any("error" in entry for entry in listed):
+        raise SystemExit(1)
+
+
+def _loaded(name: str) -> dict[str, str]:
+    try:
+        return {"kind": _plugins.find(name).kind}
+    except PluginError as error:
+        return {"error": str(error)}
+
+
+def _print_table(listed: list[dict[str, str]], columns: list[str]) -> None:
+    rows = [columns, *([printable(entry.get(c, "broken")) for c in columns] for entry in listed)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+    for error in dict.fromkeys(entry["error"] for entry in listed if "error" in entry):
+        click.echo(printable(error), err=True)

@@ -1,0 +1,116 @@
+"""What Transformers has and Orchestra does not, each with what to do instead."""
+
+_HUB = "Call trainer.save_model(), and then the model's own push_to_hub()."
+_ONE_DEVICE = "Orchestra trains in one process, on one device. Remove it."
+_WORKERS = "Workers persist, keep the order and size their own queues. Remove it."
+_SCRIPT = "It only steers example scripts. Keep it in arguments of your own."
+
+_ARGUMENTS = {
+    "evaluation_strategy": "Use eval_strategy.",
+    "activation_checkpointing": "Use gradient_checkpointing.",
+    "activation_checkpointing_kwargs": "Use gradient_checkpointing_kwargs.",
+    "no_cuda": "Use use_cpu.",
+    "use_mps_device": "Move the model to that device before you build the Trainer.",
+    "data_seed": "Use seed, or ds.config.set_seed() for a pipeline.",
+    "resume_from_checkpoint": 'Give it to the call: trainer.train(resume_from_checkpoint="auto").',
+    "overwrite_output_dir": "Remove it. A new run moves the old one to previous/.",
+    "logging_dir": "Remove it. Trackers write under output_dir.",
+    "save_safetensors": "Remove it. Weights are always safetensors.",
+    "save_only_model": "Checkpoints are for resuming. Call trainer.save_model() in on_save.",
+    "enable_jit_checkpoint": "Lower save_steps. A resume repeats the lost steps exactly.",
+    "label_smoothing_factor": "Smooth the labels in a compute_loss_func.",
+    "neftune_noise_alpha": "Add the noise in a forward hook of the embeddings.",
+    "auto_find_batch_size": "Set per_device_train_batch_size and gradient_accumulation_steps.",
+    "prediction_loss_only": "Leave out compute_metrics, and only the loss is kept.",
+    "tf32": 'Call torch.set_float32_matmul_precision("high").',
+    "torch_compile_mode": "Give the Trainer torch.compile(model, mode=...).",
+    "torch_empty_cache_steps": "Call torch.cuda.empty_cache() in a callback's on_step_end.",
+    "use_cache": "Remove it. The Trainer's own calls never keep a cache.",
+    "include_num_input_tokens_seen": "Count them in on_step_end, which gets the batch.",
+    "include_tokens_per_second": "Count the tokens in on_step_end, which gets the batch.",
+    "logging_nan_inf_filter": "Remove it. Losses are logged as they were.",
+    "skip_memory_metrics": "Log memory from a callback, with trainer.log().",
+    "project": "Set WANDB_PROJECT or MLFLOW_EXPERIMENT_NAME.",
+    "debug": "Read the run's events with orchestra.Run.",
+    "deepspeed": _ONE_DEVICE,
+    "push_to_hub": _HUB,
+    **dict.fromkeys(("do_train", "do_eval", "do_predict"), _SCRIPT),
+    **dict.fromkeys(
+        ("bf16_full_eval", "fp16_full_eval"), "Cast the model with .to(dtype), or use bf16 or fp16."
+    ),
+    **dict.fromkeys(
+        ("optim_args", "optim_target_modules"), "Give the Trainer optimizers=(optimizer, None)."
+    ),
+    **dict.fromkeys(
+        ("use_liger_kernel", "liger_kernel_config"), "Patch the model with Liger beforehand."
+    ),
+    **dict.fromkeys(
+        ("group_by_length", "train_sampling_strategy", "length_column_name"),
+        "Use an orchestra.dataset pipeline; bucket_batch_by_length groups by length.",
+    ),
+    **dict.fromkeys(
+        ("include_for_metrics", "include_inputs_for_metrics"),
+        "Name the inputs that compute_metrics needs in label_names.",
+    ),
+    **dict.fromkeys(
+        ("batch_eval_metrics", "eval_do_concat_batches"),
+        "Reduce each batch's outputs with preprocess_logits_for_metrics.",
+    ),
+    **dict.fromkeys(
+        ("log_level", "log_level_replica"), 'Call logging.getLogger("orchestra").setLevel().'
+    ),
+    **dict.fromkeys(
+        ("predict_with_generate", "generation_max_length", "generation_num_beams"),
+        "Call model.generate() in a callback's on_evaluate.",
+    ),
+    **dict.fromkeys(
+        (
+            "local_rank",
+            "accelerator_config",
+            "parallelism_config",
+            "average_tokens_across_devices",
+            "eval_use_gather_object",
+            "log_on_each_node",
+            "save_on_each_node",
+        ),
+        _ONE_DEVICE,
+    ),
+    **dict.fromkeys(
+        ("dataloader_persistent_workers", "dataloader_prefetch_factor", "dataloader_in_order"),
+        _WORKERS,
+    ),
+    "dataloader_multiprocessing_context": "Call multiprocessing.set_start_method().",
+}
+_PREFIXES = {
+    "hub_": _HUB,
+    "ddp_": _ONE_DEVICE,
+    "fsdp": _ONE_DEVICE,
+    "trackio_": "Register a callback for that tracker, and name it in report_to.",
+}
+
+TRAINER_KEYWORDS = {
+    "tokenizer": "Use processing_class.",
+    "model_init": "Call orchestra.set_seed(), and give the model itself.",
+    "optimizer_cls_and_kwargs": "Use optimizers=(optimizer, None).",
+}
+
+TRAINER_METHODS = {
+    **dict.fromkeys(
+        ("create_optimizer", "create_scheduler", "create_optimizer_and_scheduler"),
+        "Give optimizers=(optimizer, scheduler).",
+    ),
+    "get_decay_parameter_names": "Give optimizers=(optimizer, None), with groups of your own.",
+    "prediction_step": "Override compute_loss, or give preprocess_logits_for_metrics.",
+    "evaluation_loop": "Override evaluate.",
+    "_get_train_sampler": "Override get_train_dataloader, or give a pipeline.",
+    "_get_eval_sampler": "Override get_eval_dataloader, or give a pipeline.",
+    "get_test_dataloader": "Give predict() a DataLoader or a pipeline.",
+    **dict.fromkeys(("_save", "_save_checkpoint"), "Write your own files in on_save."),
+    "_maybe_log_save_evaluate": "Set the control's flags in a callback.",
+    "_inner_training_loop": "Override training_step, or use callbacks.",
+}
+
+
+def argument_alternative(name: str) -> str | None:
+    by_prefix = (text for prefix, text in _PREFIXES.items() if name.startswith(prefix))
+    return _ARGUMENTS.get(name) or next(by_prefix, None)

@@ -1,0 +1,64 @@
+"""Writes a model, with its tokenizer, for other programs to open."""
+
+import json
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from orchestra.checkpoint import _contents
+from orchestra.core import _files, _generators
+from orchestra.core._plain import to_plain
+from orchestra.training._workbench import Workbench
+
+
+def write_extras(bench: Workbench, folder: Path) -> None:
+    """Add to a checkpoint what `from_pretrained` needs."""
+    with _generators.separate_stream(0):  # other libraries' code must not draw from the model's
+        bench.backend.write_extras(folder)
+        _write_processor(bench, folder)
+
+
+def save_model(bench: Workbench, folder: Path) -> None:
+    """Write aside first, so that a failure leaves the folder's earlier model as it was."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with (
+            _generators.separate_stream(0),
+            tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as name,
+        ):
+            aside = Path(name)
+            if not bench.backend.save_natively(aside):
+                _contents.write_weights(aside, bench.backend.weights())
+            _write_processor(bench, aside)
+            for file in sorted(filter(Path.is_file, aside.rglob("*"))):
+                target = folder / file.relative_to(aside)
+                # PEFT writes a model card, which is not to replace one that the user wrote.
+                if not (target.name == "README.md" and target.exists()):
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    _files.sync(file)
+                    _files.rename(file, target)
+    except (OSError, SafetensorError) as error:
+        raise _files.write_error(folder, error) from error
+
+
+def save_metrics(folder: Path, split: str, metrics: Mapping[str, Any], *, combined: bool) -> None:
+    plain, everything = to_plain(metrics, "metrics"), folder / "all_results.json"
+    files = {folder / f"{split}_results.json": plain}
+    if combined:
+        earlier = json.loads(everything.read_text()) if everything.exists() else {}
+        files[everything] = {**earlier, **plain}
+    with _files.writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        for path, values in files.items():
+            path.write_text(json.dumps(values, indent=2, sort_keys=True) + "\n")
+
+
+def _write_processor(bench: Workbench, folder: Path) -> None:
+    processor = bench.hooks.handler.processing_class
+    if processor is None:
+        processor = bench.collator_tokenizer
+    if hasattr(processor, "save_pretrained"):
+        processor.save_pretrained(folder)

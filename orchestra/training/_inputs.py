@@ -1,0 +1,64 @@
+"""Checks of what a `Trainer` is given."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from orchestra.core import _checks, _unsupported
+from orchestra.core._arguments import TrainingArguments
+from orchestra.core._plain import is_tensor
+
+
+def check(args: object, callbacks: object, optimizers: object) -> None:
+    if not isinstance(args, TrainingArguments):
+        found = f"{type(args).__module__}.{type(args).__name__}"
+        raise TypeError(f"args must be an orchestra.TrainingArguments, but it is a {found}.")
+    if not isinstance(callbacks, Iterable | None) or isinstance(callbacks, str):
+        raise TypeError(f"callbacks must be a list. Write callbacks=[{callbacks!r}].")
+    if not isinstance(optimizers, tuple | list) or len(optimizers) != 2:
+        raise TypeError(
+            "optimizers must be a pair: (optimizer, scheduler), with None for a default."
+        )
+    if optimizers[0] is None and optimizers[1] is not None:
+        raise ValueError("A scheduler drives its own optimiser. Give that as optimizers[0] too.")
+
+
+def check_functions(**functions: object) -> None:
+    for name, function in functions.items():
+        if function is not None and not callable(function):
+            raise TypeError(f"{name} must be a function, but it is a {type(function).__name__}.")
+
+
+def refuse_keywords(unknown: Iterable[str]) -> None:
+    for name in unknown:
+        instead = _unsupported.TRAINER_KEYWORDS.get(name, "Check its spelling, or remove it.")
+        raise TypeError(f"Trainer has no argument {name!r}. {instead}")
+
+
+def refuse_iterator(eval_dataset: object) -> None:
+    if isinstance(eval_dataset, Iterator):
+        raise ValueError(
+            "eval_dataset is an iterator, so only the first evaluation would get rows. "
+            "Give a list, or a function that returns a new iterator."
+        )
+
+
+def is_dict_of_sets(given: object) -> bool:
+    """A dict of arrays is a mistaken table, and one by ints is an indexable."""
+    return (
+        isinstance(given, Mapping)
+        and bool(given)
+        and all(isinstance(name, str) for name in given)
+        and not any(isinstance(each, np.ndarray) or is_tensor(each) for each in given.values())
+    )
+
+
+def evaluation_set(given: Any, own: Any) -> Any:
+    """Return the set that is *given* or named, or else the trainer's *own*."""
+    if not (isinstance(given, str) and is_dict_of_sets(own)):
+        return own if given is None else given
+    if given not in own:
+        hint = _checks.suggestion(given, own)
+        raise KeyError(f"eval_dataset has the sets {list(own)}, and not {given!r}.{hint}")
+    return own[given]
