@@ -56,8 +56,8 @@ class TorchBackend(Backend):
         if args.torch_compile and self._given is model:
             self._runner = torch.compile(model, backend=args.torch_compile_backend or "inductor")  # type: ignore[assignment]
         dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None
-        self.stepper = Stepper(signature, custom, self._mover.device.type, dtype)
         self.label_names = signature.label_names if args.label_names is None else args.label_names
+        self.stepper = Stepper(signature, custom, self._mover.device.type, dtype, self.label_names)
         # A plain module's **kwargs, or the user's own step, may be what the other columns are for.
         may_use_others = signature.takes_any or custom.compute_loss or custom.training_step
         removes = args.remove_unused_columns and (signature.is_pretrained or not may_use_others)

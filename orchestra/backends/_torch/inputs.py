@@ -22,6 +22,14 @@ class Prepared(dict[str, Any]):
     label_count: int | None
 
 
+class _CleanedRow(dict[str, Any]):
+    def __missing__(self, name: str) -> Any:
+        raise KeyError(
+            f"{name} is not among the columns that the model takes, {list(self)}. If the collator "
+            "needs others, set remove_unused_columns=False."
+        )
+
+
 class Signature:
     def __init__(self, model: torch.nn.Module) -> None:
         inner = pretrained.unwrapped(model)
@@ -69,7 +77,7 @@ class Columns:
         def clean(row: Any) -> Any:
             if not isinstance(row, Mapping):
                 return row
-            return {name: row[name] for name in self._plan(tuple(row))}
+            return _CleanedRow({name: row[name] for name in self._plan(tuple(row))})
 
         return clean
 

@@ -1,7 +1,7 @@
 """One batch through a torch model: its precision, its loss, and a user's own versions of those."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -24,6 +24,7 @@ class Stepper:
         custom: Customization,
         device_type: str,
         dtype: torch.dtype | None = None,
+        label_names: Collection[str] = (),
     ) -> None:
         self._signature = signature
         self._loss_func = custom.compute_loss_func
@@ -36,10 +37,11 @@ class Stepper:
             if signature.is_pretrained and "use_cache" in signature.names
             else {}
         )
+        # Labels that the model does not take may still be for the metrics.
+        self._withheld = set() if signature.takes_any else set(label_names) - signature.names
         self.counts_labels = signature.takes_count or self._loss_func is not None
-        self.is_plain = not (
-            dtype or self._fixed or self.counts_labels or self._own_loss or self.own_step
-        )
+        adjusts_inputs = self._fixed or self._withheld or self.counts_labels
+        self.is_plain = not (dtype or adjusts_inputs or self._own_loss or self.own_step)
         self.reset_scaler()
 
     def reset_scaler(self) -> None:
@@ -80,8 +82,9 @@ class Stepper:
         return loss_of(outputs), outputs
 
     def forward(self, model: Any, inputs: Mapping[str, Any]) -> Any:
+        taken = {name: value for name, value in inputs.items() if name not in self._withheld}
         with self.autocast():
-            return model(**{**self._fixed, **inputs})
+            return model(**{**self._fixed, **taken})
 
     def train(self, model: Any, batch: Any, share: float, *, outputs: bool) -> tuple[Any, Any]:
         """Add *share* of the batch's gradients. Return its loss unscaled, and the outputs."""

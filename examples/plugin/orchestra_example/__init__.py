@@ -1,0 +1,1 @@
+"""One plugin of each kind. Orchestra imports a module only when one of its names is asked for."""
