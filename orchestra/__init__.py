@@ -7,6 +7,7 @@ The public names are those in `__all__` here and in `orchestra.dataset`, `orches
 
 from orchestra import dataset, errors, events, hapi
 from orchestra._version import __version__
+from orchestra.backends._jax.model import JaxModel
 from orchestra.backends._numpy import NumpyModel
 from orchestra.backends._numpy_optimizers import SGD, AdamW
 from orchestra.backends._protocol import Backend, BatchResult
@@ -45,6 +46,7 @@ __all__ = [
     "EventBus",
     "ExportableState",
     "IntervalStrategy",
+    "JaxModel",
     "NumpyModel",
     "PredictionOutput",
     "PrinterCallback",

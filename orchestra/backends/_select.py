@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from orchestra.backends._jax.model import JaxModel
 from orchestra.backends._numpy import NumpyBackend, NumpyModel
 from orchestra.backends._protocol import Backend
 from orchestra.core import _plugins
@@ -30,6 +31,10 @@ def backend_for(model: Any, name: str | None = None) -> Backend:
         return made if isinstance(made, Backend) else backend_for(made)
     if isinstance(model, NumpyModel):
         return NumpyBackend(model)
+    if isinstance(model, JaxModel):
+        from orchestra.backends._jax.backend import JaxBackend
+
+        return JaxBackend(model)
     torch = sys.modules.get("torch")
     if torch and isinstance(model, torch.nn.Module):
         from orchestra.backends._torch.backend import TorchBackend

@@ -1,5 +1,6 @@
-"""NumPy arrays and torch tensors as raw bytes, and checksums of whatever holds them."""
+"""Arrays and tensors as raw bytes, and checksums of whatever holds them."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,9 +8,11 @@ import attrs
 import numpy as np
 import xxhash
 
-from orchestra.core._plain import JSON_SCALARS, is_tensor
+from orchestra.core._extras import require
+from orchestra.core._plain import JSON_SCALARS, is_jax_array, is_jax_key, is_tensor
 
 _MAX_FINGERPRINT_DEPTH = 8
+_USER_DEFINED = 2
 
 
 def raw_bytes(array: Any) -> memoryview:
@@ -26,7 +29,7 @@ def from_raw_bytes(data: bytes, dtype: str, shape: list[int]) -> Any:
     """Undo `raw_bytes`. A *dtype* such as `torch.float32` gives a tensor."""
     flat = np.frombuffer(data, np.uint8).copy()
     if not dtype.startswith("torch."):
-        return flat.view(np.dtype(dtype)).reshape(shape)
+        return flat.view(numpy_dtype(dtype)).reshape(shape)
     import torch
 
     element = getattr(torch, dtype.removeprefix("torch."))
@@ -41,7 +44,42 @@ def is_unmaterialized(value: Any) -> bool:
 
 
 def dtype_name(array: Any) -> str:
-    return str(array.dtype) if is_tensor(array) else str(array.dtype.str)
+    return str(array.dtype if is_tensor(array) or has_added_dtype(array) else array.dtype.str)
+
+
+def has_added_dtype(array: Any) -> bool:
+    """Tell a NumPy array of a dtype that JAX brings along, such as bfloat16."""
+    return bool(
+        array.dtype.isbuiltin == _USER_DEFINED and array.dtype.type.__module__ == "ml_dtypes"
+    )
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    """Undo `dtype_name`."""
+    if name.isidentifier():
+        require("ml_dtypes", extra="jax", needed_by=f"An array of {name}")
+    return np.dtype(name)
+
+
+def jax_to_numpy(array: Any) -> tuple[Any, dict[str, Any]]:
+    """Return the elements of a JAX array, and as plain data what those do not show."""
+    if is_jax_key(array):
+        random = sys.modules["jax"].random
+        return np.asarray(random.key_data(array)), {"key_impl": str(random.key_impl(array))}
+    return np.asarray(array), {"weak": True} if array.weak_type else {}
+
+
+def jax_from_numpy(elements: Any, *, key_impl: str | None = None, weak: bool = False) -> Any:
+    """Undo `jax_to_numpy`."""
+    jax = require("jax", extra="jax", needed_by="State that holds JAX arrays")
+    array = jax.numpy.asarray(elements.copy())
+    if key_impl:
+        return jax.random.wrap_key_data(array, impl=key_impl)
+    if weak:
+        # Only a Python number makes a weakly typed array, but writing to one keeps it so.
+        blank = jax.numpy.full(array.shape, elements.dtype.type(0).item())
+        return blank.at[...].set(array) if blank.dtype == array.dtype else array
+    return array
 
 
 def fingerprint(value: Any) -> str:
@@ -59,6 +97,8 @@ def _feed(digest: xxhash.xxh3_64, value: Any, depth: int) -> None:
         digest.update(f"{value!a};".encode())
     elif isinstance(value, bytes | bytearray):
         digest.update(value)
+    elif is_jax_array(value):
+        _feed(digest, jax_to_numpy(value)[0], depth)
     elif isinstance(value, np.ndarray) and value.dtype.hasobject:
         _feed(digest, value.tolist(), depth)
     elif isinstance(value, np.ndarray | np.generic) or (

@@ -13,8 +13,17 @@ from typing import Any
 
 import numpy as np
 
-from orchestra.core._arrays import dtype_name, fingerprint, from_raw_bytes, raw_bytes
-from orchestra.core._plain import JSON_SCALARS, is_tensor, to_plain
+from orchestra.core._arrays import (
+    dtype_name,
+    fingerprint,
+    from_raw_bytes,
+    has_added_dtype,
+    jax_from_numpy,
+    jax_to_numpy,
+    numpy_dtype,
+    raw_bytes,
+)
+from orchestra.core._plain import JSON_SCALARS, is_jax_array, is_tensor, to_plain
 from orchestra.errors import ResumeError, UnstorableError
 
 
@@ -55,6 +64,9 @@ class Packer:
             return to_plain(value, where)
         if isinstance(value, np.ndarray | np.generic) or is_tensor(value):
             return self._array(value, where)
+        if is_jax_array(value):
+            elements, traits = jax_to_numpy(value)
+            return {"$jax": [self._array(elements, where), traits]}
         raise _unstorable(where, f"it is a {kind.__name__}")
 
     def _items(self, values: Any, where: str) -> list[Any]:
@@ -64,13 +76,16 @@ class Packer:
         tensor = is_tensor(array)
         if tensor and (array.is_sparse or array.is_quantized):
             raise _unstorable(where, "it is a sparse or quantized tensor")
-        if not tensor and array.dtype.kind not in "biufcSUMm":
+        is_added = not tensor and has_added_dtype(array)
+        if not (tensor or is_added or array.dtype.kind in "biufcSUMm"):
             raise _unstorable(where, f"it is an array of dtype {array.dtype}")
         if isinstance(array, np.generic):
             return {"$scalar": self._array(np.asarray(array), where)}
         described: dict[str, Any] = {"dtype": dtype_name(array), "shape": list(array.shape)}
         if tensor and array.device.type != "cpu":
             described["device"] = array.device.type
+        if is_added:
+            array = array.view(f"u{array.itemsize}")  # safetensors reads few of those dtypes
         if array.nbytes <= self._inline_bytes or not (tensor or array.dtype.kind in "biuf"):
             return {"$array": {**described, "data": base64.b64encode(raw_bytes(array)).decode()}}
         key = str(len(self.arrays))
@@ -108,6 +123,8 @@ def unpack(packed: Any, arrays: Mapping[str, Any] | None = None) -> Any:
             return unpack(array, arrays)[()]
         case [("$array", described)]:
             return _unpack_array(described, arrays or {})
+        case [("$jax", [elements, traits])]:
+            return jax_from_numpy(unpack(elements, arrays), **traits)
         case [(tag, pairs)] if tag in _MAPPING_TYPES:
             return _MAPPING_TYPES[tag](dict(unpack(pairs, arrays)))
     return {key: unpack(item, arrays) for key, item in packed.items()}
@@ -121,6 +138,8 @@ def _unpack_array(described: dict[str, Any], arrays: Mapping[str, Any]) -> Any:
         array = arrays[described["key"]]
         if is_tensor(array) and not dtype.startswith("torch."):
             array = array.numpy()
+        if dtype.isidentifier():
+            array = array.view(numpy_dtype(dtype))
     else:
         raise ResumeError(
             f"This state refers to an array of shape {described['shape']} that only its checkpoint "

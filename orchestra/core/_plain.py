@@ -17,6 +17,17 @@ def is_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def is_jax_array(value: object) -> bool:
+    """Tell a JAX array, without importing JAX."""
+    jax = sys.modules.get("jax")
+    return jax is not None and isinstance(value, jax.Array)
+
+
+def is_jax_key(value: Any) -> bool:
+    """Tell what `jax.random.key` returns, which NumPy has no dtype for."""
+    return is_jax_array(value) and not isinstance(value.dtype, np.dtype)
+
+
 def to_plain(value: Any, where: str) -> Any:
     """Return a copy of *value* made of None, bools, numbers, strings, lists and dicts.
 
@@ -32,13 +43,15 @@ def to_plain(value: Any, where: str) -> Any:
         return float(value)
     if isinstance(value, np.ndarray | np.generic) or is_tensor(value):
         return to_plain(value.tolist(), where)
+    if is_jax_array(value) and not is_jax_key(value):
+        return to_plain(value.tolist(), where)
     if isinstance(value, str):
         return str.__str__(value)
     if isinstance(value, int | float):
         return int(value) if isinstance(value, int) else float(value)
     raise UnstorableError(
         f"Cannot record {where}: it is a {type(value).__name__}. Use numbers, strings, None, "
-        "tensors, NumPy values, or lists and dicts of those."
+        "tensors, NumPy or JAX values, or lists and dicts of those."
     )
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from orchestra.core._arrays import is_unmaterialized
-from orchestra.core._plain import is_tensor
+from orchestra.core._plain import is_jax_array, is_tensor
 
 
 class Refiller:
@@ -44,7 +44,7 @@ class Refiller:
 def _fits(current: Any, saved: Any) -> bool:
     if is_tensor(current) and is_tensor(saved):
         return bool(current.shape == saved.shape and current.dtype == saved.dtype)
-    if type(current) is not type(saved):
+    if type(current) is not type(saved) or _is_jax_tree(current):
         return False
     if isinstance(current, np.ndarray):
         same = current.shape == saved.shape and current.dtype == saved.dtype
@@ -52,6 +52,14 @@ def _fits(current: Any, saved: Any) -> bool:
     return isinstance(current, dict | list) or (
         isinstance(current, deque) and current.maxlen == saved.maxlen
     )
+
+
+def _is_jax_tree(value: Any) -> bool:
+    """JAX code shares such trees without copying them, since it never writes to one."""
+    if not isinstance(value, dict | list | tuple):
+        return is_jax_array(value)
+    parts = value.values() if isinstance(value, dict) else value
+    return any(map(_is_jax_tree, parts))
 
 
 def _identity(value: Any) -> tuple[str, int]:

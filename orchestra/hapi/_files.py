@@ -96,7 +96,7 @@ def _paths(prefix: Prefix) -> tuple[Path, Path]:
 def _mismatch(name: str, saved: dict[str, Any], current: Any) -> str | None:
     if name not in saved:
         return f"it lacks {name}"
-    if is_unmaterialized(current) or not _contents.is_array(current):
+    if is_unmaterialized(current) or not hasattr(current, "shape"):
         return None
     old, new = tuple(np.shape(saved[name])), tuple(current.shape)
     return None if old == new else f"{name} was saved with shape {old}, and now has shape {new}"

@@ -51,8 +51,10 @@ class Model:
             raise TypeError(f"loss must be a function or a loss object, but got {loss!r:.80}.")
         if loss is not None and network_for(self.network, None, optimizes=False).has_loss:
             raise TypeError(f"A {type(self.network).__name__} has its own loss. Leave loss out.")
-        if optimizer is not None and not hasattr(optimizer, "param_groups"):
-            raise TypeError(f"optimizer must be an optimiser, but got {optimizer!r:.80}.")
+        if optimizer is not None:
+            optimizer = backend_for(self.network).adopt(optimizer)
+            if not hasattr(optimizer, "param_groups"):
+                raise TypeError(f"optimizer must be an optimiser, but got {optimizer!r:.80}.")
         self._metrics = checked_metrics(metrics)
         self._optimizer, self._loss = optimizer, loss
 
