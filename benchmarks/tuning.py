@@ -1,7 +1,8 @@
 """Autotune beside a grid search, and what the profiler finds and costs.
 
 A grid search picks the best fixed number of workers. Then an iterator under "auto", which starts
-with none, runs for 5 s. From there on the two take turns, and the median ratio counts.
+with none, runs for 5 s. From there on the two take turns, with the tuner still on, and the median
+ratio counts.
 """
 
 import itertools
@@ -113,14 +114,14 @@ def compare_with_grid(name, build):
         while time.perf_counter() - started < TUNING_SECONDS:
             checksums.append(fingerprint(next(tuned)))
         settled_at, workers = changes[-1]
-        # Its pauses between turns would look like a slow consumer, so tuning ends here.
-        tuned._executor._telemetry._tuner = None
         with iter(build(best).batch(BATCH)) as fixed:
             rates = in_turns(tuned, fixed)
     with iter(build(best).batch(BATCH)) as untuned:
         same = all(fingerprint(next(untuned)) == checksum for checksum in checksums)
     medians = "".join(f"{statistics.median(each):10,.0f}" for each in zip(*rates, strict=True))
-    print(f"{name:14}{workers:5}{best:5}{settled_at:9.1f}{medians}   {spread(rates):22}{same}")
+    print(
+        f"{name:14}{workers:5}{changes[-1][1]:5}{best:5}{settled_at:9.1f}{medians}   {spread(rates):22}{same}"
+    )
 
 
 def name_planted_stage(name, build):
@@ -159,7 +160,9 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         write_jpegs(Path(folder))
         builders = pipelines(folder)
-        print("workers:       auto grid settled s  auto r/s  grid r/s   ratio (quartiles)   same")
+        print(
+            "workers:        5 s  end grid  found s  auto r/s  grid r/s   ratio (quartiles)   same"
+        )
         for name, build in builders.items():
             compare_with_grid(name, build)
         for name, build in builders.items():

@@ -1,7 +1,7 @@
 """Runs a plan epoch by epoch, publishes what it delivers, and saves and restores its place."""
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -10,6 +10,7 @@ from orchestra.core import _checks
 from orchestra.core._logging import logger
 from orchestra.dataset._context import Context
 from orchestra.dataset._draws import Shelter
+from orchestra.dataset._feedback.knob import KnobUse
 from orchestra.dataset._feedback.session import Feedback
 from orchestra.dataset._optimizer import optimized
 from orchestra.dataset._plan import Node
@@ -35,19 +36,27 @@ class Executor:
         *,
         is_helper: bool = False,
         in_background: bool = False,
+        other_knobs: Sequence[KnobUse] = (),
     ) -> None:
         """A helper, such as an evaluation, does not compete for the profiler or autotune.
 
         One that runs *in_background* leaves the global generators to the main thread.
+        *other_knobs* are published and saved too, although this plan does not read them.
         """
         self.plan = plan
         self._bus = bus
         self._description = plan.describe()
         self._optimized = optimized(plan)
         self._seeds_globals = not in_background
-        self.feedback = Feedback(self._optimized, bus, seeds_globals=self._seeds_globals)
+        self.feedback = Feedback(
+            self._optimized, bus, seeds_globals=self._seeds_globals, other_knobs=other_knobs
+        )
         self._telemetry = Telemetry(plan, bus, competes=not is_helper)
-        self._open(seed)
+        try:
+            self._open(seed)
+        except BaseException:
+            self._telemetry.release()
+            raise
         self.epoch = 0
         """The epoch under way, or between epochs the next one."""
         self._announced = self._has_warned = False
@@ -138,7 +147,7 @@ class Executor:
                 with self._shelter:
                     row = self._cursor.take(1)
         except BaseException:
-            self.close()
+            self._fail()
             raise
         self._failed = False
         return row
@@ -163,9 +172,14 @@ class Executor:
         try:
             yield
         except BaseException:
-            self._failed = True
-            self.close()
+            self._fail()
             raise
+
+    def _fail(self) -> None:
+        # An error's traceback can keep this object alive, so it gives up its ownership now.
+        self._failed = True
+        self.close()
+        self._telemetry.release()
 
     def _open(self, seed: int) -> None:
         context = Context(seed, self.feedback.knobs, seeds_globals=self._seeds_globals)

@@ -33,6 +33,8 @@ class StepCursor(OperationCursor):
         self._may_drop = may_drop
         self._wants_rng = any(step.rng_name for step in steps)
         self._crew = crew
+        may_use_processes = crew and crew.is_pure and not crew.threads
+        self._run = _steps.run_as_in_a_process if may_use_processes else _steps.run
         self._pacer = Pacer(pace, context.knobs) if pace else None
         self._dispatcher: Dispatcher | None = None
         self._progress = [0, 0]
@@ -146,7 +148,7 @@ class StepCursor(OperationCursor):
             rows, self._error = self._input.salvaged(), error
         if not rows:
             return NO_ROWS if self._error else None
-        outcome = _steps.run(self._steps, self._task(rows, self._offset), self._progress)
+        outcome = self._run(self._steps, self._task(rows, self._offset), self._progress)
         if self._crew and self._crew.is_measured:
             self._crew.note_task(len(rows), outcome.timing, inline=True)
             if outcome.timing.cpu_seconds is not None:

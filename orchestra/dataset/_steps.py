@@ -1,5 +1,6 @@
 """Work that is done row by row, and so can be done anywhere: inline, in threads or in processes."""
 
+import sys
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -93,6 +94,18 @@ def run(steps: Sequence[Step], task: Task, progress: Progress, *, seeded: bool =
         outcome.timing.cpu_seconds = time.thread_time() - cpu_before
         outcome.timing.thread = threading.get_native_id()
     return outcome
+
+
+def run_as_in_a_process(steps: Sequence[Step], task: Task, progress: Progress) -> Outcome:
+    """A worker's torch has one thread, and large sums round differently with more."""
+    torch = sys.modules.get("torch")
+    if torch is None or (threads := torch.get_num_threads()) == 1:
+        return run(steps, task, progress)
+    torch.set_num_threads(1)
+    try:
+        return run(steps, task, progress)
+    finally:
+        torch.set_num_threads(threads)
 
 
 def run_from_state(steps: Sequence[Step], task: Task, progress: Progress) -> Outcome:

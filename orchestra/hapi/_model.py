@@ -133,7 +133,9 @@ class Model:
 
         self.stop_training = False
         resume = resume_from_checkpoint
-        adapter.job = _session.job_for(bench, batches, self._optimizer, resume, "train_data")
+        adapter.job = _session.job_for(
+            bench, batches, self._optimizer, resume, "train_data", eval_data
+        )
         arguments = self._run_arguments(batches, False)
         self._fitting = adapter.job
         try:

@@ -53,7 +53,14 @@ def workbench(
     return Workbench(network.backend, args, handler)
 
 
-def job_for(bench: Workbench, batches: Batches, optimizer: Any, resume: Resume, name: str) -> Job:
+def job_for(
+    bench: Workbench,
+    batches: Batches,
+    optimizer: Any,
+    resume: Resume,
+    name: str,
+    eval_data: Any = None,
+) -> Job:
     check_not_empty(name, batches)
     args = bench.args
     # No step limit: every epoch is read to its end, which the dataset callbacks see.
@@ -66,7 +73,9 @@ def job_for(bench: Workbench, batches: Batches, optimizer: Any, resume: Resume, 
         "train_batch_size": batches.batch_size,
     }
     optimizers = (Idle() if optimizer is None else optimizer, Idle())
-    return Job(bench, batches, optimizers, {}, plan=plan, resuming=bool(resume))
+    return Job(
+        bench, batches, optimizers, {}, plan=plan, resuming=bool(resume), eval_data=[eval_data]
+    )
 
 
 def run(

@@ -1,7 +1,7 @@
 """Turns whatever a user gives as a dataset into a plan that ends in batches."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -55,9 +55,16 @@ class Batches:
 class Feed:
     """One reading of `Batches`, epoch after epoch. The one that trains has the *bus*."""
 
-    def __init__(self, batches: Batches, bus: events.EventBus | None = None) -> None:
+    def __init__(
+        self, batches: Batches, bus: events.EventBus | None = None, eval_data: Iterable[Any] = ()
+    ) -> None:
+        """An evaluation's iterator does not last, so the knobs of *eval_data* are kept here."""
+        plans = [each._plan for each in eval_data if isinstance(each, Dataset)]
+        knobs = [use for plan in plans for use in plan.all_knob_uses()]
         self.batches = batches
-        self.executor = Executor(batches._plan, batches._seed, bus, is_helper=bus is None)
+        self.executor = Executor(
+            batches._plan, batches._seed, bus, is_helper=bus is None, other_knobs=knobs
+        )
         self.batches_per_epoch = batches._planned_count()
         self._unwrap = batches._unwrap
         self._prepare = batches._backend.prepare

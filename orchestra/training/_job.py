@@ -1,6 +1,6 @@
 """`Job`: the live parts of one call of `train()`, which a checkpoint saves and a resume loads."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,7 @@ class Job:
         *,
         plan: dict[str, Any],
         resuming: bool,
+        eval_data: Iterable[Any] = (),
     ) -> None:
         args, handler = bench.args, bench.hooks.handler
         self.bench = bench
@@ -42,7 +43,7 @@ class Job:
         self.optimization = Optimization(
             bench.backend, args, optimizers, self.plan["max_steps"], resuming=resuming
         )
-        self.feed = Feed(batches, bench.bus)
+        self.feed = Feed(batches, bench.bus, eval_data)
         self.data_identity = data_identity(args, self.feed)
         self.loop = Loop(
             bus=bench.bus,

@@ -180,7 +180,15 @@ class Trainer(StepMethods):
         given = self._callback_arguments.before_training(handler.callbacks)
         plan = _planning.plan_run(self.args, batches)
         resuming = bool(resume_from_checkpoint)
-        job = Job(bench, batches, self._given_optimizers, given, plan=plan, resuming=resuming)
+        job = Job(
+            bench,
+            batches,
+            self._given_optimizers,
+            given,
+            plan=plan,
+            resuming=resuming,
+            eval_data=self._evaluation_sets(),
+        )
         bench.fold.reset(self.args.output_dir)
         bench.hooks.set_control(self.control)
         handler._guard.forgive()
@@ -321,6 +329,10 @@ class Trainer(StepMethods):
         )
         return batches_of(name, dataset, batching, self.args.seed, self._bench.backend)
 
+    def _evaluation_sets(self) -> list[Any]:
+        given = self.eval_dataset
+        return list(given.values()) if _inputs.is_dict_of_sets(given) else [given]
+
     def _finite(self, loader: Any, name: str) -> Batches:
         batches = ready_batches(loader, self.args.seed, self._bench.backend)
         return _planning.check_finite(name, batches)
@@ -338,8 +350,7 @@ class Trainer(StepMethods):
                     "The arguments ask for evaluations, but there is no eval_dataset. Give one, "
                     "or set eval_strategy='no' and leave eval_on_start off."
                 )
-            several = _inputs.is_dict_of_sets(self.eval_dataset)
-            for dataset in self.eval_dataset.values() if several else [self.eval_dataset]:
+            for dataset in self._evaluation_sets():
                 _inputs.refuse_iterator(dataset)
                 self._finite(Trainer.get_eval_dataloader(self, dataset), "eval_dataset")
         if self.train_dataset is not None:

@@ -178,6 +178,22 @@ def test_a_trainer_journals_each_value_once_and_undoes_what_repeated_hooks_set()
     assert next(Run("broken").events(events.PipelineStarted)).knobs == {"level": 0}
 
 
+def test_a_knob_that_only_the_evaluation_data_reads_is_checkpointed_too():
+    def train(folder, *more):
+        knob = ds.Knob("level", 0)
+        rows = ds.NumpySlicesDataset({"x": np.ones((2, 2)), "labels": np.ones(2)})
+        bump = on("on_step_end", lambda state, control, **_: knob.set(knob.value + 1))
+        parts = {"eval_dataset": {"held": rows.map(add, knobs=knob)}}
+        settings = {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 2, "max_steps": 5}
+        make_trainer(folder, callbacks=[bump, *more], trainer=parts, **settings).train("auto")
+        return list(Run(folder).events())
+
+    with pytest.raises(Crash):
+        train("broken", CrashAt(3))
+    assert train("broken") == train("unbroken")
+    assert [each.value for each in Run("broken").events(events.KnobSet)] == [1, 2, 3, 4, 5]
+
+
 def test_another_lag_is_refused_on_a_resume():
     saved = iter(zeros(3).map(add, knobs=ds.Knob("level", 0))).state_dict()
     with pytest.raises(ResumeError, match=r"lag 0.*lag 2"):

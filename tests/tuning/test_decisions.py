@@ -16,6 +16,7 @@ class Simulation:
     def __init__(self, clock, monkeypatch, *, row_seconds, cpu=1.0, cores=4, workers=0, **more):
         monkeypatch.setattr(tuner, "available_cores", lambda: cores)
         self.clock, self.row_seconds, self.cpu = clock, row_seconds, cpu
+        self.cores = cores
         self.useful = more.get("useful", cores / cpu)
         self.consumer_seconds = more.get("consumer_seconds", 0.0)
         self.crew = Crew(
@@ -40,13 +41,16 @@ class Simulation:
             if crew.workers:  # each one costs a little, whether or not it helps
                 made_in = work / min(crew.workers, self.useful) * (1 + 0.001 * crew.workers)
                 held = max(0.0, made_in - others)
+            self.tuner.before_request()
             crew.usage.rows += rows
-            crew.usage.work_seconds += work
-            crew.usage.sampled_seconds += work
+            crowding = max(1, crew.workers * self.cpu / self.cores)
+            crew.usage.work_seconds += work * crowding
+            crew.usage.sampled_seconds += work * crowding
             crew.usage.cpu_seconds += work * self.cpu
             crew.usage.held_seconds += held
-            self.clock.spend(held + others)
+            self.clock.spend(held)
             self.tuner.after_row()
+            self.clock.spend(others)
         return crew.workers
 
     def worker_changes(self):
@@ -81,6 +85,23 @@ def test_workers_that_do_not_help_are_taken_back_and_tried_ever_more_rarely(simu
     assert simulation.run(60) == 0
     assert simulation.worker_changes() == [4, 0] * 4
     assert "rows a second, against" in simulation.events[-1].reason
+
+
+def test_a_pause_of_the_consumer_is_not_held_against_new_workers(simulate, clock):
+    simulation = simulate(row_seconds=0.01, cpu=0.01)
+    for _ in range(20):
+        simulation.run(0.2)
+        clock.spend(2)
+    assert simulation.worker_changes() == [8, 32]
+
+
+def test_workers_follow_a_change_between_computing_and_waiting(simulate):
+    simulation = simulate(row_seconds=5e-3, cores=2)
+    assert simulation.run(2) == 2
+    simulation.cpu, simulation.useful = 0.02, 100
+    assert simulation.run(4) == 32
+    simulation.cpu, simulation.useful = 1.0, 2
+    assert simulation.run(4) == 2
 
 
 def test_workers_leave_when_the_consumer_slows_down(simulate):

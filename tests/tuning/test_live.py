@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import orchestra
 import orchestra.dataset as ds
@@ -104,3 +105,26 @@ def test_changes_are_journaled_outside_the_history_and_no_worker_is_left():
     assert min(change.new for change in changes) == 1  # never inline on the prefetch thread
     assert list(Run("tuned").events()) == list(Run("plain").events())
     assert not worker_pids()
+
+
+def test_a_pure_stage_sums_alike_inline_and_in_workers():
+    def centred(x):
+        image = torch.from_numpy(x)
+        return (image - image.mean()).numpy()
+
+    images = ds.NumpySlicesDataset(np.random.default_rng(0).random((8, 150_000), np.float32))
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        inline, in_workers = (list(images.map(centred, None, None, n)) for n in ("auto", 2))
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(before)
+    np.testing.assert_array_equal(inline, in_workers)
+
+
+def test_an_iterator_that_has_failed_gives_up_autotune():
+    ds.config.set_enable_autotune(True)
+    with pytest.raises(RuntimeError, match="ZeroDivisionError") as _still_held:
+        list(ds.NumpySlicesDataset([1]).map(lambda x: 1 // 0))
+    ds.profiling_manager().init()

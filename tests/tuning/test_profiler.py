@@ -63,6 +63,8 @@ def test_each_stage_has_its_own_rows_and_times(clock, profiler):
         ("callbacks", "map 1 (slow)", "ds.Knob"),
         ("fused", "map 2 (slow)", "Give it more"),
         ("knob", "map 1 (slow)", "a lag"),
+        ("shuffled knob", "map 1 (slow)", "Shuffle, filter and mix first"),
+        ("behind callbacks", "map 2 (slow)", "A dataset callback comes before it"),
     ],
 )
 def test_the_advice_fits_the_bottleneck(clock, profiler, kind, stage, advice):
@@ -75,6 +77,10 @@ def test_the_advice_fits_the_bottleneck(clock, profiler, kind, stage, advice):
         "callbacks": lambda: numbers().map(slow, callbacks=hooks()),
         "fused": lambda: numbers().map(abs, None, None, 2).map(slow, None, None, 2),
         "knob": lambda: numbers().map(slow, None, None, 2, knobs=ds.Knob("level", 0)),
+        "shuffled knob": lambda: (
+            numbers().map(slow, None, None, 2, knobs=ds.Knob("a", 0, 4)).shuffle(2)
+        ),
+        "behind callbacks": lambda: numbers().map(abs, callbacks=hooks()).map(slow, None, None, 2),
     }[kind]()
     assert len(list(data.batch(10))) == 2
     verdict = profiler.summary().splitlines()[-1]

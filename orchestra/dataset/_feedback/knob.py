@@ -97,7 +97,7 @@ class KnobSchedule:
         for knob, _ in self._uses:
             if self._knobs[knob.name] is not knob:
                 raise ValueError(
-                    f"This pipeline has two knobs named {knob.name!r}. Use one, or rename one."
+                    f"There are two knobs named {knob.name!r}. Use one, or rename one."
                 )
             self.check(knob, knob._value)
         self._bus = bus

@@ -1,6 +1,6 @@
 """The feedback of one iterator: its knobs and the hooks of its maps, and their saved state."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -10,7 +10,7 @@ from orchestra.dataset._context import Context, describe
 from orchestra.dataset._draws import Draws, Shelter
 from orchestra.dataset._feedback import survey
 from orchestra.dataset._feedback.hooks import HookFailed, MapHooks, PipelineHooks
-from orchestra.dataset._feedback.knob import KnobSchedule
+from orchestra.dataset._feedback.knob import KnobSchedule, KnobUse
 from orchestra.dataset._plan import Node
 from orchestra.dataset._stages.map import Map
 from orchestra.errors import PipelineError
@@ -21,7 +21,14 @@ _NO_HOOKS_YET = {"in_epoch": False, "places": [], "callbacks": []}
 class Feedback:
     """It outlives the cursors, which a restore opens anew."""
 
-    def __init__(self, plan: Node, bus: events.EventBus | None, *, seeds_globals: bool) -> None:
+    def __init__(
+        self,
+        plan: Node,
+        bus: events.EventBus | None,
+        *,
+        seeds_globals: bool,
+        other_knobs: Sequence[KnobUse],
+    ) -> None:
         self._maps = {
             id(node): MapHooks(node.hooks, skips_errors=node.skips_errors)
             for node in plan.walk()
@@ -31,8 +38,9 @@ class Feedback:
         self._paces = survey.paces(plan)
         self._shelter = Shelter() if self._maps and seeds_globals else None
         self._seed = 0
-        self.has_knobs = bool(plan.all_knob_uses())
-        self.knobs = KnobSchedule(plan.all_knob_uses(), bus)
+        uses = [*plan.all_knob_uses(), *other_knobs]
+        self.has_knobs = bool(uses)
+        self.knobs = KnobSchedule(uses, bus)
 
     def join(self, context: Context) -> None:
         context.hooks, context.paces, self._seed = self._maps, self._paces, context.seed

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 import attrs
 
 from orchestra.core._logging import printable
+from orchestra.dataset._row_work import RowWork
 from orchestra.dataset._tuning.cores import available_cores
 from orchestra.dataset._tuning.profile import Meter, Profile
+from orchestra.dataset._tuning.proposals import LEAST_ROW_SECONDS
 
 _KEEPS_UP = 0.1
 _WAITED_FOR = 0.1
-_CHEAP_ROW_SECONDS = 30e-6
 _ADVICE_BY_OP = {
     "stream": "A stream cannot be shared out. Make it yield only names or raw bytes, and do the "
     'work in a map with num_parallel_workers="auto"; or give an indexable source.',
@@ -105,7 +106,7 @@ def _advice(figures: StageFigures, meter: Meter) -> str:
     crew, node = meter.crew, meter.node
     if crew is None or node.op == "stream":
         return _ADVICE_BY_OP.get(node.op, "Move it before the stages that make the rows larger.")
-    if figures.busy_seconds < _CHEAP_ROW_SECONDS * meter.task_rows:
+    if figures.busy_seconds < LEAST_ROW_SECONDS * meter.task_rows:
         return (
             "Its rows are too cheap for workers, and the calls cost most. Use map_batches or "
             "arrays, so that each call does many rows."
@@ -115,17 +116,30 @@ def _advice(figures: StageFigures, meter: Meter) -> str:
             "Its callbacks keep it on the consumer's thread. Move the heavy work to another map, "
             "and steer that with a ds.Knob."
         )
+    if not crew.workers and crew.is_auto:
+        return "Autotune has given it no workers yet, or found no gain in them. Make it cheaper."
     if not crew.workers:
         return 'It has no workers. If it is pure, give it num_parallel_workers="auto".'
-    if meter.is_paced:
-        return "Feedback keeps its workers from running ahead. Give its knobs a lag of 1 or more."
-    cpu_share = meter.cpu_seconds / max(sum(meter.busy_seconds.values()), 1e-9)
-    if cpu_share < 0.3 or crew.workers < available_cores():
-        return (
-            f"Its {crew.workers} workers each use {cpu_share:.0%} of a core. Give it more, or "
-            'num_parallel_workers="auto".'
-        )
+    if obstacle := _obstacle_to_working_ahead(meter):
+        return f"Its workers cannot run ahead of the consumer. {obstacle}"
+    busy_cores = meter.cpu_seconds / max(sum(meter.elapsed_seconds.values()), 1e-9)
+    is_user_code = not (isinstance(node, RowWork) and node.is_builtin())
+    if crew.threads and is_user_code and 0.5 < busy_cores < 1.1:
+        return "Its threads use one core between them, as under the GIL. Let it use processes."
+    if busy_cores < 0.6 * available_cores():
+        more = "a larger number" if crew.is_auto else 'more, or num_parallel_workers="auto"'
+        return f"Its {crew.workers} workers use {busy_cores:.1f} cores in all. Give it {more}."
     return (
         "Its workers have all the cores. Make its rows cheaper, cache() what does not change "
         "between epochs, or use more cores."
     )
+
+
+def _obstacle_to_working_ahead(meter: Meter) -> str:
+    if meter.pace is None:
+        return ""
+    if meter.node.has_callbacks():
+        return "A dataset callback comes before it. Move it before that map, or use a ds.Knob."
+    if meter.pace.rows_per_batch is None:
+        return "Behind a knob, only a fixed batch may follow it. Shuffle, filter and mix first."
+    return "" if meter.pace.lag else "Give its knobs a lag of 1 or more."

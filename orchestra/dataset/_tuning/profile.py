@@ -2,12 +2,13 @@
 
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from time import perf_counter
 from typing import Any, NamedTuple
 
 import attrs
 
+from orchestra.dataset._feedback.pacing import Pace
 from orchestra.dataset._plan import Cursor, Node
 from orchestra.dataset._rows import Rows
 from orchestra.dataset._tuning.crew import Buffer, Crew, Timing
@@ -47,7 +48,7 @@ class Meter:
     titles: list[str]
     recording: Recording
     crew: Crew | None = None
-    is_paced: bool = False
+    pace: Pace | None = None
     rows: int = 0
     own_seconds: float = 0.0
     """In its `take`, but not in those of its inputs."""
@@ -93,7 +94,7 @@ class Profile:
         self._latest_end: float | None = None
 
     def measurer(
-        self, tunables: list[Crew | Buffer], paced: Callable[[Node], bool]
+        self, tunables: list[Crew | Buffer], paces: Mapping[int, Pace]
     ) -> Callable[[Node, Cursor], Cursor]:
         """Return the function that wraps each cursor of a plan that is being opened."""
         meters = self.meters = []
@@ -103,12 +104,12 @@ class Profile:
         def measure(node: Node, cursor: Cursor) -> Cursor:
             kind = node.op if node.inputs() else "source"
             counts[kind] += 1
-            meter = Meter(node, [f"{kind} {counts[kind]}"], recording, is_paced=paced(node))
+            meter = Meter(node, [f"{kind} {counts[kind]}"], recording, pace=paces.get(id(node)))
             for each in tunables:
                 if each.observer is None:  # inputs are opened first, so it is this node's
                     each.observer = meter
                     if isinstance(each, Crew):
-                        each.is_measured, meter.titles = True, each.titles
+                        each.is_measured, meter.titles = True, list(map(_as_a_name, each.titles))
                         meter.crew = each
             meters.append(meter)
             return _MeasuredCursor(cursor, meter, nesting)
@@ -126,6 +127,11 @@ class Profile:
             thread = threading.get_native_id()
             self._recording.add_span("consumer", thread, self._latest_end, start, 0)
         self._latest_end = end
+
+
+def _as_a_name(title: str) -> str:
+    """A step's title is made to start an error's sentence."""
+    return title.replace("The ", "the ", 1) if title.startswith("The ") else title
 
 
 class _MeasuredCursor(Cursor):

@@ -12,7 +12,7 @@ HOLDS_UP = 0.03
 TASK_SECONDS = 0.02
 MOST_CHUNK_ROWS = 2048
 # Handing a cheaper row to a worker and back costs more than it saves.
-_LEAST_ROW_SECONDS = 30e-6
+LEAST_ROW_SECONDS = 30e-6
 _MOST_WAITING_WORKERS = 32
 _MOST_DEPTH = 12
 _MOST_PREFETCH_DEPTH = 4096
@@ -53,7 +53,7 @@ class Window:
 
 
 def more_workers(crew: Crew, window: Window) -> Proposal | None:
-    if window.held_share < HOLDS_UP or window.row_seconds < _LEAST_ROW_SECONDS:
+    if window.held_share < HOLDS_UP or window.row_seconds < LEAST_ROW_SECONDS:
         return None
     # A worker that mostly waits, for a disk or a network, takes only part of a core.
     fitting = window.cores / max(window.cpu_share, 1e-3)
@@ -72,10 +72,17 @@ def more_workers(crew: Crew, window: Window) -> Proposal | None:
     )
 
 
-def fewer_workers(crew: Crew, window: Window) -> Proposal | None:
-    if crew.workers > crew.least_workers and window.row_seconds < _LEAST_ROW_SECONDS / 2:
+def surplus_workers(crew: Crew, window: Window) -> Proposal | None:
+    cores = math.ceil(window.cores)
+    if crew.workers * window.cpu_share > 2 * cores:
+        return Proposal("workers", cores, f"its workers queue for {window.cores:.1f} cores")
+    if crew.workers > crew.least_workers and window.row_seconds < LEAST_ROW_SECONDS / 2:
         reason = f"a row takes {_row_time(window)}, less than it takes to hand it over"
         return Proposal("workers", crew.least_workers, reason)
+    return None
+
+
+def idle_workers(crew: Crew, window: Window) -> Proposal | None:
     wanted = max(1, math.ceil(2 * window.workers_needed))
     if window.held_share < HOLDS_UP and wanted <= crew.workers // 2:
         busy = window.usage.work_seconds / (crew.workers * window.seconds)

@@ -32,13 +32,7 @@ class Telemetry:
 
     def before_opening(self, context: Context) -> None:
         if self._profile:
-            paces = context.paces
-
-            def is_paced(node: Node) -> bool:
-                pace = paces.get(id(node))
-                return pace is not None and not (pace.rows_per_batch and pace.lag)
-
-            context.measure = self._profile.measurer(context.tunables, is_paced)
+            context.measure = self._profile.measurer(context.tunables, context.paces)
 
     def after_opening(self, context: Context) -> None:
         stored = None
@@ -50,9 +44,9 @@ class Telemetry:
         self._has_begun = False
 
     def before_request(self) -> None:
-        if not self._has_begun and self._tuner is not None:
+        if self._tuner is not None:
+            (self._tuner.before_request if self._has_begun else self._tuner.begin)()
             self._has_begun = True
-            self._tuner.begin()
         if self._profile:
             self._asked_at = perf_counter()
 
@@ -62,8 +56,12 @@ class Telemetry:
         if self._tuner is not None:
             (self._tuner.after_row if delivered else self._tuner.after_epoch)()
 
-    def end(self) -> None:
+    def release(self) -> None:
         OWNERSHIP.release(self)
-        profile, self._profile, self._interval = self._profile, None, None
+        self._interval = None
+
+    def end(self) -> None:
+        self.release()
+        profile, self._profile = self._profile, None
         if profile and profile.delivered and self._publish:
             self._publish(events.PipelineProfiled(**attrs.asdict(findings_of(profile))))

@@ -20,6 +20,8 @@ _LEAST_SECONDS = 0.1
 # A short window after a change holds mostly the filling or draining of queues.
 _SETTLING_SECONDS = 1.0
 _FIRST_PAUSE = 4
+# A consumer that stays away for this long, and ten times as long as usual, is evaluating or saving.
+_ABSENCE_SECONDS = 0.05
 _REVIEWS_BEFORE_SHRINKING = 3
 
 
@@ -29,9 +31,25 @@ class _Record:
 
     usage: Usage
     cpu_share: float = 0.0
+    row_cpu_seconds: float | None = None
+    """That of the rows for which the share holds."""
     overstaffed_for: int = 0
     paused_for: int = 0
     next_pause: int = _FIRST_PAUSE
+
+    def note_cpu(self, usage: Usage, *, is_crowded: bool) -> None:
+        """Keep the highest share, since workers that queue for a core look like ones that sleep.
+
+        It starts over when the rows change, as they do after the imports of the first ones.
+        """
+        share = min(1.0, usage.cpu_seconds / max(usage.sampled_seconds, 1e-9))
+        row_cpu = max(share * usage.work_seconds / usage.rows, 1e-9)
+        if self.row_cpu_seconds and 0.5 < row_cpu / self.row_cpu_seconds < 2:
+            self.cpu_share = max(self.cpu_share, share)
+        elif is_crowded:  # nothing can be told until there are fewer workers
+            self.cpu_share, self.row_cpu_seconds = 1.0, None
+        else:
+            self.cpu_share, self.row_cpu_seconds = share, row_cpu
 
 
 @attrs.define
@@ -40,6 +58,7 @@ class _Trial:
     workers_before: int
     rate_before: float
     is_settling: bool = True
+    has_failed: bool = False
 
 
 class Tuner:
@@ -69,6 +88,8 @@ class Tuner:
         self._trial: _Trial | None = None
         self._rows = 0
         self._has_news = False
+        self._left_at = float("inf")
+        self._usual_absence: float | None = None
         self._since: dict[Crew | Buffer, float] = {}
         self._next_review = float("inf")
         for crew in self._crews:
@@ -87,15 +108,26 @@ class Tuner:
         self._since = dict.fromkeys(self._tuned(), now)
         self._next_review = now + _AUTO_SECONDS if self._auto else float("inf")
 
+    def before_request(self) -> None:
+        """Leave a long absence of the consumer out of the figures. No setting would shorten it."""
+        if (absence := perf_counter() - self._left_at) < 0:
+            return
+        usual = absence if self._usual_absence is None else self._usual_absence
+        if absence > (longest := max(_ABSENCE_SECONDS, 10 * usual)):
+            self._since = {stage: since + absence - usual for stage, since in self._since.items()}
+        self._usual_absence = 0.9 * usual + 0.1 * min(absence, longest)
+
     def after_row(self) -> None:
         self._rows += 1
+        now = self._left_at = perf_counter()
         if self._interval and self._rows % self._interval == 0:
             self._review(self._crews, self._buffers)
-        elif (now := perf_counter()) >= self._next_review:
+        elif now >= self._next_review:
             self._next_review = now + _AUTO_SECONDS
             self._review(self._auto, [])
 
     def after_epoch(self) -> None:
+        self._left_at = perf_counter()
         if self._interval == 0:
             self._review([crew for crew in self._crews if not crew.is_auto], self._buffers)
 
@@ -109,9 +141,11 @@ class Tuner:
             self._judge(self._trial, windows.pop(self._trial.crew))
         # The worst first, since only one change of workers is on trial at a time.
         for crew, window in sorted(windows.items(), key=lambda pair: -pair[1].held_share):
+            workers = crew.workers
             self._restaff(crew, window)
-            for propose in (proposals.chunk_rows, proposals.deeper_queue):
-                self._apply(crew, propose(crew, window))
+            self._apply(crew, proposals.chunk_rows(crew, window))
+            if crew.workers == workers:
+                self._apply(crew, proposals.deeper_queue(crew, window))
         for buffer in buffers:
             if (seconds := now - self._since[buffer]) >= _LEAST_SECONDS:
                 held, memory = buffer.held_seconds / seconds, config.get_read_ahead_bytes()
@@ -129,9 +163,10 @@ class Tuner:
         if seconds < _LEAST_SECONDS or usage.rows < max(1, 2 * crew.workers):
             return None
         self._since[crew], record.usage = now, copy.copy(crew.usage)
-        # The highest so far: workers that queue for a core look like workers that sleep.
-        share = min(1.0, usage.cpu_seconds / max(usage.sampled_seconds, 1e-9))
-        record.cpu_share = max(record.cpu_share, share)
+        if usage.sampled_seconds:
+            busy_cores = usage.cpu_seconds / usage.sampled_seconds * usage.work_seconds / seconds
+            is_crowded = crew.workers > 2 * self._cores and busy_cores > self._cores / 2
+            record.note_cpu(usage, is_crowded=is_crowded)
         others = (
             other.workers * each.cpu_share
             for other, each in self._records.items()
@@ -147,14 +182,15 @@ class Tuner:
 
     def _restaff(self, crew: Crew, window: Window) -> None:
         record = self._records[crew]
-        fewer = proposals.fewer_workers(crew, window)
+        fewer = proposals.idle_workers(crew, window)
         record.overstaffed_for = record.overstaffed_for + 1 if fewer else 0
         record.paused_for = max(0, record.paused_for - 1)
         if self._trial or record.paused_for:
             return
-        # An evaluation or a save makes any stage look idle for one window.
         is_lasting = record.overstaffed_for >= _REVIEWS_BEFORE_SHRINKING
-        if fewer and (is_lasting or fewer.value == crew.least_workers):
+        if surplus := proposals.surplus_workers(crew, window):
+            self._apply(crew, surplus)
+        elif fewer and is_lasting:
             self._apply(crew, fewer)
         elif more := proposals.more_workers(crew, window):
             self._trial = _Trial(crew, crew.workers, window.usage.rows / window.seconds)
@@ -164,10 +200,13 @@ class Tuner:
         if trial.is_settling and window.seconds < _SETTLING_SECONDS:
             trial.is_settling = False
             return
-        self._trial = None
         rate, record = window.usage.rows / window.seconds, self._records[trial.crew]
+        if rate <= trial.rate_before and not trial.has_failed:
+            trial.has_failed = True  # one bad window may be noise
+            return
+        self._trial = None
         if rate <= trial.rate_before:
-            # One bad window may be noise, so it is tried again, ever more rarely.
+            # The machine may only be busy for now, so it is tried again, ever more rarely.
             record.paused_for, record.next_pause = record.next_pause, 4 * record.next_pause
             reason = f"more gave {rate:,.0f} rows a second, against {trial.rate_before:,.0f}"
             self._apply(trial.crew, Proposal("workers", trial.workers_before, reason))

@@ -107,6 +107,7 @@ class Pool:
             self._tickets.put(None)
         for process in self._processes:
             process.end()
+        self._processes = []
 
     def _start_server(
         self, run: Callable[[Task], Outcome], progress: Progress, end: Callable[[], None]
