@@ -118,10 +118,9 @@ def compare_with_grid(name, build):
             rates = in_turns(tuned, fixed)
     with iter(build(best).batch(BATCH)) as untuned:
         same = all(fingerprint(next(untuned)) == checksum for checksum in checksums)
+    counts = f"{workers:5}{changes[-1][1]:5}{best:5}"
     medians = "".join(f"{statistics.median(each):10,.0f}" for each in zip(*rates, strict=True))
-    print(
-        f"{name:14}{workers:5}{changes[-1][1]:5}{best:5}{settled_at:9.1f}{medians}   {spread(rates):22}{same}"
-    )
+    print(f"{name:14}{counts}{settled_at:9.1f}{medians}   {spread(rates):22}{same}")
 
 
 def name_planted_stage(name, build):

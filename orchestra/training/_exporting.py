@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ def write_extras(bench: Workbench, folder: Path) -> None:
     with _generators.separate_stream(0):  # other libraries' code must not draw from the model's
         bench.backend.write_extras(folder)
         _write_processor(bench, folder)
+    _open_up(folder.glob("*.safetensors"), folder)
 
 
 def save_model(bench: Workbench, folder: Path) -> None:
@@ -33,6 +34,7 @@ def save_model(bench: Workbench, folder: Path) -> None:
             if not bench.backend.save_natively(aside):
                 _contents.write_weights(aside, bench.backend.weights())
             _write_processor(bench, aside)
+            _open_up(aside.glob("*.safetensors"), folder)
             for file in sorted(filter(Path.is_file, aside.rglob("*"))):
                 target = folder / file.relative_to(aside)
                 # PEFT writes a model card, which is not to replace one that the user wrote.
@@ -54,6 +56,12 @@ def save_metrics(folder: Path, split: str, metrics: Mapping[str, Any], *, combin
         folder.mkdir(parents=True, exist_ok=True)
         for path, values in files.items():
             path.write_text(json.dumps(values, indent=2, sort_keys=True) + "\n")
+
+
+def _open_up(files: Iterable[Path], folder: Path) -> None:
+    """safetensors makes its files private, whatever the umask."""
+    for file in files:
+        file.chmod(folder.stat().st_mode & 0o666)
 
 
 def _write_processor(bench: Workbench, folder: Path) -> None:

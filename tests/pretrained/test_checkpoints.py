@@ -59,6 +59,7 @@ def test_an_adapter_is_saved_without_the_frozen_weights_and_opens_in_each_way(fo
 
     names = [name for file in Path(folder).glob("*model.safetensors") for name in load_file(file)]
     assert names
+    assert len({file.stat().st_mode for file in Path(folder).glob("adapter_*")}) == 1
     assert all("lora_" in name for name in names)
     assert not logits(trainer.model).equal(logits(parts.gpt2()))
     for loaded in (
