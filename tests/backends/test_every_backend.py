@@ -1,6 +1,10 @@
 """One suite for all backends, on one problem: least squares with a weight and a bias."""
 
+import functools
+
+import jax
 import numpy as np
+import optax
 import pytest
 import torch
 from safetensors.numpy import load_file
@@ -67,13 +71,49 @@ class Torch(torch.nn.Module):
         return {"loss": ((outputs - labels) ** 2).mean(), "outputs": outputs}
 
 
-@pytest.fixture(params=[Numpy, Torch], ids=["numpy", "torch"])
+class Jax:
+    @staticmethod
+    def SGD(params, lr, momentum=None, weight_decay=0.0):
+        sgd = optax.inject_hyperparams(optax.sgd)(lr, momentum)
+        return optax.chain(optax.add_decayed_weights(weight_decay), sgd)
+
+    @staticmethod
+    def AdamW(params, lr, betas=(0.9, 0.999), eps=1e-8, weight_decay=0.01):
+        return optax.inject_hyperparams(optax.adamw)(lr, *betas, eps, weight_decay=weight_decay)
+
+    @staticmethod
+    def model(noise=0.0):
+        return orchestra.JaxModel(START, Jax.loss_fn(noise), Jax.predict)
+
+    @staticmethod
+    @functools.cache  # the same function is compiled only once
+    def loss_fn(noise):
+        def noisy(params, batch, key):
+            x = batch["x"] + noise * jax.random.normal(key, batch["x"].shape)
+            return ((outputs_of(params, x) - batch["labels"]) ** 2).mean()
+
+        return noisy
+
+    @staticmethod
+    def predict(params, batch):
+        return outputs_of(params, batch["x"])
+
+    @staticmethod
+    def parameters(model):
+        return model.params
+
+
+BACKENDS = [Numpy, Torch, Jax]
+
+
+@pytest.fixture(params=BACKENDS, ids=["numpy", "torch", "jax"])
 def backend(request):
-    return request.param
+    with jax.enable_x64(True):
+        yield request.param
 
 
 def weights(model):
-    arrays = model.params if isinstance(model, orchestra.NumpyModel) else model.state_dict()
+    arrays = model.state_dict() if isinstance(model, torch.nn.Module) else model.params
     return {name: np.array(array.tolist()) for name, array in arrays.items()}
 
 
@@ -228,8 +268,9 @@ def test_a_given_optimizer_follows_the_schedule_from_its_own_rate(backend):
     assert rates == pytest.approx([0.1, 0.075, 0.05, 0.025])
 
 
-def test_an_optimizer_of_the_other_backend_is_refused(backend):
-    other = Torch if backend is Numpy else Numpy
+@pytest.mark.parametrize("offset", [1, 2])
+def test_an_optimizer_of_another_backend_is_refused(backend, offset):
+    other = BACKENDS[BACKENDS.index(backend) - offset]
     optimizer = other.SGD(other.parameters(other.model()), lr=0.1)
     trainer = make_trainer(trainer={"model": backend.model(), "optimizers": (optimizer, None)})
     with pytest.raises(TypeError, match="optimiser"):

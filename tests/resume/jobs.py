@@ -4,6 +4,7 @@ As a script it trains one, and can kill itself: `python -m tests.resume.jobs JOB
 """
 
 import collections
+import functools
 import json
 import os
 import random
@@ -273,6 +274,43 @@ def _torch_model(dropout, device):
     return Net().to(device)
 
 
+@functools.cache  # the same functions are compiled only once
+def _jax_functions(dropout):
+    import jax
+
+    def forward(params, x, mask):
+        hidden = jax.numpy.tanh(x @ params["layers"][0]) * mask
+        return hidden @ params["layers"][1] + params["bias"]
+
+    def loss_fn(params, batch, key):
+        mask = jax.random.uniform(key, (len(batch["x"]), 4)) >= dropout
+        return ((forward(params, batch["x"], mask) - batch["labels"]) ** 2).mean()
+
+    return loss_fn, lambda params, batch: forward(params, batch["x"], 1)
+
+
+def _jax_model(dropout):
+    import jax.numpy as jnp
+
+    layers = [np.random.randn(3, 4), np.random.randn(4).astype(jnp.bfloat16)]
+    return orchestra.JaxModel({"layers": layers, "bias": 0.0, "id": 7}, *_jax_functions(dropout))
+
+
+@functools.cache
+def _optax_optimizer(name):
+    import optax
+
+    if name == "injected":
+        return optax.inject_hyperparams(optax.adam)(optax.linear_schedule(0.05, 0.01, 10))
+    return optax.chain(optax.add_noise(0.01, 0.5, key=0), optax.sgd(0.05, momentum=0.9))
+
+
+def _model(job):
+    if job["backend"] == "torch":
+        return _torch_model(job["dropout"], job.get("device", "cpu"))
+    return (_jax_model if job["backend"] == "jax" else _numpy_model)(job["dropout"])
+
+
 _CALLBACKS = {
     "counter": Counter,
     "counter 2": lambda: Counter(2),
@@ -283,9 +321,10 @@ _CALLBACKS = {
 
 def build(job, folder):
     """Build the job from nothing, as a new process would."""
+    if job["backend"] == "jax":
+        import jax  # noqa: F401  (before seeding, since its import draws from np.random)
     orchestra.set_seed(job["args"].get("seed", 42))
-    is_numpy = job["backend"] == "numpy"
-    noise = _noise if is_numpy else _noise_from_torch_too
+    noise = _noise_from_torch_too if job["backend"] == "torch" else _noise
     data, callbacks, dataset_callbacks = _train_data(job, noise)
     callbacks += [_CALLBACKS[name]() for name in job["callbacks"]]
     if job.get("poke"):
@@ -293,15 +332,14 @@ def build(job, folder):
     if job.get("patience"):
         callbacks.append(EarlyStoppingCallback(job["patience"], 0.01))
     trainer = orchestra.Trainer(
-        _numpy_model(job["dropout"])
-        if is_numpy
-        else _torch_model(job["dropout"], job.get("device", "cpu")),
+        _model(job),
         orchestra.TrainingArguments(folder, learning_rate=0.05, disable_tqdm=True, **job["args"]),
         _noisy_collator if job.get("collator") else None,
         data,
         NoisyRows(5, noise),
         compute_metrics=lambda p: {"error": np.abs(p.predictions - p.label_ids).mean()},
         callbacks=callbacks,
+        optimizers=(_optax_optimizer(job["optax"]) if job.get("optax") else None, None),
     )
     trainer.remove_callback(orchestra.PrinterCallback)
     trainer.dataset_callbacks = dataset_callbacks
@@ -358,6 +396,8 @@ def jobs(draw, backend):
         "save_steps": up_to(4),
         "save_total_limit": one_of(None, 1, 2),
     }
+    if data == "waited" and args["dataloader_drop_last"]:
+        rows -= rows % batch_size  # a wait at a dropped row would take the next epoch's signal
     if has_length and one_of(False, True):
         args["num_train_epochs"] = one_of(1, 1.5, 2)
     else:
@@ -393,6 +433,7 @@ def jobs(draw, backend):
         "callbacks": draw(st.lists(st.sampled_from(list(_CALLBACKS)), unique=True)),
         "poke": draw(st.none() | pokes),
         "patience": patience,
+        "optax": one_of(None, "injected", "noisy") if backend == "jax" else None,
     }
 
 

@@ -55,6 +55,13 @@ def test_an_interrupted_torch_run_equals_the_unbroken_one(job, data):
     check_that_interruptions_change_nothing(job, data)
 
 
+@settings(max_examples=settings.default.max_examples // 5)
+@given(job=jobs("jax"), data=st.data())
+def test_an_interrupted_jax_run_equals_the_unbroken_one(job, data):
+    """The unbroken run has a listener for every event; the last attempt defers its losses."""
+    check_that_interruptions_change_nothing(job, data)
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 @given(job=jobs("torch"), data=st.data())

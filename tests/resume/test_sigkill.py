@@ -65,6 +65,7 @@ no_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA 
         ("numpy", "stream", "cpu"),
         ("numpy", "workers", "cpu"),
         ("torch", "getitem", "cpu"),
+        ("jax", "workers", "cpu"),
         pytest.param("torch", "getitem", "cuda", marks=[pytest.mark.gpu, no_gpu]),
     ],
 )

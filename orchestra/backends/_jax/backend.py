@@ -34,7 +34,7 @@ class JaxBackend(Backend):
         self._grads: Any = None
         self._kept: Any = None
         self._losses: list[tuple[float, Any]] = []
-        self._known: tuple[list[Any], Any] = [], None
+        self._known: tuple[list[Any], Any] = jax.tree.flatten(None)
         """The leaves and the structure of the model's tree when it was last seen."""
         self._fits_optimizer = False
 
@@ -42,7 +42,7 @@ class JaxBackend(Backend):
         super().configure(args, custom)
         self._removes_text = args.remove_unused_columns
         self._device = jax.devices("cpu")[0] if args.use_cpu else None
-        self._known = [], None
+        self._known = jax.tree.flatten(None)
 
     def default_optimizer(self, args: TrainingArguments) -> JaxOptimizer:
         return optimizers.default_optimizer(self._params(), args)
@@ -145,7 +145,8 @@ class JaxBackend(Backend):
         """Return the model's tree, after taking on whatever the user has put in or for it."""
         leaves, structure = jax.tree.flatten(self._model.params)
         known_leaves, known_structure = self._known
-        if not (structure == known_structure and all(map(operator.is_, leaves, known_leaves))):
+        is_known = structure == known_structure and all(map(operator.is_, leaves, known_leaves))
+        if not (leaves and is_known):
             self._set_params(self._placed(trees.as_parameters(self._model.params)))
             self._fits_optimizer = False
         return self._model.params
