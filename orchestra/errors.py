@@ -7,6 +7,7 @@ __all__ = [
     "OrchestraError",
     "PipelineError",
     "PluginError",
+    "ReplayError",
     "ResumeError",
     "RunFolderError",
     "RunLockedError",
@@ -48,6 +49,10 @@ class PipelineError(OrchestraError, RuntimeError):
 
 class PluginError(OrchestraError, ValueError):
     """A plugin's name is unknown or taken, or the plugin cannot be loaded."""
+
+
+class ReplayError(OrchestraError, RuntimeError):
+    """A replayed callback needs something that a journal does not hold, such as the model."""
 
 
 class UnstorableError(OrchestraError, TypeError):

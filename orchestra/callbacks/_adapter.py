@@ -14,7 +14,7 @@ from orchestra.core._fold import Fold
 from orchestra.core._plain import to_plain
 
 # For each event: its hook, and the flags that are cleared just before it.
-_HOOKS: dict[type[events.Event], tuple[str, tuple[str, ...]]] = {
+HOOKS: dict[type[events.Event], tuple[str, tuple[str, ...]]] = {
     events.TrainerInitialized: ("on_init_end", ()),
     events.TrainBegan: ("on_train_begin", ("should_training_stop",)),
     events.EpochBegan: ("on_epoch_begin", ("should_epoch_stop",)),
@@ -31,7 +31,7 @@ _HOOKS: dict[type[events.Event], tuple[str, tuple[str, ...]]] = {
     events.Saved: ("on_save", ("should_save",)),
     events.TrainEnded: ("on_train_end", ()),
 }
-_VALUES_KEYWORD = {"on_log": "logs", "on_evaluate": "metrics", "on_predict": "metrics"}
+VALUES_KEYWORD = {"on_log": "logs", "on_evaluate": "metrics", "on_predict": "metrics"}
 
 
 class HookAdapter:
@@ -46,8 +46,8 @@ class HookAdapter:
         self._fold = fold
         self._values: dict[str, Any] | None = None
         self.set_control(TrainerControl())
-        for event_type, (hook, cleared) in _HOOKS.items():
-            call = self._call_with_values if hook in _VALUES_KEYWORD else self._call
+        for event_type, (hook, cleared) in HOOKS.items():
+            call = self._call_with_values if hook in VALUES_KEYWORD else self._call
             bus.subscribe(event_type, partial(call, hook, dict.fromkeys(cleared, False)))
 
     def set_control(self, control: TrainerControl) -> None:
@@ -98,7 +98,7 @@ class HookAdapter:
             self._record_control(hook)
 
     def _call_with_values(self, hook: str, cleared: dict[str, bool], event: Any) -> None:
-        keyword = _VALUES_KEYWORD[hook]
+        keyword = VALUES_KEYWORD[hook]
         before = getattr(event, keyword)
         values = to_plain(before, keyword) if self._values is None else self._values
         self.set_flags(**cleared)
@@ -115,7 +115,7 @@ class HookAdapter:
             self._bus.publish(events.ControlWritten(hook=hook, flags=changed))
 
     def _record_values(self, hook: str, before: dict[str, Any], values: dict[str, Any]) -> None:
-        after = to_plain(values, _VALUES_KEYWORD[hook])
+        after = to_plain(values, VALUES_KEYWORD[hook])
         written = _json.differing(after, before)
         removed = [key for key in before if key not in after]
         if written or removed:

@@ -31,7 +31,7 @@ class Contents:
         write_weights(folder, self.weights)
         for name, state in self.parts.items():
             _write_part(folder, name, state)
-        (folder / _RECORD_NAME).write_bytes(_json.encode(self.record))
+        write_record(folder, self.record)
         (folder / TRAINER_STATE_NAME).write_text(state_json(self.trainer_state), encoding="utf-8")
 
 
@@ -67,10 +67,16 @@ def read_part(folder: Path, name: str) -> Any:
     return unpack(packed, _tensors.load(arrays) if arrays.exists() else {})
 
 
+def write_record(folder: Path, record: dict[str, Any]) -> None:
+    (folder / _RECORD_NAME).write_bytes(_json.encode(record))
+
+
 def read_record(folder: Path) -> dict[str, Any]:
     record: dict[str, Any] = _json.decode((folder / _RECORD_NAME).read_bytes())
     return record
 
 
 def is_array(value: Any) -> bool:
-    return is_tensor(value) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf")
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind in "biuf" or value.dtype.name == "bfloat16"
+    return is_tensor(value)

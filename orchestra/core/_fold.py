@@ -47,7 +47,7 @@ class Fold:
         self._awaited_loss = None
 
     @staticmethod
-    def event_types() -> list[type]:
+    def event_types() -> list[type[events.Event]]:
         """Return the types of the events that change a fold."""
         return list(_RULES)
 
@@ -144,7 +144,7 @@ class Fold:
 
 
 # By exact type: TrainResumed and EpochResumed repeat an announcement and change nothing.
-_RULES: dict[type, Callable[[Fold, Any], None]] = {
+_RULES: dict[type[events.Event], Callable[[Fold, Any], None]] = {
     events.TrainBegan: Fold._planned,
     events.Replanned: Fold._planned,
     events.EpochBegan: Fold._epoch_began,

@@ -51,13 +51,13 @@ class Context:
         """True while a state is taken for the user, and not as one of many for reading ahead."""
         self.shard: tuple[int, ...] = ()
         """Keeps the shards of one source from drawing the same numbers."""
-        self._sources: list[SourceOrder] = []
+        self.sources: list[SourceOrder] = []
         self._counts: Counter[str] = Counter()
 
     def add_source(self, order: SourceOrder) -> int:
         """Return the first position of the new source."""
-        self._sources.append(order)
-        return (len(self._sources) - 1) * SOURCE_STRIDE
+        self.sources.append(order)
+        return (len(self.sources) - 1) * SOURCE_STRIDE
 
     def name_stage(self, op: str) -> str:
         """Number stages within their kind, so that adding a shuffle leaves a map's draws alone."""
@@ -66,10 +66,10 @@ class Context:
 
     def opened_so_far(self) -> Hashable:
         """Return all that the names and positions of the next stages depend on."""
-        return len(self._sources), frozenset(self._counts.items()), self.shard
+        return len(self.sources), frozenset(self._counts.items()), self.shard
 
     def name_source(self) -> str:
-        return "source" if len(self._sources) <= 1 else f"source {len(self._sources)}"
+        return "source" if len(self.sources) <= 1 else f"source {len(self.sources)}"
 
     def draws(self, stage: str, *, batched: bool = False, frozen: bool = False) -> Draws:
         if not self._seeds_globals:
@@ -85,7 +85,7 @@ class Context:
         if not isinstance(positions, range):
             positions = [first_position(position) for position in positions]
         if max(positions) < SOURCE_STRIDE:
-            return self._sources[0].locate(positions)
+            return self.sources[0].locate(positions)
         return [self._origin(position) for position in positions]
 
     def name_rows(self, position: Position) -> str:
@@ -104,7 +104,7 @@ class Context:
         return PipelineError(f"{stage} failed at {self.name_rows(position)}: {text}")
 
     def _source_of(self, position: int) -> SourceOrder:
-        return self._sources[position % TAG_STRIDE // SOURCE_STRIDE]
+        return self.sources[position % TAG_STRIDE // SOURCE_STRIDE]
 
     def _origin(self, position: int) -> Origin:
         high, local = divmod(position, SOURCE_STRIDE)

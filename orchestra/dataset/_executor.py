@@ -13,6 +13,7 @@ from orchestra.dataset._draws import Shelter
 from orchestra.dataset._feedback.knob import KnobUse
 from orchestra.dataset._feedback.session import Feedback
 from orchestra.dataset._optimizer import optimized
+from orchestra.dataset._order import SourceOrder
 from orchestra.dataset._plan import Node
 from orchestra.dataset._positions import TAG_STRIDE, skips_in, source_positions
 from orchestra.dataset._rows import Rows
@@ -64,6 +65,10 @@ class Executor:
     @property
     def seed(self) -> int:
         return self._context.seed
+
+    @property
+    def sources(self) -> list[SourceOrder]:
+        return self._context.sources
 
     def next_row(self) -> Rows | None:
         """Return the next row, or None at the end of an epoch, after which the next one begins."""

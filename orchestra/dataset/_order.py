@@ -1,6 +1,7 @@
 """Maps a source's positions to its rows."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import attrs
 import numpy as np
@@ -10,6 +11,8 @@ from orchestra.dataset._permutation import Indices, Permutation
 
 STREAM_STRIDE = 1 << 40
 """The stride of a source whose length is not known in advance."""
+FILE_STRIDE = 1 << 36
+"""A row of files is its file's number times this, plus its line."""
 
 
 @attrs.frozen
@@ -23,6 +26,14 @@ class Subset:
     start: int
     stop: int
     seed: int | None
+
+
+@attrs.frozen
+class FileNames:
+    """A source's rows are the files that `listed()` names; or with a *unit*, lines of those."""
+
+    listed: Callable[[], list[str]]
+    unit: str | None = None
 
 
 class SourceOrder:
@@ -41,14 +52,35 @@ class SourceOrder:
         subsets: Sequence[Subset] = (),
         shard: tuple[int, int] = (1, 0),
         name_row: Callable[[int], str] = "row {}".format,
+        files: FileNames | None = None,
     ) -> None:
         self.stride = stride
         self.name_row = name_row
+        self.files = files
+        self._given_subsets = subsets
         self._size = size
         self._seed = seed
         self._step, self._first = shard
         self._permutations: dict[int, Permutation] = {}
         self._subsets = [(each.start, _membership(each)) for each in reversed(subsets)]
+
+    def describe(self) -> dict[str, Any]:
+        """Return, as plain data, all that maps a position to its row."""
+        return {
+            "size": self._size,
+            "stride": self.stride,
+            "seed": self._seed,
+            "subsets": [list(attrs.astuple(each)) for each in self._given_subsets],
+            "shard": [self._step, self._first],
+        }
+
+    @classmethod
+    def described_by(cls, plain: dict[str, Any]) -> "SourceOrder":
+        subsets = [Subset(*each) for each in plain["subsets"]]
+        count, index = plain["shard"]
+        return cls(
+            plain["size"], plain["stride"], plain["seed"], subsets=subsets, shard=(count, index)
+        )
 
     def indices(self, pass_index: int, start: int, stop: int) -> Indices | range:
         """Return the rows at these offsets of a pass."""

@@ -16,6 +16,8 @@ from orchestra.events._operational import (
     AttemptStarted,
     CheckpointCommitted,
     CheckpointDeleted,
+    Forked,
+    SourcesDescribed,
     StateRestored,
 )
 from orchestra.events._telemetry import PipelineProfiled, StageTuned, TelemetryEvent, TimeSpent
@@ -73,6 +75,7 @@ __all__ = [
     "Evaluated",
     "Event",
     "EventBus",
+    "Forked",
     "GradientsReady",
     "KnobSet",
     "LogHistoryWritten",
@@ -87,6 +90,7 @@ __all__ = [
     "RowSkipped",
     "SaveBegan",
     "Saved",
+    "SourcesDescribed",
     "StageTuned",
     "StateRestored",
     "StateWritten",

@@ -46,3 +46,19 @@ class CheckpointDeleted(Event):
     """The folder *name* was rotated out."""
 
     name: str
+
+
+@builtin("run.sources_described", operational=True)
+class SourcesDescribed(Event):
+    """How this attempt's positions map to the rows of each source, and where their names are."""
+
+    sources: list[dict[str, Any]]
+
+
+@builtin("run.forked", operational=True)
+class Forked(Event):
+    """This folder was branched at *step* from the run with the id *parent*, then in *folder*."""
+
+    parent: str
+    folder: str
+    step: int

@@ -24,10 +24,13 @@ def seal(json_object: bytes) -> bytes:
     return body + _CLOSING % xxh32_intdigest(body)
 
 
+def is_sealed(line: bytes) -> bool:
+    return line[-_CLOSING_LENGTH:] == _CLOSING % xxh32_intdigest(line[:-_CLOSING_LENGTH])
+
+
 def unseal(line: bytes) -> dict[str, Any]:
     """Return the object in a whole *line*, or raise ValueError with what is wrong with it."""
-    body = line[:-_CLOSING_LENGTH]
-    if line[-_CLOSING_LENGTH:] != _CLOSING % xxh32_intdigest(body):
+    if not is_sealed(line):
         raise ValueError("its checksum does not match")
     record: dict[str, Any] = _json.decode(line)
     return record

@@ -3,8 +3,9 @@
 import errno
 import fcntl
 import os
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from orchestra.core import _files
@@ -14,6 +15,8 @@ from orchestra.errors import RunLockedError
 _LOCK_NAME = ".lock"
 _NO_LOCKS_HERE = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
+_TRIES = 10
+_RETRY_SECONDS = 0.02
 _held: set[int] = set()
 
 
@@ -33,8 +36,24 @@ def locked(run_folder: Path) -> Iterator[None]:
             os.close(descriptor)
 
 
+def is_locked(run_folder: Path) -> bool:
+    """Tell whether a `train()` is live in the folder. It writes nothing."""
+    try:
+        with (run_folder / _LOCK_NAME).open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except OSError:
+        return False
+    return False
+
+
 def _acquire(descriptor: int, run_folder: Path) -> None:
     try:
+        for _ in range(_TRIES - 1):  # a reader that asks `is_locked` holds it for an instant
+            with suppress(BlockingIOError):
+                return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            time.sleep(_RETRY_SECONDS)
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
         if error.errno not in _NO_LOCKS_HERE:

@@ -29,12 +29,13 @@ class JournalReader:
         self.ends: dict[int, int | None] = {**header.follows, newest: None}
         """Each segment of the history, and where its part ends. The newest has no end."""
 
+    def numbers(self, *, from_snapshot: bool = False) -> list[int]:
+        numbers = list(self.ends)
+        return numbers[self._last_snapshot(numbers) :] if from_snapshot else numbers
+
     def surviving(self, *, from_snapshot: bool = False) -> Iterator[events.Event]:
         """Yield the events that no resume has superseded, perhaps from the last snapshot on."""
-        numbers = list(self.ends)
-        if from_snapshot:
-            numbers = numbers[self._last_snapshot(numbers) :]
-        for number in numbers:
+        for number in self.numbers(from_snapshot=from_snapshot):
             for _, event in read_segment(segment_path(self._folder, number), self.ends[number]):
                 yield event
 

@@ -12,9 +12,10 @@ import msgspec
 from orchestra import events
 
 BATCH = "b"
+BEGIN = "s"
 END = "e"
 MARKS: dict[type, str] = {
-    events.StepBegan: "s",
+    events.StepBegan: BEGIN,
     events.SubstepEnded: "u",
     events.GradientsReady: "g",
     events.OptimizerStepped: "o",

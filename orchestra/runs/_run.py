@@ -1,16 +1,22 @@
 """`Run`: answers questions about a run from its journal."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from orchestra.core import _checks, _plugins
-from orchestra.core._fold import Fold
 from orchestra.core._state import TrainerState
-from orchestra.events import Event, StepBegan
+from orchestra.events import Event
 from orchestra.events._base import class_of
+from orchestra.journal._history import History
 from orchestra.journal._reader import JournalReader
+from orchestra.runs._diff import Diff, diff
+from orchestra.runs._fork import fork
+from orchestra.runs._replay import Replay, replay
+from orchestra.runs._rows import RowTracer, SourceRow
+from orchestra.runs._states import state_at
+from orchestra.runs._verify import problems_of
 
 Kind = str | type | None
 
@@ -45,33 +51,50 @@ class Run:
 
     def state(self, step: int | None = None) -> TrainerState:
         """Return the latest state, or the one just before the step after *step* began."""
-        if step is not None:
-            step = _checks.whole("step", step, 0)
-        state = self._folded(step, from_snapshot=True)
-        if step is not None and state.global_step > step:
-            state = self._folded(step, from_snapshot=False)
-        if step is not None and state.global_step != step:
-            limit = "has only reached" if state.global_step < step else "has a journal only from"
-            raise ValueError(
-                f"There is no state at step {step}: {self._folder} {limit} step "
-                f"{state.global_step}."
-            )
-        return state
+        return state_at(self._folder, None if step is None else _checks.whole("step", step, 0))
 
     def metrics(self) -> list[dict[str, Any]]:
         """Return the log history: a dict for each log, with its `step`."""
         return self.state().log_history
 
+    def rows(self, step: int) -> list[SourceRow]:
+        """Return the source rows that made a step, from 1, in the order of its batches.
+
+        Each is an int, its index in the source, and also has `source` and `file`.
+        """
+        tracer = RowTracer(History(Path(self._folder)))
+        return tracer.rows_of_step(_checks.whole("step", step, 1))
+
+    def steps_with(self, row: int, source: int | None = None, file: str | None = None) -> list[int]:
+        """Return the steps that saw a row. *source* and the end of a *file*'s path narrow it."""
+        source = None if source is None else _checks.whole("source", source, 0)
+        tracer = RowTracer(History(Path(self._folder)))
+        return list(tracer.steps_with(_checks.whole("row", row, 0), source, file))
+
+    def replay(self, callbacks: Iterable[Any]) -> Replay:
+        """Call the hooks of new callbacks as the run did, up to the first decision that differs."""
+        if not isinstance(callbacks, Iterable) or isinstance(callbacks, str):
+            raise TypeError(f"callbacks must be a list. Write replay([{callbacks!r}]).")
+        return replay(self._folder, callbacks)
+
+    def diff(self, other: "Run | str | os.PathLike[str]") -> Diff:
+        """Compare the arguments, the versions and the histories of this run and another."""
+        return diff(Path(self._folder), Path(other._folder if isinstance(other, Run) else other))
+
+    def fork(self, step: int, to: str | os.PathLike[str]) -> "Run":
+        """Copy the checkpoint of *step*, with the history up to it, into a new run folder.
+
+        A script resumes there with `"auto"`. A stop that a callback had asked for no longer holds.
+        """
+        fork(Path(self._folder), _checks.whole("step", step, 0), Path(to))
+        return Run(to)
+
+    def verify(self) -> list[str]:
+        """Return a sentence for each part of the journal or the checkpoints that is not intact."""
+        return problems_of(Path(self._folder))
+
     def _journal(self) -> JournalReader:
         return JournalReader(Path(self._folder))
-
-    def _folded(self, step: int | None, *, from_snapshot: bool) -> TrainerState:
-        fold = Fold(self._folder)
-        for event in self._journal().surviving(from_snapshot=from_snapshot):
-            if step is not None and isinstance(event, StepBegan) and event.step > step:
-                break
-            fold.apply(event)
-        return fold.state
 
 
 def _declared(kind: Kind) -> type | None:

@@ -12,7 +12,7 @@ from orchestra.core._arrays import fingerprint
 from orchestra.core._logging import logger
 from orchestra.core._watching import StateWatcher, guarding_counters
 from orchestra.journal._writer import JournalWriter
-from orchestra.training import _folder
+from orchestra.training import _folder, _provenance
 from orchestra.training._acting import ControlPolicy
 from orchestra.training._evaluation import speed_metrics
 from orchestra.training._job import Job
@@ -56,7 +56,7 @@ class Attempt:
                     name = Path(bench.fold.state.best_model_checkpoint or "").name
                     _folder.copy_in(store, best_model, name)
                 with _folder.journaling(store, start, bench) as journal, watcher.watching():
-                    self._introduce(start, journal)
+                    self._introduce(start, journal, folder)
                     saver = Saver(self._job, store, journal, start.opening.run)
                     return self._train(saver, journal, watcher)
 
@@ -85,7 +85,7 @@ class Attempt:
         self._resumption.load()
         return self._resumption.best_model_to_copy(store, start.displaced)
 
-    def _introduce(self, start: Start, journal: JournalWriter) -> None:
+    def _introduce(self, start: Start, journal: JournalWriter, folder: Path) -> None:
         bench = self._bench
         weights = None if start.checkpoint else fingerprint(bench.backend.weights())
         if start.initial_weights not in (None, weights):
@@ -100,9 +100,10 @@ class Attempt:
                 resumed_from=start.checkpoint.name if start.checkpoint else None,
                 initial_weights=weights,
                 arguments=self._job.arguments,
-                environment=_folder.environment(),
+                environment=_provenance.environment(),
             )
         )
+        bench.bus.publish(_provenance.sources_of(self._job.feed, folder))
 
     def _train(self, saver: Saver, journal: JournalWriter, watcher: StateWatcher) -> TrainOutput:
         job, bench = self._job, self._bench

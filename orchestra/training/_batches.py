@@ -44,6 +44,11 @@ class Batches:
             raise TypeError("These batches come from a stream, so their number is not known.")
         return count
 
+    @property
+    def _are_ready_made(self) -> bool:
+        """Whether the source's items are whole batches, whose rows Orchestra never sees."""
+        return self._unwrap is _unwrap_ready
+
     def _planned_count(self) -> int | None:
         """Return the number of batches in an epoch, as it would be if no bad row were skipped."""
         return _without_skipping(self._plan).size()

@@ -1,15 +1,11 @@
 """Takes over a run folder for one attempt: its lock, its leftovers and its journal."""
 
-import platform
 import shutil
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from orchestra import events
-from orchestra._version import __version__
 from orchestra.checkpoint import _previous
 from orchestra.checkpoint._store import CheckpointStore
 from orchestra.core import _files
@@ -78,16 +74,6 @@ def copy_in(store: CheckpointStore, checkpoint: Path, name: str) -> None:
         _files.sync(folder)
 
     store.commit(name, write)
-
-
-def environment() -> dict[str, Any]:
-    """Return the versions on which an exact resume depends."""
-    loaded = {
-        name: sys.modules.get(name) for name in ("numpy", "torch", "jax", "transformers", "peft")
-    }
-    versions = {name: str(module.__version__) for name, module in loaded.items() if module}
-    python = {"python": platform.python_version(), "machine": platform.machine()}
-    return {"orchestra": __version__, **versions, **python}
 
 
 def _swap_back(store: CheckpointStore, kept_in: Path) -> None:

@@ -22,6 +22,11 @@ def check(args: object, callbacks: object, optimizers: object) -> None:
         )
     if optimizers[0] is None and optimizers[1] is not None:
         raise ValueError("A scheduler drives its own optimiser. Give that as optimizers[0] too.")
+    if optimizers[1] is not None and not hasattr(optimizers[1], "step"):
+        raise TypeError(
+            "optimizers[1] must be a scheduler with step(), or None. An optax schedule belongs in "
+            "its transformation."
+        )
 
 
 def check_functions(**functions: object) -> None:

@@ -448,7 +448,7 @@ def test_leaves_of_every_kind_and_the_optax_state_come_back_exactly(tx):
     assert broken.model.params["w"].dtype == jnp.bfloat16
     assert broken.model.params["layers"][0].steps == 3
     saved = load_file("run/checkpoint-6/model.safetensors")
-    assert saved.keys() >= {"layers.0.kernel", "layers.0.steps", "scale", "mask", "empty"}
+    assert saved.keys() >= {"w", "layers.0.kernel", "layers.0.steps", "scale", "mask", "empty"}
     assert (saved["layers.0.steps"].dtype, saved["scale"].shape) == (np.int8, ())
 
 

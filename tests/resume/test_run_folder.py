@@ -210,7 +210,7 @@ class TestDamage:
 
         assert final_weights() == unbroken
 
-        assert "000001.jsonl, line 7" in warnings_logged()[-1]
+        assert "000001.jsonl, line 8" in warnings_logged()[-1]
         assert Run("run").state(8).global_step == 8
         assert len(Run("run").metrics()) == len(Run("unbroken").metrics())
         with pytest.raises(JournalError, match=r"000001\.jsonl, line 7"):

@@ -10,7 +10,7 @@ from orchestra.core._arrays import fingerprint
 from orchestra.core._keys import derive_int
 from orchestra.dataset import _validation
 from orchestra.dataset._context import Context
-from orchestra.dataset._order import SourceOrder
+from orchestra.dataset._order import FILE_STRIDE, FileNames, SourceOrder
 from orchestra.dataset._permutation import Permutation
 from orchestra.dataset._plan import Cursor, Node
 from orchestra.dataset._rows import NO_ROWS, Rows, joined, values
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from orchestra.dataset._files._protocol import Block, Reader
 
 _SHUFFLE_BUFFER = 10_000
-_FILE_STRIDE = 1 << 36
 _PASS_STRIDE = 1 << 60
 
 
@@ -77,7 +76,7 @@ class FileSource(Node):
         return "reads its current block again, after any survey of types; gzip unpacks up to it"
 
     def name_row(self, row: int) -> str:
-        file, line = divmod(row, _FILE_STRIDE)
+        file, line = divmod(row, FILE_STRIDE)
         return f"{self.paths[file]}, {self.reader.unit} {line}"
 
     def open(self, context: Context) -> Cursor:
@@ -92,8 +91,9 @@ class _FileCursor(Cursor):
         self._node = node
         self._context = context
         self._seed = context.seed
+        files = FileNames(lambda: list(map(str, node.paths)), node.reader.unit)
         self._first_position = context.add_source(
-            SourceOrder(0, _PASS_STRIDE, None, name_row=node.name_row)
+            SourceOrder(0, _PASS_STRIDE, None, name_row=node.name_row, files=files)
         )
         context.may_skip_rows |= node.skips_errors
         self._blocks: Iterator[Block] | None = None
@@ -178,7 +178,7 @@ class _FileCursor(Cursor):
     def _next_rows(self, count: int) -> Rows:
         """Return the good rows among the next *count* of the block. They share its memory."""
         assert self._block is not None
-        file = self._order[self._file_number] * _FILE_STRIDE
+        file = self._order[self._file_number] * FILE_STRIDE
         first = self._first_position + self._pass * _PASS_STRIDE + file
         lines = self._lines[self._used : self._used + count]
         dropped = {

@@ -9,7 +9,7 @@ import numpy as np
 
 from orchestra.dataset._context import Context
 from orchestra.dataset._items import OPAQUE_NAMES, ItemReader, Layout
-from orchestra.dataset._order import SourceOrder, Subset, as_ints
+from orchestra.dataset._order import FileNames, SourceOrder, Subset, as_ints
 from orchestra.dataset._permutation import Indices
 from orchestra.dataset._plan import Cursor, Node
 from orchestra.dataset._row_work import INLINE, Parallelism, RowWork
@@ -133,8 +133,11 @@ class ItemSource(IndexedSource, RowWork):
         return self.is_ours or is_plain_sequence(self.items)
 
     def open_input(self, context: Context) -> Cursor:
-        naming = {"name_row": self.items.name_row} if self.is_ours else {}
-        return self._cursor(context, _indices_as_rows, **naming)
+        if not self.is_ours:
+            return self._cursor(context, _indices_as_rows)
+        name_row, count = self.items.name_row, self.length()
+        files = FileNames(lambda: list(map(name_row, range(count))))
+        return self._cursor(context, _indices_as_rows, name_row=name_row, files=files)
 
     def step(self, context: Context) -> Step:
         return _Load(

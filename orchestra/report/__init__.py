@@ -1,0 +1,1 @@
+"""Internal: the HTML page of `orchestra report`."""

@@ -1,0 +1,92 @@
+"""Branches a run at a checkpoint, into a folder of its own."""
+
+import os
+import secrets
+import shutil
+from pathlib import Path
+
+from orchestra import events
+from orchestra.checkpoint import _contents, _manifest
+from orchestra.checkpoint._store import CheckpointStore
+from orchestra.core import _files
+from orchestra.core._logging import logger
+from orchestra.core._state import CHECKPOINT_NAME
+from orchestra.errors import JournalError
+from orchestra.journal import _names, _survey
+from orchestra.journal._segments import JOURNAL_NAME, Bookmark, segment_path
+from orchestra.journal._writer import JournalWriter, Opening
+
+_COPY_BYTES = 1 << 20
+
+
+def fork(parent: Path, step: int, target: Path) -> None:
+    """The new folder appears whole or not at all. Its run has an id of its own, for trackers."""
+    checkpoint = _checkpoint_of(parent, step)
+    target = target.resolve()
+    if target.exists() and not (target.is_dir() and not any(target.iterdir())):
+        raise FileExistsError(f"Cannot fork into {target}: it is not empty. Choose a new folder.")
+    if target.is_relative_to(parent.resolve()):
+        raise ValueError(f"Cannot fork into {target}: it is inside the run. Choose another folder.")
+    run = secrets.token_hex(8)
+    aside = target.with_name(f".{target.name}.forking-{run}")
+    try:
+        with _files.writing(target):
+            (aside / JOURNAL_NAME).mkdir(parents=True)
+            _fill(aside, parent, checkpoint, run)
+            _files.rename(aside, target)
+    finally:
+        shutil.rmtree(aside, ignore_errors=True)
+
+
+def _checkpoint_of(parent: Path, step: int) -> Path:
+    saves = CheckpointStore(parent).saves()
+    if found := [save.path for save in saves if save.step == step]:
+        return found[0]
+    steps = ", ".join(map(str, sorted({save.step for save in saves})))
+    others = f"Choose one of the steps {steps}." if saves else "It has none at all."
+    raise ValueError(f"{parent} has no checkpoint of step {step}. {others}")
+
+
+def _fill(folder: Path, parent: Path, checkpoint: Path, run: str) -> None:
+    manifest = _manifest.verify(checkpoint)
+    record = _contents.read_record(checkpoint)
+    bookmark = Bookmark.from_plain(record["journal"])
+    if damage := _survey.damage_before(parent, bookmark):
+        raise JournalError(f"Cannot fork {parent} with its history. {damage}")
+    for span in bookmark.spans:
+        _copy(segment_path(parent, span.segment), segment_path(folder, span.segment), span.size)
+    for names in _names.files_in(parent):
+        _copy(names, folder / JOURNAL_NAME / names.name, names.stat().st_size)
+    _copy_checkpoint(checkpoint, folder, run)
+    best = record["fold"]["state"]["best_model_checkpoint"]
+    if best and best != checkpoint.name and CHECKPOINT_NAME.fullmatch(best):
+        if (parent / best).is_dir():
+            _copy_checkpoint(parent / best, folder, run)
+        else:
+            logger.warning(
+                f"{best} was the best model at that step, and has been deleted since. Resume the "
+                "fork without load_best_model_at_end."
+            )
+    opening = Opening(run=run, origin=bookmark.origin, follows=bookmark.spans, seq=bookmark.seq)
+    journal = JournalWriter(folder, opening)
+    try:
+        place = os.path.abspath(parent)
+        journal.record(events.Forked(parent=manifest.run, folder=place, step=manifest.step))
+    finally:
+        journal.close()
+
+
+def _copy_checkpoint(source: Path, folder: Path, run: str) -> None:
+    copy = Path(shutil.copytree(source, folder / source.name, copy_function=shutil.copyfile))
+    # The copy is what is checked, since a live parent may have replaced the original meanwhile.
+    manifest = _manifest.verify(copy)
+    _contents.write_record(copy, {**_contents.read_record(copy), "stop_requested": False})
+    (copy / _manifest.MANIFEST_NAME).unlink()
+    _manifest.seal(copy, run=run, step=manifest.step, seq=manifest.seq)
+
+
+def _copy(source: Path, target: Path, size: int) -> None:
+    with source.open("rb") as reading, target.open("wb") as writing:
+        while block := reading.read(min(_COPY_BYTES, size - reading.tell())):
+            writing.write(block)
+    _files.sync(target)

@@ -1,0 +1,169 @@
+"""Which source rows made a step, and which steps saw a row."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache, cached_property, lru_cache
+from itertools import groupby
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from orchestra import events
+from orchestra.dataset._order import FILE_STRIDE, SourceOrder
+from orchestra.dataset._positions import SOURCE_STRIDE
+from orchestra.errors import JournalError
+from orchestra.journal import _names
+from orchestra.journal._history import History
+from orchestra.journal._steps import steps_of
+
+_CHUNK = 1 << 16
+Batch = Sequence[Any]
+"""`first`, `count`, and `positions` if it has those."""
+
+
+class SourceRow(int):
+    """A row's index in its source; or in a source of text or table files, its line in `file`."""
+
+    source: int
+    """Which of the plan's sources, from 0, in the order in which they were written."""
+    file: str | None
+    unit: str
+    """What is counted: "row" or "line"; or "batch", if the data came in ready batches."""
+
+    def __new__(
+        cls, index: int, source: int = 0, file: str | None = None, unit: str = "row"
+    ) -> Self:
+        row = super().__new__(cls, index)
+        row.source, row.file, row.unit = source, file, unit
+        return row
+
+
+class _Source:
+    def __init__(self, folder: Path, number: int, described: dict[str, Any]) -> None:
+        self.number = number
+        self._folder = folder
+        self._described = described
+        self._order = SourceOrder.described_by(described)
+        self._has_lines = described["names"] is not None and not described["rows_are_files"]
+
+    def rows(self, positions: Sequence[int]) -> list[SourceRow]:
+        return [self._row(index) for _, index in self._order.locate(positions)]
+
+    def finder(self, row: int, file: str | None) -> Any:
+        """Return a function that tells whether a run of positions has the row."""
+        stride = self._order.stride
+
+        @lru_cache(maxsize=4096)
+        def offsets_in(pass_index: int, chunk: int) -> list[int]:
+            start = chunk * _CHUNK
+            indices = self._order.indices(pass_index, start, min(start + _CHUNK, stride))
+            if isinstance(indices, range):
+                indices = np.arange(indices.start, indices.stop, indices.step)
+            found = np.flatnonzero((indices % FILE_STRIDE if self._has_lines else indices) == row)
+            return [start + int(at) for at in found if self._is_in(int(indices[at]), file)]
+
+        def has_row(first: int, count: int) -> bool:
+            while count:
+                pass_index, offset = divmod(first, stride)
+                length = min(count, stride - offset, _CHUNK - offset % _CHUNK)
+                for at in offsets_in(pass_index, offset // _CHUNK):
+                    if offset <= at < offset + length:
+                        return True
+                first, count = first + length, count - length
+            return False
+
+        return has_row
+
+    @cached_property
+    def _files(self) -> list[str]:
+        return _names.load(self._folder, self._described["names"])
+
+    def _row(self, index: int) -> SourceRow:
+        file, unit = None, self._described["unit"]
+        if self._has_lines:
+            number, index = divmod(index, FILE_STRIDE)
+            file = self._files[number]
+        elif self._described["names"] is not None:
+            file = self._files[index]
+        return SourceRow(index, self.number, file, unit)
+
+    def _is_in(self, index: int, file: str | None) -> bool:
+        return file is None or f"/{self._row(index).file}".endswith(f"/{file}")
+
+
+class RowTracer:
+    def __init__(self, history: History) -> None:
+        self._history = history
+        self.described = cache(self._described)
+        self._sources = cache(self._open_sources)
+
+    def rows_of_step(self, step: int) -> list[SourceRow]:
+        batches: list[Batch] = []
+        segment, has_begun = None, False
+        for line in self._history.backward(self._history.place_after(step)):
+            for event in reversed(line.events()):
+                if isinstance(event, events.StepEnded) and segment is None:
+                    if event.step != step:
+                        raise _no_such_step(
+                            self._history, step, f"has only reached step {event.step}"
+                        )
+                    segment = line.segment
+                elif isinstance(event, events.StepBegan | events.StepEnded) and segment is not None:
+                    if has_begun:
+                        return self.rows_of(segment, batches[::-1])
+                    has_begun = True
+                elif isinstance(event, events.BatchDelivered) and has_begun:
+                    listed = [] if event.positions is None else [event.positions]
+                    batches.append([event.first, event.count, *listed])
+        if segment is None:
+            raise _no_such_step(self._history, step, "has no finished step up to there")
+        return self.rows_of(segment, batches[::-1])
+
+    def rows_of(self, segment: int, batches: Iterable[Batch]) -> list[SourceRow]:
+        sources = self._sources(segment)
+        return [
+            row
+            for batch in batches
+            for number, positions in groupby(_positions(batch), lambda p: p // SOURCE_STRIDE)
+            for row in sources[number].rows([each % SOURCE_STRIDE for each in positions])
+        ]
+
+    def steps_with(self, row: int, source: int | None, file: str | None) -> Iterator[int]:
+        @cache
+        def finders(segment: int) -> dict[int, Any]:
+            sources = self._sources(segment)
+            if source is not None and source >= len(sources):
+                raise ValueError(f"There is no source {source}: the data has {len(sources)}.")
+            return {s.number: s.finder(row, file) for s in sources if source in (None, s.number)}
+
+        for step in steps_of(self._history):
+            by_source = finders(step.segment)
+            for first, count in (run for batch in step.batches for run in _runs(batch)):
+                number, position = divmod(first, SOURCE_STRIDE)
+                if number in by_source and by_source[number](position, count):
+                    yield step.step
+                    break
+
+    def _described(self, segment: int) -> list[dict[str, Any]]:
+        [part] = [each for each in self._history.segments if each.number == segment]
+        for line in part.sparse((events.SourcesDescribed.kind,)):
+            sources: list[dict[str, Any]] = line.record["data"]["sources"]
+            return sources
+        raise JournalError(f"{part.path} does not describe its sources, so its rows are not known.")
+
+    def _open_sources(self, segment: int) -> list[_Source]:
+        folder = self._history.folder
+        return [_Source(folder, *each) for each in enumerate(self.described(segment))]
+
+
+def _positions(batch: Batch) -> Sequence[int]:
+    first, count, *listed = batch
+    return listed[0] if listed else range(first, first + count)
+
+
+def _runs(batch: Batch) -> Iterable[tuple[int, int]]:
+    return ((each, 1) for each in batch[2]) if len(batch) > 2 else [(batch[0], batch[1])]
+
+
+def _no_such_step(history: History, step: int, reason: str) -> ValueError:
+    return ValueError(f"There are no rows of step {step}: {history.folder} {reason}.")
