@@ -71,7 +71,7 @@ class CallbackHandler:
     def pop_callback(self, callback: CallbackOrClass) -> TrainerCallback | None:
         """Remove and return the first instance of a class, or the first equal to an instance."""
         for index, present in enumerate(self.callbacks):
-            if isinstance(present, callback) if isinstance(callback, type) else present == callback:
+            if _is_of(present, callback) if isinstance(callback, type) else present == callback:
                 return self.callbacks.pop(index)
         return None
 
@@ -149,6 +149,15 @@ class _Identical:  # noqa: PLW1641
 
     def __eq__(self, other: object) -> bool:
         return other is self._callback
+
+
+def _is_of(callback: object, cls: type) -> bool:
+    """A script may name a built-in callback by Transformers' class of the same name."""
+    own = type(callback)
+    are_namesakes = own.__name__ == cls.__name__ and own.__module__.startswith("orchestra.")
+    return isinstance(callback, cls) or (
+        are_namesakes and cls.__module__.startswith("transformers.")
+    )
 
 
 def _as_control(result: object, hook: Callable[..., Any]) -> TrainerControl:

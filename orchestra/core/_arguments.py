@@ -104,7 +104,7 @@ class TrainingArguments:
     logging_steps: float = 500
     logging_first_step: bool = False
     disable_tqdm: bool = False
-    report_to: str | list[str] | None = "none"
+    report_to: list[str] | None | str = "none"  # noqa: RUF036  HfArgumentParser needs this order
     run_name: str | None = None
 
     eval_strategy: IntervalStrategy | str = "no"
@@ -113,7 +113,7 @@ class TrainingArguments:
     eval_on_start: bool = False
     eval_accumulation_steps: int | None = None
 
-    save_strategy: IntervalStrategy | str = "steps"
+    save_strategy: str = "steps"
     save_steps: float = 500
     save_total_limit: int | None = None
     load_best_model_at_end: bool = False

@@ -107,6 +107,26 @@ TRAINER_METHODS = {
     "get_test_dataloader": "Give predict() a DataLoader or a pipeline.",
     **dict.fromkeys(("_save", "_save_checkpoint"), "Write your own files in on_save."),
     "_maybe_log_save_evaluate": "Set the control's flags in a callback.",
+    **dict.fromkeys(
+        (
+            *("_prepare_inputs", "_prepare_input", "get_batch_samples", "_get_num_items_in_batch"),
+            *("compute_loss_context_manager", "autocast_smart_context_manager"),
+        ),
+        "Do that in compute_loss or training_step.",
+    ),
+    **dict.fromkeys(
+        ("_set_signature_columns_if_needed", "_get_collator_with_removed_columns"),
+        "Name the columns to keep in label_names, or set remove_unused_columns=False.",
+    ),
+    "_get_dataloader": "Override get_train_dataloader and get_eval_dataloader.",
+    "get_optimizer_cls_and_kwargs": "Give optimizers=(optimizer, None).",
+    **dict.fromkeys(
+        ("_load_best_model", "_determine_best_metric"),
+        "Return the number to judge by from compute_metrics, and name it in metric_for_best_model.",
+    ),
+    "_clip_grad_norm": "Set max_grad_norm=0, and clip in a callback's on_pre_optimizer_step.",
+    "_wrap_model": "Wrap the model before you give it to the Trainer.",
+    "floating_point_ops": "Add to state.total_flos in a callback's on_step_end.",
     "_inner_training_loop": "Override training_step, or use callbacks.",
 }
 

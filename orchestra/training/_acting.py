@@ -64,7 +64,11 @@ class ControlPolicy:
                 )
         if best is not None:
             _manifest.verify(path := saver.locate(best))
-            self._job.load_weights(path)
+            if kept := sorted(self._job.load_weights(path)):
+                logger.warning(
+                    f"{Path(best).name} lacks {kept[0]} and any other weight that was thawed after "
+                    "it, so those keep their last values. Use from_pretrained for the best model."
+                )
             self._bench.bus.publish(events.BestModelLoaded(name=Path(best).name))
 
     def _log(self) -> None:

@@ -124,11 +124,12 @@ def batches_of(
     is_pipeline = isinstance(dataset, Dataset)
     if is_pipeline:
         plan, seed = _with_workers(dataset._plan, batching.workers), config._iterator_seed(seed)
+        unwrap = partial(unwrap_columns, clean=backend.row_cleaner(dataset, None))
         if plan.is_batched():
-            return Batches(dataset, None, plan, seed, backend, unwrap_columns)
-        if batching.collator is None and not hasattr(batching.tokenizer, "pad"):
+            return Batches(dataset, None, plan, seed, backend, unwrap)
+        if batching.collator is None and not hasattr(batching.tokenizer, "padding_side"):
             plan = Batch(plan, batching.size, batching.drop_last)
-            return Batches(dataset, batching.size, plan, seed, backend, unwrap_columns)
+            return Batches(dataset, batching.size, plan, seed, backend, unwrap)
     else:
         plan = source_node(name, dataset, Layout(opaque=True), shuffle=batching.shuffle)
         plan = _with_workers(plan, batching.workers)
@@ -177,10 +178,11 @@ def _unwrap_collated(row: Rows) -> SizedBatch:
     return row.columns[0][0], row.columns[1][0]
 
 
-def unwrap_columns(row: Rows) -> SizedBatch:
+def unwrap_columns(row: Rows, clean: Callable[[Any], Any] | None = None) -> SizedBatch:
     columns = only_values(row)
     size = len(columns[0]) if columns[0].ndim else 1
-    return dict(zip(row.names, columns, strict=True)), size
+    batch = dict(zip(row.names, columns, strict=True))
+    return clean(batch) if clean else batch, size
 
 
 def _unwrap_ready(row: Rows) -> SizedBatch:

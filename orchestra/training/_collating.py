@@ -29,7 +29,8 @@ def stack_rows(rows: list[Any], *, single_precision: bool) -> dict[str, Any]:
 def padding_or_stacking(tokenizer: Any, stack: Callable[[list[Any]], Any]) -> Callable[..., Any]:
     """Return the default collator, which pads if a tokenizer is at hand and the rows are its."""
     main_input = next(iter(getattr(tokenizer, "model_input_names", None) or ()), None)
-    if main_input is None or not hasattr(tokenizer, "pad"):
+    # An image processor has a pad() too, which takes images and not rows.
+    if main_input is None or not hasattr(tokenizer, "padding_side"):
         return stack
 
     def collate(rows: list[Any]) -> Any:

@@ -132,6 +132,8 @@ def _concatenated(parts: list[Any]) -> Any:
     """Join each batch's arrays. Where their second axes differ, pad with -100."""
     if any(part is None for part in parts):
         return None
+    if isinstance(parts[0], dict):
+        return {name: _concatenated([part[name] for part in parts]) for name in parts[0]}
     if isinstance(parts[0], tuple):
         return tuple(_concatenated(list(each)) for each in zip(*parts, strict=True))
     arrays = [np.atleast_1d(part) for part in parts]

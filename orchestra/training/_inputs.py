@@ -7,6 +7,7 @@ import numpy as np
 
 from orchestra.core import _checks, _unsupported
 from orchestra.core._arguments import TrainingArguments
+from orchestra.core._logging import logger
 from orchestra.core._plain import is_tensor
 
 
@@ -26,6 +27,30 @@ def check(args: object, callbacks: object, optimizers: object) -> None:
         raise TypeError(
             "optimizers[1] must be a scheduler with step(), or None. An optax schedule belongs in "
             "its transformation."
+        )
+
+
+def refuse_assigned_arguments(args: TrainingArguments) -> None:
+    """A subclass may have fields of any name, for its own use."""
+    for name in vars(args) if type(args) is TrainingArguments else ():
+        if instead := _unsupported.argument_alternative(name):
+            raise TypeError(f"args.{name} was assigned, but there is no such argument. {instead}")
+
+
+def check_prefix(prefix: object) -> None:
+    if not isinstance(prefix, str):
+        raise TypeError(
+            f"metric_key_prefix must be a string, but got {prefix!r}. There is no ignore_keys: "
+            "choose the outputs in preprocess_logits_for_metrics."
+        )
+
+
+def warn_of_private_generator(collator: object) -> None:
+    is_transformers = type(collator).__module__.startswith("transformers.")
+    if is_transformers and getattr(collator, "seed", None) is not None:
+        logger.warning(
+            f"{type(collator).__name__} has a seed, and so a generator that no checkpoint holds. "
+            "Leave its seed out, and a resume will mask the same tokens."
         )
 
 

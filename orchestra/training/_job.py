@@ -105,7 +105,8 @@ class Job:
             for name, state in {**self.parts(), "model": extra}.items():
                 _contents.pack_part(name, state)
 
-    def load_weights(self, checkpoint: Path) -> None:
+    def load_weights(self, checkpoint: Path) -> set[str]:
+        """Return the weights that have been trained, but were frozen until that checkpoint."""
         backend = self.bench.backend
         saved = _contents.read_weights(checkpoint)
         if difference := _weights_difference(saved, backend.weights_like(saved)):
@@ -114,6 +115,7 @@ class Job:
                 "was, or start a new run by leaving out resume_from_checkpoint."
             )
         backend.load_weights(saved)
+        return backend.weights().keys() - saved.keys()
 
     def _stop_pipeline(self, error_type: type[BaseException] | None, *_: object) -> None:
         # An error of a ds_end hook is not to hide the one under way.

@@ -6,6 +6,7 @@ from orchestra.backends._protocol import Backend, optimizer_settings
 from orchestra.backends._schedule import PlateauSchedule, RateSchedule
 from orchestra.core._arguments import TrainingArguments
 from orchestra.core._curves import PLATEAU, Curve, settings_for
+from orchestra.core._logging import logger
 
 _SETTING_OF_ARGUMENT = {
     "adam_beta1": "betas",
@@ -77,6 +78,8 @@ class Optimization:
         schedule = state["scheduler"]
         if self._is_default:
             self._apply_changes(changed_arguments)
+            if "optim" in changed_arguments:
+                logger.warning("The optimiser goes on as it was saved, fused or not.")
             if "learning_rate" in changed_arguments and isinstance(self.scheduler, RateSchedule):
                 rates = [self._args.learning_rate] * len(schedule["base_lrs"])
                 schedule = {**schedule, "base_lrs": rates}

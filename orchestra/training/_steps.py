@@ -1,6 +1,6 @@
 """The methods of a step that a subclass of `Trainer` may override or call, as in Transformers."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -36,12 +36,13 @@ class StepMethods:
 
         *num_items_in_batch* counts the labels of the whole step.
         """
-        return self._torch_backend().usual_step(model, inputs)
+        # Without the count that the loop took, the labels are counted as they are now.
+        batch = dict(inputs) if num_items_in_batch is None else inputs
+        return self._torch_backend().usual_step(model, batch)
 
     def compute_loss_context_manager(self) -> AbstractContextManager[Any]:
-        """Return the autocast that `bf16` or `fp16` asks for."""
-        context: AbstractContextManager[Any] = self._torch_backend().stepper.autocast()
-        return context
+        """There is nothing to enter: under `bf16` or `fp16`, the model's calls autocast anyway."""
+        return nullcontext()
 
     @property
     def accelerator(self) -> Any:
@@ -71,7 +72,7 @@ def overridden(trainer: object, name: str, base: type) -> Any:
 
 def refuse_unused_overrides(trainer: object) -> None:
     for name, instead in _unsupported.TRAINER_METHODS.items():
-        if hasattr(type(trainer), name):
+        if getattr(type(trainer), name, None) is not getattr(StepMethods, name, None):
             raise TypeError(
                 f"{type(trainer).__name__} overrides {name}, which Orchestra never calls. {instead}"
             )

@@ -135,6 +135,10 @@ class Trainer(StepMethods):
     def processing_class(self) -> Any:
         return self.callback_handler.processing_class
 
+    @processing_class.setter
+    def processing_class(self, processor: Any) -> None:
+        self.callback_handler.processing_class = processor
+
     @property
     def optimizer(self) -> Any:
         """The one that was given, or the default one once `train` has made it."""
@@ -175,6 +179,7 @@ class Trainer(StepMethods):
         """
         self._refuse_while_training("call train()")
         self._check_setup()
+        _inputs.warn_of_private_generator(self.data_collator)
         bench, handler = self._bench, self.callback_handler
         batches = ready_batches(self.get_train_dataloader(), self.args.seed, bench.backend)
         given = self._callback_arguments.before_training(handler.callbacks)
@@ -207,6 +212,7 @@ class Trainer(StepMethods):
 
         Each of a dict of sets has its name in the prefix, and can also be asked for by that name.
         """
+        _inputs.check_prefix(metric_key_prefix)
         self._configure()
         chosen = self.eval_dataset if eval_dataset is None else eval_dataset
         if _inputs.is_dict_of_sets(chosen):
@@ -223,6 +229,7 @@ class Trainer(StepMethods):
 
     def predict(self, test_dataset: Any, metric_key_prefix: str = "test") -> PredictionOutput:
         """Return the model's outputs for every row, with the labels and metrics if it has any."""
+        _inputs.check_prefix(metric_key_prefix)
         self._configure()
         size = self.args.per_device_eval_batch_size
         batches = self._finite(self._batches("test_dataset", test_dataset, size), "test_dataset")
@@ -270,6 +277,7 @@ class Trainer(StepMethods):
         if self._is_training:
             return
         bench = self._bench
+        _inputs.refuse_assigned_arguments(self.args)
         custom = Customization(
             compute_loss_func=self.compute_loss_func,
             compute_loss=overridden(self, "compute_loss", Trainer),

@@ -79,11 +79,11 @@ def thaw_for_one_step(state, control, model, **_):
     [
         (lambda: parts.gpt2(0.3), {}, []),
         (lambda: parts.gpt2(0.3), {"gradient_checkpointing": True, "bf16": True}, []),
-        (lambda: parts.gpt2(0.3), {"dataloader_num_workers": 2}, []),
+        (lambda: parts.gpt2(0.3), {"dataloader_num_workers": 2, "fp16": True}, []),
         (lambda: parts.with_lora(parts.gpt2(0.3)), {"gradient_checkpointing": True}, []),
         (lambda: parts.with_lora(parts.llama()), {}, [on("on_step_begin", thaw_for_one_step)]),
     ],
-    ids=["gpt2", "bf16, checkpointing", "workers", "lora", "thawed"],
+    ids=["gpt2", "bf16, checkpointing", "fp16, workers", "lora", "thawed"],
 )
 def test_a_resume_is_exact(build, arguments, callbacks):
     def trained(folder, *more):
@@ -121,6 +121,31 @@ def test_a_collator_that_masks_at_random_gives_the_same_under_any_workers_and_re
     with pytest.raises(Crash):
         trained("broken", workers, CrashAt(3))
     assert same_weights(trained("broken", 2 * (not workers)), trained("unbroken", 0))
+
+
+def test_a_resumed_model_still_returns_its_hidden_states():
+    class Regularized(orchestra.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, **kwargs):
+            outputs = model(**inputs, output_hidden_states=True)
+            return outputs.loss + sum(each.abs().mean() for each in outputs.hidden_states)
+
+    def trained(folder, *callbacks):
+        trainer = language_trainer(parts.llama(), folder, callbacks, cls=Regularized, save_steps=2)
+        trainer.train("auto")
+        return trainer.model
+
+    with pytest.raises(Crash):
+        trained("broken", CrashAt(3))
+    assert same_weights(trained("broken"), trained("unbroken"))
+
+
+def test_a_best_adapter_from_before_a_thaw_is_warned_of(warnings_logged):
+    best = {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 1, "greater_is_better": True}
+    thaw = [on("on_step_begin", thaw_for_one_step)]
+    model = parts.with_lora(parts.llama())
+    language_trainer(model, callbacks=thaw, load_best_model_at_end=True, **best).train()
+    [warning] = warnings_logged()
+    assert "checkpoint-1 lacks base_model.model.model.embed_tokens.weight" in warning
 
 
 def test_another_base_model_is_warned_of(warnings_logged):

@@ -5,6 +5,7 @@ import logging
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import datasets
 import numpy as np
@@ -96,6 +97,61 @@ def test_with_remove_unused_columns_off_a_collator_gets_the_text():
         trainer_for(parts.bert(), rows, trainer=given).train()
     trainer = trainer_for(parts.bert(), rows, trainer=given, remove_unused_columns=False)
     assert trainer.train().global_step == 4
+
+
+def test_what_a_collator_adds_reaches_the_step_but_a_pipelines_text_does_not():
+    seen, pad = [], transformers.DataCollatorWithPadding(parts.tokenizer())
+    note = on("on_step_begin", lambda state, control, batch, **_: seen.append(set(batch)))
+    given = {"callbacks": [note], "data_collator": lambda rows: {**pad(rows), "weight": 2.0}}
+    trainer_for(parts.bert(), parts.sentences(4), trainer=given, max_steps=1).train()
+    columns = {"input_ids": [[3, 4]], "label": np.int32([1]), "text": ["w0 w1"]}
+    batches = ds.NumpySlicesDataset(columns).batch(1)
+    trainer_for(parts.bert(), batches, trainer={"callbacks": [note]}, max_steps=1).train()
+    assert "weight" in seen[0]
+    assert seen[1] == {"input_ids", "labels"}
+
+
+def test_an_image_processor_does_not_pad():
+    sizes = {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+    }
+    model = transformers.ViTForImageClassification(transformers.ViTConfig(image_size=16, **sizes))
+    processor = SimpleNamespace(model_input_names=["pixel_values"], pad=None)
+    rows = [{"pixel_values": np.zeros((3, 16, 16), np.float32), "label": 1}] * 4
+    assert (
+        trainer_for(model, rows, trainer={"processing_class": processor}).train().global_step == 4
+    )
+
+
+def test_their_parser_fills_our_arguments():
+    parser = transformers.HfArgumentParser(orchestra.TrainingArguments)
+    words = ["--bf16", "--report_to", "csv", "--save_strategy", "best", "--warmup_steps", "3"]
+    [args] = parser.parse_args_into_dataclasses(words)
+    assert (args.bf16, args.report_to, args.save_strategy, args.warmup_steps) == (
+        True,
+        ["csv"],
+        "best",
+        3,
+    )
+
+
+def test_a_collator_with_a_generator_of_its_own_is_warned_of(warnings_logged):
+    collator = transformers.DataCollatorForLanguageModeling(parts.tokenizer(), seed=1)
+    rows = [{"input_ids": row["input_ids"]} for row in parts.sentences(4)]
+    trainer_for(
+        parts.bert(transformers.BertForMaskedLM), rows, trainer={"data_collator": collator}
+    ).train()
+    [warning] = warnings_logged()
+    assert "Leave its seed out" in warning
+
+
+def test_their_class_names_our_built_in_callback():
+    assert (
+        type(make_trainer().pop_callback(transformers.PrinterCallback)) is orchestra.PrinterCallback
+    )
 
 
 def test_a_dataset_without_any_column_of_the_models_is_refused():

@@ -213,7 +213,7 @@ class TestDamage:
         assert "000001.jsonl, line 8" in warnings_logged()[-1]
         assert Run("run").state(8).global_step == 8
         assert len(Run("run").metrics()) == len(Run("unbroken").metrics())
-        with pytest.raises(JournalError, match=r"000001\.jsonl, line 7"):
+        with pytest.raises(JournalError, match=r"000001\.jsonl, line 8"):
             list(Run("run").events())
 
     def test_a_full_disk_names_the_path_and_leaves_no_partial_file(self, unbroken):

@@ -184,12 +184,25 @@ def test_each_of_several_evaluation_sets_has_its_prefix_and_one_decides_the_best
 @pytest.mark.parametrize(
     ("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)]
 )
-def test_mixed_precision_computes_in_that_type_and_keeps_float32_weights(precision, dtype):
+def test_mixed_precision_is_for_the_model_alone(precision, dtype):
     seen = set()
-    note = on("on_step_end", lambda *_, outputs, **__: seen.add(outputs["logits"].dtype))
-    mixed = build(Regression(), given={"callbacks": [note]}, max_steps=30, **{precision: True})
+
+    class Noting(Outputs):
+        def forward(self, x):
+            seen.add(("inside", (outputs := super().forward(x)).dtype))
+            return outputs
+
+    class Checking(OwnLoss):
+        def compute_loss(self, model, inputs, return_outputs=False):
+            outputs = model(inputs["x"])
+            seen.add(("outside", (outputs[None] @ outputs).dtype))
+            return super().compute_loss(model, inputs, return_outputs)
+
+    mixed = build(Noting(), Checking, max_steps=30, **{precision: True})
     mixed.train()
-    assert (seen, mixed.model.weight.dtype) == ({dtype}, torch.float32)
+    assert seen == {("inside", dtype), ("outside", torch.float32)}
+    assert mixed.model.weight.dtype == torch.float32
+    assert "forward" not in vars(mixed.model)
     full = build(Regression(), folder="full", max_steps=30)
     full.train()
     assert mixed.evaluate()["eval_loss"] == pytest.approx(full.evaluate()["eval_loss"], rel=0.1)
@@ -294,6 +307,30 @@ def test_reduce_on_plateau_has_torchs_rule_and_resumes(greater_is_better):
     assert expected[-1] == 0.02
 
 
+def test_dicts_among_outputs_and_labels_are_gathered():
+    class Boxes(Outputs):
+        def forward(self, x, labels):
+            return {"loss": x.sum(), "logits": x}
+
+    def collate(rows):
+        labels = [{"boxes": torch.ones(int(row["labels"]), 4)} for row in rows]
+        return {"x": torch.tensor([row["x"] for row in rows]), "labels": labels}
+
+    given = {
+        "data_collator": collate,
+        "preprocess_logits_for_metrics": lambda logits, labels: {"first": logits[:, 0]},
+    }
+    output = build(Boxes(), given=given, per_device_eval_batch_size=3).predict(ROWS)
+    assert output.predictions["first"].shape == (7,)
+    assert [len(row["boxes"]) for row in output.label_ids] == [row["labels"] for row in ROWS]
+
+
+def assigning(**arguments):
+    trainer = make_trainer()
+    vars(trainer.args).update(arguments)
+    return trainer
+
+
 @pytest.mark.parametrize(
     ("make", "error", "text"),
     [
@@ -317,6 +354,19 @@ def test_reduce_on_plateau_has_torchs_rule_and_resumes(greater_is_better):
             lambda: build(Regression(), gradient_checkpointing=True),
             ValueError,
             "torch.utils.checkpoint",
+        ),
+        (lambda: make_trainer().evaluate(None, None), TypeError, "no ignore_keys"),
+        (
+            lambda: assigning(label_smoothing_factor=0.1).train(),
+            TypeError,
+            "was assigned.*compute_loss_func",
+        ),
+        (
+            lambda: build(
+                Regression(), type("Mine", (orchestra.Trainer,), {"_prepare_inputs": abs})
+            ),
+            TypeError,
+            "Mine overrides _prepare_inputs",
         ),
         (lambda: build(Outputs()).train(), ValueError, "compute_loss_func"),
         (
@@ -358,13 +408,15 @@ class TestOnAGpu:
         build(Regression()).train()
         assert list(Run("run").events()) == list(Run("plain").events())
 
-    def test_a_step_without_a_log_does_not_synchronize(self):
-        def forbid(state, control, **_):
-            torch.cuda.set_sync_debug_mode("error" if 2 <= state.global_step < 5 else "default")
+    def test_a_step_waits_neither_for_the_device_nor_for_its_own_loss(self):
+        class Forbid(orchestra.TrainerCallback):
+            def on_step_end(self, args, state, control, **kwargs):
+                torch.cuda.set_sync_debug_mode("error" if 2 <= state.global_step < 5 else "default")
+                assert trainer._bench.fold._awaited_loss._value is None
 
-        given = {"callbacks": [on("on_step_end", forbid)]}
+        given = {"callbacks": [Forbid()]}
+        trainer = build(Regression(), given=given, logging_strategy="no", save_strategy="no")
         try:
-            trainer = build(Regression(), given=given, logging_strategy="no", save_strategy="no")
             assert trainer.train().global_step == 6
         finally:
             torch.cuda.set_sync_debug_mode("default")

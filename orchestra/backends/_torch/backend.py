@@ -5,17 +5,17 @@ import os
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from orchestra.backends._idle import Idle
 from orchestra.backends._protocol import Backend, BatchResult, Customization
 from orchestra.backends._torch import device, optimizers, pretrained
 from orchestra.backends._torch.inputs import Columns, Prepared, Signature
-from orchestra.backends._torch.outputs import split, to_numpy
+from orchestra.backends._torch.outputs import map_tensors, split, to_numpy
 from orchestra.backends._torch.settings import ModelSettings
 from orchestra.backends._torch.stepping import Stepper
 from orchestra.core._arguments import TrainingArguments
@@ -40,7 +40,7 @@ class TorchBackend(Backend):
         self._custom = Customization()
         self._survey_model()
         self.stepper = Stepper(self._signature, self._custom, self._mover.device.type)
-        self._columns = Columns(self._signature, None, type(self._model).__name__)
+        self._columns = Columns(self._signature, None, has_own_step=False)
 
     def configure(self, args: TrainingArguments, custom: Customization) -> None:
         wanted = _configuration(args), custom
@@ -58,11 +58,9 @@ class TorchBackend(Backend):
         dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None
         self.label_names = signature.label_names if args.label_names is None else args.label_names
         self.stepper = Stepper(signature, custom, self._mover.device.type, dtype, self.label_names)
-        # A plain module's **kwargs, or the user's own step, may be what the other columns are for.
-        may_use_others = signature.takes_any or custom.compute_loss or custom.training_step
-        removes = args.remove_unused_columns and (signature.is_pretrained or not may_use_others)
-        kept = {*signature.names, *self.label_names, "shift_labels"} if removes else None
-        self._columns = Columns(signature, kept, type(pretrained.unwrapped(model)).__name__)
+        has_own_step = bool(custom.compute_loss or custom.training_step)
+        kept = {*self.label_names, "shift_labels"} if args.remove_unused_columns else None
+        self._columns = Columns(signature, kept, has_own_step=has_own_step)
         self._configured_as = wanted
 
     def default_optimizer(self, args: TrainingArguments) -> Any:
@@ -100,12 +98,7 @@ class TorchBackend(Backend):
         self.clear_gradients()
 
     def row_cleaner(self, dataset: Any, collator: Any) -> Callable[[Any], Any] | None:
-        """A collator of the user's own gets whole rows, unless the rest is Hugging Face's."""
-        libraries = {
-            getattr(each, "__module__", "").partition(".")[0] for each in (dataset, collator)
-        }
-        is_theirs = self._signature.is_pretrained or libraries & {"datasets", "transformers"}
-        return self._columns.row_cleaner() if is_theirs or collator is None else None
+        return self._columns.row_cleaner(dataset, collator)
 
     def prepare(self, batch: Any) -> Any:
         if type(batch) is not dict and not isinstance(batch, Mapping):
@@ -211,10 +204,10 @@ class TorchBackend(Backend):
                 others = list(reduced) if isinstance(reduced, tuple) else [reduced]
         mean = None if value is None else device.read(value.mean())
         # Copies either way, since the model may return a buffer that it reuses.
-        held = to_numpy if self._mover.is_cpu else _cloned
+        held = to_numpy if self._mover.is_cpu else partial(map_tensors, torch.clone)
         kept, labels = tuple(map(held, others if outputs else ())), held(labels)
         return lambda: BatchResult(
-            None if mean is None else float(mean), tuple(map(_on_host, kept)), _on_host(labels)
+            None if mean is None else float(mean), tuple(map(to_numpy, kept)), to_numpy(labels)
         )
 
     def weights(self) -> dict[str, Any]:
@@ -297,12 +290,14 @@ class TorchBackend(Backend):
                 self.outputs = outputs
             return device.read(loss)
         self._share = share
-        part = stepper.own_step(self._runner, batch, self.step_label_count)
+        with stepper.precision(self._runner):
+            part = stepper.own_step(self._runner, batch, self.step_label_count)
         if not (isinstance(part, torch.Tensor) and part.numel() == 1):
             raise TypeError(
                 f"training_step must return its share of the step's loss, as a tensor, but it "
                 f"returned {part!r:.80}."
             )
+        # The loop weights each batch's loss itself.
         return weighted_sum([(1 / share if share else 0.0, device.read(part))])
 
     def _recompute(self) -> float:
@@ -324,15 +319,3 @@ def _configuration(args: TrainingArguments) -> list[Any]:
         *("gradient_checkpointing", "dataloader_pin_memory", "remove_unused_columns"),
     )
     return [*(getattr(args, name) for name in names), repr(args.label_names)]
-
-
-def _cloned(value: Any) -> Any:
-    if isinstance(value, tuple | list):
-        return tuple(map(_cloned, value))
-    return value.clone() if isinstance(value, torch.Tensor) else value
-
-
-def _on_host(value: Any) -> Any:
-    if isinstance(value, tuple):
-        return tuple(map(_on_host, value))
-    return value if isinstance(value, np.ndarray) else to_numpy(value)

@@ -1,5 +1,7 @@
 """Moves the model and its batches to their device, and numbers back, without waiting for it."""
 
+from collections.abc import MutableMapping
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -52,6 +54,11 @@ class Mover:
             return self._copy_ahead(value) if can_pin else value.to(self.device)
         if type(value) is dict:
             return {name: self.move(item) for name, item in value.items()}
+        if isinstance(value, MutableMapping) and not self.is_cpu:  # such as a BatchFeature
+            moved = copy(value)
+            for name, item in value.items():
+                moved[name] = self.move(item)
+            return moved
         if type(value) in (list, tuple):
             return type(value)(map(self.move, value))
         return value

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from orchestra.backends._protocol import IGNORED_LABEL, LABELS
@@ -36,6 +37,7 @@ class Signature:
         parameters = inspect.signature(inner.forward).parameters.values()
         self.names = {p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
         self.takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        self.model_name = type(inner).__name__
         self.is_pretrained = pretrained.is_pretrained(model)
         takes_count = self.takes_any or ITEMS_KEYWORD in self.names
         self.takes_count = bool(getattr(inner, "accepts_loss_kwargs", takes_count))
@@ -54,41 +56,68 @@ class Signature:
 
 
 class Columns:
-    """Gives labels their usual name, and leaves out what is not *wanted*, unless that is None."""
+    """Gives labels their usual name, and leaves out the columns that `forward` does not name.
 
-    def __init__(self, signature: Signature, wanted: set[str] | None, model_name: str) -> None:
-        self._wanted = wanted
-        self._renamed = (
-            [name for name in _OTHER_NAMES_OF_LABELS if name not in signature.names]
-            if LABELS in signature.names
-            else []
+    As in Transformers, that happens to the rows, so whatever a collator adds stays. But a plain
+    module's own collator gets whole rows, and so its batches lose what the module cannot take.
+    """
+
+    def __init__(self, signature: Signature, also: set[str] | None, *, has_own_step: bool) -> None:
+        """*also* are kept too; None keeps all."""
+        wanted = None if also is None else signature.names | also
+        # **kwargs, or the user's own step, may be what the other columns are for.
+        may_use_others = signature.takes_any or has_own_step
+        self._signature = signature
+        self._of_rows = _Selection(
+            signature, None if may_use_others and not signature.is_pretrained else wanted
         )
-        self._model_name = model_name
-        self._plans: dict[tuple[str, ...], dict[str, str]] = {}
+        self._of_batches = _Selection(signature, None) if may_use_others else self._of_rows
 
     def for_model(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        return {new: batch[old] for old, new in self._plan(tuple(batch)).items()}
+        renamed = {new: batch[old] for old, new in self._of_batches.plan(tuple(batch)).items()}
+        if self._signature.is_pretrained and LABELS in renamed:
+            renamed[LABELS] = _as_class_indices(renamed[LABELS])
+        return renamed
 
-    def row_cleaner(self) -> Callable[[Any], Any] | None:
+    def row_cleaner(self, dataset: Any, collator: Any) -> Callable[[Any], Any] | None:
         """A collator gets `label` under that name, which Transformers' collators look for."""
-        if self._wanted is None:
+        libraries = {
+            getattr(each, "__module__", "").partition(".")[0] for each in (dataset, collator)
+        }
+        is_theirs = self._signature.is_pretrained or libraries & {"datasets", "transformers"}
+        if self._of_rows.wanted is None or not (is_theirs or collator is None):
             return None
 
         def clean(row: Any) -> Any:
             if not isinstance(row, Mapping):
                 return row
-            return _CleanedRow({name: row[name] for name in self._plan(tuple(row))})
+            return _CleanedRow({name: row[name] for name in self._of_rows.plan(tuple(row))})
 
         return clean
 
-    def _plan(self, names: tuple[str, ...]) -> dict[str, str]:
+
+def _as_class_indices(labels: Any) -> Any:
+    """torch's losses take only 64-bit indices."""
+    is_narrow = isinstance(labels, np.ndarray) and labels.dtype.kind in "biu"
+    return labels.astype(np.int64, copy=False) if is_narrow else labels
+
+
+class _Selection:
+    def __init__(self, signature: Signature, wanted: set[str] | None) -> None:
+        self.wanted = wanted
+        others = (name for name in _OTHER_NAMES_OF_LABELS if name not in signature.names)
+        self._renamed = list(others) if LABELS in signature.names else []
+        self._model_name = signature.model_name
+        self._plans: dict[tuple[str, ...], dict[str, str]] = {}
+
+    def plan(self, names: tuple[str, ...]) -> dict[str, str]:
         """Map each name that is kept to its new one."""
         if (plan := self._plans.get(names)) is None:
             plan = {name: name for name in names}
             if LABELS not in names and (other := [n for n in self._renamed if n in names]):
                 plan[other[0]] = LABELS
-            if self._wanted is not None:
-                plan = {old: new for old, new in plan.items() if new in self._wanted}
+            if self.wanted is not None:
+                plan = {old: new for old, new in plan.items() if new in self.wanted}
                 self._report([name for name in names if name not in plan], is_all=not plan)
             self._plans[names] = plan
         return plan
@@ -98,7 +127,7 @@ class Columns:
         if unused and is_all:
             raise ValueError(
                 f"{self._model_name}.forward takes none of the columns {unused}; it takes "
-                f"{sorted(self._wanted or ())}. {remedy}"
+                f"{sorted(self.wanted or ())}. {remedy}"
             )
         if unused:
             logger.info(f"{self._model_name}.forward does not take {unused}, which are left out.")

@@ -1,6 +1,7 @@
 """Finds the loss among what a model returns, and turns the rest into arrays."""
 
-from collections.abc import Collection, Mapping
+import copy
+from collections.abc import Callable, Collection, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -53,11 +54,31 @@ def _holds_tensors(value: Any) -> bool:
     return isinstance(value, torch.Tensor)
 
 
+def map_tensors(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    """Return *value* with each tensor changed, in copies of its dicts, lists and tuples."""
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if isinstance(value, MutableMapping):
+        changed = copy.copy(value)
+        for name, item in value.items():
+            changed[name] = map_tensors(change, item)
+        return changed
+    if isinstance(value, tuple | list):
+        items = [map_tensors(change, item) for item in value]
+        return getattr(type(value), "_make", type(value))(items)
+    return value
+
+
 def to_numpy(value: Any) -> Any:
+    """Return arrays, in dicts and tuples. A list of dicts is an array with one for each row."""
     if isinstance(value, torch.Tensor):
         # A copy: the model may return a buffer that it reuses. NumPy has no bfloat16.
         dtype = torch.float32 if value.dtype == torch.bfloat16 else value.dtype
         return value.detach().to("cpu", dtype, copy=True).numpy()
-    if _holds_tensors(value):
+    if isinstance(value, Mapping):
+        return {name: to_numpy(item) for name, item in value.items()}
+    if isinstance(value, list) and value and isinstance(value[0], Mapping):
+        return np.fromiter(map(to_numpy, value), object)
+    if isinstance(value, tuple) or _holds_tensors(value):
         return tuple(map(to_numpy, value))
     return None if value is None else np.asarray(value)

@@ -43,7 +43,9 @@ def enable_gradient_checkpointing(model: Any, settings: dict[str, Any] | None) -
     # Transformers has renamed the method. The reentrant kind loses the gradients of adapters.
     for name in ("activation_checkpointing_enable", "gradient_checkpointing_enable"):
         if enable := getattr(model, name, None):
-            enable({"use_reentrant": False, **(settings or {})})
+            given = {"use_reentrant": False, **(settings or {})}
+            own = {key: given.pop(key) for key in ("every_n_layers", "offload") if key in given}
+            enable(given, **own)
             return
     raise ValueError(
         f"gradient_checkpointing needs a model with gradient_checkpointing_enable(), which "

@@ -6,6 +6,9 @@ import torch
 
 from orchestra.core._plain import JSON_SCALARS
 
+# Transformers' note that it has installed hooks, which a new process has yet to install.
+_OF_THIS_PROCESS = ("_output_capturing_hooks_installed",)
+
 
 class ModelSettings:
     """Tracks modules' plain attributes (dropout rates, modes, counters), `requires_grad`, and
@@ -41,7 +44,10 @@ class ModelSettings:
                 setattr(owners[owner], attribute, value)
         for name, buffer in changes["buffers"].items():
             owner, _, attribute = name.rpartition(".")
-            owners[owner].register_buffer(attribute, buffer, persistent=False)
+            current = getattr(owners[owner], attribute, None)
+            if current is None:
+                current = next(self._model.parameters(), buffer)
+            owners[owner].register_buffer(attribute, buffer.to(current.device), persistent=False)
 
     def _owners(self) -> dict[str, Any]:
         return {**dict(self._model.named_modules()), **dict(self._model.named_parameters())}
@@ -52,7 +58,8 @@ class ModelSettings:
             is_module = isinstance(owner, torch.nn.Module)
             scalars = (key for key, value in vars(owner).items() if type(value) in JSON_SCALARS)
             for attribute in scalars if is_module else ["requires_grad"]:
-                places[f"{name}.{attribute}"] = (owner, attribute)
+                if attribute not in _OF_THIS_PROCESS:
+                    places[f"{name}.{attribute}"] = (owner, attribute)
         return places
 
     def _loose_buffers(self) -> dict[str, torch.Tensor]:

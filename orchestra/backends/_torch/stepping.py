@@ -1,15 +1,16 @@
 """One batch through a torch model: its precision, its loss, and a user's own versions of those."""
 
+import functools
 import inspect
-from collections.abc import Callable, Collection, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 
 from orchestra.backends._protocol import LABELS, Customization
 from orchestra.backends._torch.inputs import ITEMS_KEYWORD, Prepared, Signature
-from orchestra.backends._torch.outputs import loss_of, no_loss
+from orchestra.backends._torch.outputs import loss_of, map_tensors, no_loss
 
 
 class Stepper:
@@ -48,8 +49,29 @@ class Stepper:
         is_needed = self._dtype is torch.float16
         self.scaler = torch.amp.GradScaler(self._device_type) if is_needed else None
 
-    def autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self._device_type, self._dtype) if self._dtype else nullcontext()
+    @contextmanager
+    def precision(self, model: Any) -> Iterator[None]:
+        """For the block, autocast each call of the model, and make its outputs float32.
+
+        A loss that is computed from those, wherever that happens, keeps its precision.
+        """
+        if self._dtype is None or getattr(model.forward, "is_autocast", False):
+            yield
+            return
+        own, forward = vars(model).get("forward"), model.forward
+
+        @functools.wraps(forward)
+        def autocast(*args: Any, **keywords: Any) -> Any:
+            with torch.autocast(self._device_type, self._dtype):
+                return map_tensors(_in_float32, forward(*args, **keywords))
+
+        vars(autocast)["is_autocast"] = True
+        vars(model)["forward"] = autocast
+        try:
+            yield
+        finally:
+            del vars(model)["forward"]
+            vars(model).update({"forward": own} if own else {})
 
     def label_count(self, batch: Any) -> int | None:
         if type(batch) is Prepared:
@@ -63,9 +85,9 @@ class Stepper:
         """Return the batch's loss, or None, and the model's outputs if they are to be had."""
         count = self.label_count(batch)
         count = None if count is None else max(count, 1)
-        with self.autocast():
-            if not self._own_loss:
-                return self.usual_loss(model, batch, count)
+        if not self._own_loss:
+            return self.usual_loss(model, batch, count)
+        with self.precision(model):
             # A copy, since most such methods pop the labels.
             wants = {"return_outputs": True} if outputs else {}
             result = self._own_loss(model, dict(batch), count, **wants)
@@ -83,7 +105,7 @@ class Stepper:
 
     def forward(self, model: Any, inputs: Mapping[str, Any]) -> Any:
         taken = {name: value for name, value in inputs.items() if name not in self._withheld}
-        with self.autocast():
+        with self.precision(model) if self._dtype else nullcontext():
             return model(**{**self._fixed, **taken})
 
     def train(self, model: Any, batch: Any, share: float, *, outputs: bool) -> tuple[Any, Any]:
@@ -98,6 +120,10 @@ class Stepper:
             return loss.new_zeros(()), returned
         self.backward(loss if share == 1 else loss * share)
         return loss, returned
+
+
+def _in_float32(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
 
 def _with_optional_count(method: Callable[..., Any]) -> Callable[..., Any]:
