@@ -25,6 +25,7 @@ bench: $(DEV)/.installed
 	$(DEV)/bin/python benchmarks/data.py
 	$(DEV)/bin/python benchmarks/files.py
 	$(DEV)/bin/python benchmarks/tuning.py
+	$(DEV)/bin/python benchmarks/journal.py
 
 $(DEV)/.installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(DEV)

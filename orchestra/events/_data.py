@@ -38,7 +38,7 @@ class BatchDelivered(DataEvent):
     """The consumer got one batch (or one row, from a plan without batches).
 
     It was made of *count* source rows, at the source positions from *first* on. Where those are
-    not consecutive, *positions* lists them. The plan and the seed map a position to its row.
+    not consecutive, *positions* lists them. `Run.rows` maps them to rows.
     """
 
     first: int

@@ -1,0 +1,99 @@
+"""Reading a journal of a million steps: each question in a fresh process, with no index.
+
+The run is real: a shuffled source in batches of 32, with a crash, evaluations, saves, and one
+planted spike.
+"""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+import orchestra
+import orchestra.dataset as ds
+
+STEPS = 1_000_000
+SPIKE_STEP, SPIKE_LOSS = 612_345, 77.25
+
+
+class Crash(Exception):
+    pass
+
+
+def train(folder, crash_at=None):
+    def loss_and_grad(params, batch, rng):
+        step = trainer.state.global_step + 1
+        if step == crash_at:
+            raise Crash
+        return SPIKE_LOSS if step == SPIKE_STEP else batch["x"].mean() + 9 / step**0.2, {}
+
+    rows = ds.NumpySlicesDataset({"x": np.random.default_rng(0).random(1_000_000)})
+    args = orchestra.TrainingArguments(
+        folder,
+        max_steps=STEPS,
+        per_device_train_batch_size=32,
+        eval_strategy="steps",
+        eval_steps=10_000,
+        save_steps=50_000,
+        save_total_limit=2,
+        disable_tqdm=True,
+    )
+    model = orchestra.NumpyModel({}, loss_and_grad)
+    trainer = orchestra.Trainer(model, args, train_dataset=rows, eval_dataset=rows.take(32))
+    trainer.remove_callback(orchestra.PrinterCallback)
+    trainer.train("auto")
+
+
+def measure(arguments):
+    """Return the seconds from start to exit, and the peak memory in MB."""
+    started = time.perf_counter()
+    with subprocess.Popen(
+        [sys.executable, *map(str, arguments)], stdout=subprocess.DEVNULL
+    ) as child:
+        _, status, usage = os.wait4(child.pid, 0)
+    if status:
+        raise SystemExit(f"{arguments} failed.")
+    return time.perf_counter() - started, usage.ru_maxrss / 1024
+
+
+def main(folder):
+    run, page = folder / "run", folder / "report.html"
+    with suppress(Crash):
+        train(run, crash_at=420_000)
+    train(run)
+    size = sum(path.stat().st_size for path in (run / "journal").iterdir())
+    print(f"{size / 1e6:.0f} MB of journal, {size / (STEPS + 20_000):.0f} bytes a step taken")
+
+    command, opened = ["-m", "orchestra"], f"import orchestra; run = orchestra.Run({str(run)!r})"
+    questions = {
+        "import numpy": ["-c", "import numpy"],
+        "show": [*command, "show", run],
+        "state(900_000)": ["-c", f"{opened}; run.state(900_000)"],
+        "rows(900_000)": ["-c", f"{opened}; run.rows(900_000)"],
+        "rows --row": [*command, "rows", run, "--row", 7],
+        "report": [*command, "report", run, "-o", page],
+        "verify": [*command, "verify", run],
+    }
+    print(f"{'':16}{'seconds':>8}{'over numpy':>12}{'peak MB':>9}")
+    baseline = None
+    for name, arguments in questions.items():
+        rounds = [measure(arguments)]
+        while sum(seconds for seconds, _ in rounds) < 5:
+            rounds.append(measure(arguments))
+        seconds = statistics.median(seconds for seconds, _ in rounds)
+        baseline = baseline or seconds
+        print(f"{name:16}{seconds:8.2f}{seconds / baseline:12.1f}{max(m for _, m in rounds):9.0f}")
+    text = page.read_text()
+    is_kept = str(SPIKE_LOSS) in text and str(SPIKE_STEP) in text
+    print(f"The report has {len(text) / 1e6:.1f} MB. It has the spike: {is_kept}.")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(sys.argv[1] if sys.argv[1:] else scratch))
