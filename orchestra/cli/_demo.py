@@ -28,7 +28,21 @@ class _BarWithAccuracy(ProgressCallback):
             self.training_bar.set_postfix_str(f"validation {accuracy:.1%}", refresh=False)
 
 
-def run_demo(output_dir: Path) -> None:
+@click.command()
+@click.option(
+    "--output-dir",
+    type=click.Path(file_okay=False, path_type=Path),
+    default="orchestra-demo",
+    show_default=True,
+    help="Where the two run folders go.",
+)
+def demo(output_dir: Path) -> None:
+    """Train on handwritten digits twice, kill the second run, and compare the results.
+
+    \b
+    Example:
+      orchestra demo --output-dir /tmp/demo
+    """
     if importlib.util.find_spec("sklearn") is None:
         raise click.ClickException(
             "The demo takes its digits from scikit-learn, which is not installed. Install it "

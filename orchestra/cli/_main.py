@@ -1,41 +1,63 @@
 """The command line."""
 
-from pathlib import Path
+import io
+import pkgutil
+import sys
+from typing import Any
 
 import click
 
 from orchestra._version import __version__
-from orchestra.cli._demo import run_demo
-from orchestra.cli._plugins import plugins
+from orchestra.core import _checks
 from orchestra.core._logging import printable
 from orchestra.errors import OrchestraError
 
+# Each is the function of that name in the module `orchestra.cli._<name>`.
+_COMMANDS = (
+    *("show", "events", "rows", "replay", "diff", "fork", "verify", "export"),
+    *("plugins", "demo"),
+)
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+
+class _Commands(click.Group):
+    """Imports a command only when it is used, and turns what it raises into one line."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name in _COMMANDS:
+            command: click.Command = pkgutil.resolve_name(f"orchestra.cli._{cmd_name}:{cmd_name}")
+            return command
+        if not ctx.resilient_parsing and (hint := _checks.suggestion(cmd_name, _COMMANDS)):
+            ctx.fail(f"No such command {cmd_name!r}.{hint}")
+        return None
+
+    def invoke(self, ctx: click.Context) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
+        try:
+            try:
+                return super().invoke(ctx)
+            finally:
+                sys.stdout.flush()  # at exit, a closed pipe could no longer be kept quiet
+        except BrokenPipeError:
+            raise  # click ends quietly on this one
+        except (OrchestraError, OSError, ValueError) as error:
+            raise click.ClickException(printable(str(error))) from error
+
+
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 @click.version_option(__version__, prog_name="orchestra")
 def main() -> None:
-    """Model training that resumes bit for bit after a kill."""
+    """Model training that resumes bit for bit after a kill.
 
-
-main.add_command(plugins)
-
-
-@main.command()
-@click.option(
-    "--output-dir",
-    type=click.Path(file_okay=False, path_type=Path),
-    default="orchestra-demo",
-    show_default=True,
-    help="Where the two run folders go.",
-)
-def demo(output_dir: Path) -> None:
-    """Train on handwritten digits twice, kill the second run, and compare the results.
+    RUN is the output_dir of a Trainer. It may be live, crashed or finished.
 
     \b
     Example:
-      orchestra demo --output-dir /tmp/demo
+      orchestra show runs/digits
     """
-    try:
-        run_demo(output_dir)
-    except OrchestraError as error:
-        raise click.ClickException(printable(str(error))) from error

@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from orchestra.integrations._file_tracker import replacing
@@ -18,13 +18,11 @@ class CSVFile:
 
     def __init__(self, path: Path, rows: Rows) -> None:
         self.path = path
-        self._tags = dict.fromkeys(tag for row in rows.values() for tag in row)
+        self._tags = _tags_of(rows)
         with replacing(path, f".{path.name}.partial") as file:
-            file.write(_line(["step", *self._tags]))
-            self._last_row_at = file.tell()
-            for step, row in rows.items():
+            for line in csv_lines(rows):
                 self._last_row_at = file.tell()
-                file.write(self._line_of(step, row))
+                file.write(line)
 
     def put(self, step: int, row: Row, replaced: Row) -> bool:
         if not row.keys() <= self._tags.keys():
@@ -33,12 +31,25 @@ class CSVFile:
             self._last_row_at = (
                 file.seek(self._last_row_at) if replaced else file.seek(0, io.SEEK_END)
             )
-            file.write(self._line_of(step, row))
+            file.write(_line_of(step, row, self._tags))
             file.truncate()
         return True
 
-    def _line_of(self, step: int, row: Row) -> bytes:
-        return _line([step, *(row.get(tag, "") for tag in self._tags)])
+
+def csv_lines(rows: Rows) -> Iterator[bytes]:
+    """Yield the header, and then a line for each step."""
+    tags = _tags_of(rows)
+    yield _line(["step", *tags])
+    for step, row in rows.items():
+        yield _line_of(step, row, tags)
+
+
+def _tags_of(rows: Rows) -> dict[str, None]:
+    return dict.fromkeys(tag for row in rows.values() for tag in row)
+
+
+def _line_of(step: int, row: Row, tags: Iterable[str]) -> bytes:
+    return _line([step, *(row.get(tag, "") for tag in tags)])
 
 
 def _line(cells: Iterable[Value]) -> bytes:

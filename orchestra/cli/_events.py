@@ -1,0 +1,142 @@
+"""`orchestra events`."""
+
+import re
+import sys
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+import attrs
+import click
+
+from orchestra import events as declared
+from orchestra.cli._folders import PATH, run_folder
+from orchestra.cli._output import WIDTH, clipped, counted, note, pairs, say, say_json, wrapped
+from orchestra.core import _checks
+from orchestra.journal import _lock
+from orchestra.journal._lines import fields_of
+from orchestra.runs import _following
+from orchestra.runs._following import Replaced, Superseded
+from orchestra.runs._ranges import Entry, Selection, kinds_in, select
+
+_POLL_SECONDS = 0.2
+_STEPS = re.compile(r"([0-9]*):([0-9]*)|([0-9]+)")
+_KINDS = {
+    name: kind
+    for name in declared.__all__
+    if isinstance(kind := getattr(getattr(declared, name), "kind", None), str)
+}
+
+
+@click.command()
+@click.argument("run", type=PATH)
+@click.option(
+    "--kind", "kinds", multiple=True, metavar="KIND", help="Only this stored name. Repeatable."
+)
+@click.option(
+    "--steps", default=":", metavar="A:B", help="Only these steps, inclusive. A or B may be absent."
+)
+@click.option("--abandoned", is_flag=True, help="Print what resumes superseded, not the history.")
+@click.option("--operational", is_flag=True, help="Add attempts, commits and timings.")
+@click.option("--follow", "-f", is_flag=True, help="Go on printing until no train() is live.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON Lines, with nothing cut short.")
+def events(
+    run: Path,
+    kinds: tuple[str, ...],
+    steps: str,
+    abandoned: bool,
+    operational: bool,
+    follow: bool,
+    as_json: bool,
+) -> None:
+    """Print what happened, one event a line.
+
+    A step runs from the fetching of its batches to the logs, evaluation and save that follow it.
+
+    \b
+    Example:
+      orchestra events runs/digits --steps 100:102
+      orchestra events runs/digits --kind train.logged --follow
+    """
+    first, last = _range_of(steps)
+    may_grow = follow and _lock.is_locked(run)
+    if not may_grow:
+        run_folder(run)
+    _check_kinds(run, kinds, may_grow)
+    selection = Selection(
+        kinds=frozenset(kinds), first=first, last=last, abandoned=abandoned, operational=operational
+    )
+    found: Iterable[Entry | Superseded | Replaced] = (
+        _following.follow(run, selection, _pause) if follow else select(run, selection)
+    )
+    is_empty = True
+    for each in found:
+        (_say_as_json if as_json else _say_as_text)(each)
+        is_empty = False
+    if is_empty and not as_json:
+        note("No events match.")
+
+
+def _pause() -> None:
+    sys.stdout.flush()
+    time.sleep(_POLL_SECONDS)
+
+
+def _range_of(steps: str) -> tuple[int, int | None]:
+    if match := _STEPS.fullmatch(steps):
+        first, last = int(match[1] or match[3] or 0), match[2] or match[3]
+        if not last or first <= int(last):
+            return first, int(last) if last else None
+    raise click.BadParameter(
+        f"{steps!r} is not a range of steps. Write 100:200, 100:, :200 or 100.",
+        param_hint="--steps",
+    )
+
+
+def _check_kinds(run: Path, kinds: Iterable[str], may_grow: bool) -> None:
+    """A name that is not Orchestra's may be a user's, so only a near miss is an error."""
+    known = set(_KINDS.values())
+    if not known.issuperset(kinds):
+        known |= kinds_in(run)
+    for kind in sorted(set(kinds) - known):
+        meant = _KINDS.get(kind) or next((k for k in sorted(known) if k.endswith(f".{kind}")), None)
+        hint = f" Did you mean {meant!r}?" if meant else _checks.suggestion(kind, sorted(known))
+        message = f"{run} has no event of the kind {kind!r}{' so far' * may_grow}.{hint}"
+        if meant or (hint and not may_grow):
+            raise click.BadParameter(clipped(message, 3 * WIDTH), param_hint="--kind")
+        note(message)
+
+
+def _say_as_json(found: Entry | Superseded | Replaced) -> None:
+    if isinstance(found, Entry):
+        place = {"step": found.step, "segment": found.segment, "seq": found.seq, "time": found.time}
+        say_json({"kind": found.event.kind, **place, "data": fields_of(found.event)}, indent=None)
+    else:
+        kind = "follow.superseded" if isinstance(found, Superseded) else "follow.replaced"
+        say_json({"kind": kind, "data": attrs.asdict(found)}, indent=None)
+
+
+def _say_as_text(found: Entry | Superseded | Replaced) -> None:
+    match found:
+        case Entry(event=event, step=step):
+            fields = {
+                name: value
+                for name, value in fields_of(event).items()
+                if value is not None and (name, value) != ("step", step)
+            }
+            head = f"{step:>7}  {event.kind:<24}"
+            if isinstance(event, declared.Logged | declared.Evaluated | declared.Predicted):
+                # Logs are what people come to read, so they get as many lines as they need.
+                values = pairs(fields.get("logs", fields.get("metrics", {})))
+                for line in wrapped(values, WIDTH - len(head), " ") or [""]:
+                    say(f"{head} {line}".rstrip())
+                    head = " " * len(head)
+            else:
+                say(clipped(f"{head} {' '.join(pairs(fields))}".rstrip(), WIDTH))
+        case Superseded():
+            say(
+                f"-- A resume has superseded {counted(found.count, 'event')} above, "
+                f"of steps {found.first_step} to {found.last_step}."
+            )
+        case Replaced():
+            say(f"-- Another run, {found.run}, has taken over the folder. Its events follow.")

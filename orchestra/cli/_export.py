@@ -1,0 +1,111 @@
+"""`orchestra export`."""
+
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import click
+
+from orchestra.cli._folders import PATH, is_run, run_around, run_folder
+from orchestra.cli._output import counted, say, say_json
+from orchestra.core import _json
+from orchestra.core._logging import printable
+from orchestra.core._state import CHECKPOINT_NAME
+from orchestra.integrations._csv_file import csv_lines
+from orchestra.integrations._event_file import EventFile
+from orchestra.integrations._file_tracker import replacing
+from orchestra.integrations._points import Rows, rows_of
+from orchestra.journal import _survey
+from orchestra.journal._segments import JOURNAL_NAME
+from orchestra.runs._run import Run
+
+
+@click.command()
+@click.argument("run", type=PATH)
+@click.option(
+    "--to", type=click.Choice(["csv", "jsonl", "tensorboard"]), required=True, help="The format."
+)
+@click.option(
+    "-o",
+    "--output",
+    type=PATH,
+    help="The file, in place of stdout; for tensorboard, the folder, which it needs.",
+)
+@click.option("--json", "as_json", is_flag=True, help="With -o, tell what was written as JSON.")
+def export(run: Path, to: str, output: Path | None, as_json: bool) -> None:
+    """Rebuild a tracker's data from the journal.
+
+    There is a row for each step that has logs. Nothing in a run is ever overwritten.
+
+    \b
+    Example:
+      orchestra export runs/digits --to csv > digits.csv
+      orchestra export runs/digits --to tensorboard -o boards/digits
+    """
+    output = None if output == Path("-") else output
+    if output is None and to == "tensorboard":
+        raise click.UsageError("--to tensorboard writes a folder. Name it with -o.")
+    if output is None and to == "csv" and as_json:
+        raise click.UsageError("--json and the CSV cannot share stdout. Add -o, or use --to jsonl.")
+    rows = rows_of(Run(run_folder(run)).metrics())
+    if output is None:
+        _print(rows, to)
+        return
+    written = _write(run, rows, to, output)
+    if as_json:
+        say_json({"format": to, "path": str(written), "steps": len(rows)})
+    else:
+        say(f"Wrote the logs of {counted(len(rows), 'step')} to {written}.")
+
+
+def _print(rows: Rows, to: str) -> None:
+    if to == "jsonl":
+        for step, row in rows.items():
+            say_json({"step": step, **row}, indent=None)
+    elif sys.stdout.isatty():
+        for line in csv_lines(rows):
+            say(line.decode().removesuffix("\r\n"))
+    else:
+        sys.stdout.buffer.writelines(csv_lines(rows))
+
+
+def _write(run: Path, rows: Rows, to: str, output: Path) -> Path:
+    _refuse_a_runs_own(output)
+    if to == "tensorboard":
+        # A name of its own, so that it can never be taken for the tracker's file and replace it.
+        name = "export-" + re.sub(r"[^0-9a-z]", "", str(_survey.run_id(run)))[:32]
+        try:
+            return EventFile(output, name, rows).path
+        except ImportError as error:
+            raise click.ClickException(printable(str(error))) from error
+    _write_lines(output, csv_lines(rows) if to == "csv" else _json_lines(rows))
+    return output
+
+
+def _refuse_a_runs_own(output: Path) -> None:
+    if is_run(output):
+        raise ValueError(f"Cannot export to {output}: it is a run. Choose a new path.")
+    # Both as given and as resolved, since a link may lead into a run or out of one.
+    for path in (output.parent.resolve() / output.name, output.resolve()):
+        if around := path.parent if is_run(path.parent) else run_around(path.parent):
+            part = path.relative_to(around.resolve()).parts[0]
+            if path.exists() or part == JOURNAL_NAME or CHECKPOINT_NAME.fullmatch(part):
+                raise ValueError(
+                    f"Cannot export to {output}: it belongs to the run {around}. Choose a new path."
+                )
+
+
+def _write_lines(output: Path, lines: Iterable[bytes]) -> None:
+    if output.exists() and not output.is_file():  # a pipe or a device must not be replaced
+        with output.open("wb") as stream:
+            stream.writelines(lines)
+        return
+    path = output.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path, f".{path.name}.partial") as file:
+        file.writelines(lines)
+
+
+def _json_lines(rows: Rows) -> Iterator[bytes]:
+    return (_json.encode({"step": step, **row}) + b"\n" for step, row in rows.items())

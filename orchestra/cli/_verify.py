@@ -1,0 +1,36 @@
+"""`orchestra verify`."""
+
+from pathlib import Path
+
+import click
+
+from orchestra.checkpoint._store import CheckpointStore
+from orchestra.cli._folders import PATH, run_folder
+from orchestra.cli._output import counted, json_option, say, say_json
+from orchestra.runs._verify import problems_of
+
+
+@click.command()
+@click.argument("run", type=PATH)
+@json_option
+def verify(run: Path, as_json: bool) -> None:
+    """Check that the journal and the checkpoints are intact.
+
+    It reads every byte. Exit with 1, and name each part that is not intact, if there is one.
+
+    \b
+    Example:
+      orchestra verify runs/digits
+    """
+    problems = problems_of(run_folder(run))
+    if as_json:
+        say_json({"folder": str(run), "intact": not problems, "problems": problems})
+    elif problems:
+        say(f"{run} has {counted(len(problems), 'problem')}:")
+        for problem in problems:
+            say(f"- {problem}")
+    else:
+        saves = counted(len(CheckpointStore(run).saves()), "checkpoint")
+        say(f"{run} is intact: its journal and {saves}.")
+    if problems:
+        raise SystemExit(1)
