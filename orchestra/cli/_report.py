@@ -1,0 +1,38 @@
+"""`orchestra report`."""
+
+from pathlib import Path
+
+import click
+
+from orchestra.core._logging import printable
+from orchestra.errors import OrchestraError
+
+
+@click.command()
+@click.argument("runs", metavar="RUN...", nargs=-1, required=True, type=click.Path(readable=False))
+@click.option(
+    "-o",
+    "--output",
+    metavar="FILE",
+    type=click.Path(readable=False, path_type=Path),
+    default="report.html",
+    show_default=True,
+    help="The page to write. An existing file is replaced.",
+)
+def report(runs: tuple[str, ...], output: Path) -> None:
+    """Write one HTML page about the runs, which works offline.
+
+    It has their curves, saves, crashes and knobs, where the time went, the pipeline's profile,
+    and the rows of the worst steps. It needs the extra "report".
+
+    \b
+    Example:
+      orchestra report runs/baseline runs/noisy -o report.html
+    """
+    from orchestra.report._page import write_report  # slow to import, for the other commands
+
+    try:
+        write_report(list(dict.fromkeys(runs)), output)
+    except ImportError as error:
+        raise OrchestraError(str(error)) from error
+    click.echo(f"Wrote {printable(str(output))}", err=True)

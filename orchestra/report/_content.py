@@ -1,0 +1,158 @@
+"""One run as the plain data that the page's script draws."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from orchestra.errors import JournalError
+from orchestra.journal._skimming import Line
+from orchestra.report._marks import Mark, as_text, marks_of
+from orchestra.report._reading import Reading
+from orchestra.report._spikes import Spike, worst_steps
+from orchestra.report._thinning import Floats, averaged, clipped, thinned
+from orchestra.runs._rows import RowTracer, SourceRow
+from orchestra.runs._summary import Attempt
+
+Plain = dict[str, Any]
+
+_WORST_STEPS = 10
+_LISTED_ROWS = 256
+_LISTED_ATTEMPTS = 100
+_LOSS_POINTS, _OTHER_POINTS = 24_000, 4_000
+_MEAN_POINTS, _LEAST_MEAN_WIDTH = 150, 4
+
+
+def content_of(folder: str, points: int) -> Plain:
+    """The run's curves have at most about *points* between them."""
+    reading = Reading(Path(folder))
+    steps, attempts = reading.steps, reading.attempts
+    tracer = RowTracer(reading.history)
+    best = _best(reading)
+    marks = list(marks_of(reading))
+    if best:
+        marks.append(Mark("best", best["step"], f"Best {best['name']}: {best['value']}"))
+    others = list(_other_curves(reading))
+    each = min(_OTHER_POINTS, points // 2 // max(1, len(others)))
+    first_step = attempts[-1].first_step if attempts else 0
+    return {
+        "name": folder,
+        "status": reading.status,
+        "step": int(steps.numbers[-1]) if len(steps.numbers) else first_step,
+        "maxSteps": reading.max_steps if reading.max_steps > 0 else None,
+        "best": best,
+        "loss": _loss(reading, min(_LOSS_POINTS, points // 2)),
+        "curves": [
+            {"group": group, "name": clipped(name), **_curve(*thinned(*curve, each))}
+            for group, name, curve in others
+        ],
+        "hasMoreMetrics": reading.metrics.has_more,
+        "marks": [mark._asdict() for mark in marks],
+        "seconds": reading.seconds,
+        "worst": [_worst(reading, tracer, s) for s in worst_steps(steps.losses, _WORST_STEPS)],
+        "profile": reading.profile,
+        "tunings": [_tuning(reading, line) for line in reading.tunings.items],
+        "tuningCount": reading.tunings.total,
+        "attempts": [_attempt(each) for each in attempts[-_LISTED_ATTEMPTS:]],
+        "attemptCount": len(attempts),
+        "lostSteps": sum(each.lost_steps for each in attempts),
+        "settings": _settings(attempts[-1]) if attempts else [],
+    }
+
+
+def _loss(reading: Reading, points: int) -> Plain:
+    numbers, losses = reading.steps.numbers, reading.steps.losses
+    width = len(numbers) // _MEAN_POINTS
+    mean = _curve(*averaged(numbers, losses, width)) if width >= _LEAST_MEAN_WIDTH else None
+    curve = _curve(*thinned(numbers, losses, points))
+    return {**curve, "count": len(numbers), "mean": mean, "meanOf": width}
+
+
+def _other_curves(reading: Reading) -> Iterator[tuple[str, str, tuple[Floats, Floats]]]:
+    steps = reading.steps
+    logged = {name: series.points() for name, series in reading.metrics.series.items()}
+    norms = logged.pop("grad_norm", None)
+    if not np.isnan(steps.norms).all():
+        norms = (steps.numbers, steps.norms)
+    yield from (("metric", name, curve) for name, curve in logged.items())
+    if len(steps.numbers):
+        yield "optimizer", "Learning rate", (steps.numbers, steps.rates)
+    if norms:
+        yield "optimizer", "Gradient norm", norms
+    yield from (("knob", name, curve) for name, curve in reading.knobs.curves())
+
+
+def _curve(steps: Floats, values: Floats) -> Plain:
+    return {"x": steps.astype(int).tolist(), "y": list(map(_rounded, values.tolist()))}
+
+
+def _rounded(value: float) -> float | None:
+    return float(f"{value:.6g}") if math.isfinite(value) else None
+
+
+def _best(reading: Reading) -> Plain | None:
+    """Return the best of the metric that the run watched, or else its lowest evaluation loss."""
+    if reading.best and reading.attempts:
+        step, value = reading.best
+        name = str(reading.attempts[-1].arguments.get("metric_for_best_model") or "loss")
+        name = name if name.startswith("eval_") else f"eval_{name}"
+    elif series := reading.metrics.series.get(name := "eval_loss"):
+        steps, losses = series.points()
+        if not np.isfinite(losses).any():
+            return None
+        step, value = int(steps[np.nanargmin(losses)]), float(np.nanmin(losses))
+    else:
+        return None
+    return {"name": clipped(name), "step": step, "value": f"{value:.4g}", "y": _rounded(value)}
+
+
+def _worst(reading: Reading, tracer: RowTracer, spike: Spike) -> Plain:
+    step, loss = int(reading.steps.numbers[spike.at]), float(reading.steps.losses[spike.at])
+    problem = None
+    try:
+        rows = tracer.rows_of_step(step)
+    except JournalError as error:
+        rows, problem = [], str(error)
+    is_mixed = any(row.source for row in rows)
+    return {
+        "step": step,
+        "y": _rounded(loss),
+        "loss": f"{loss:.4g}",
+        "usual": None if spike.usual is None else f"{spike.usual:.4g}",
+        "length": spike.length,
+        "rows": [_row(row, with_source=is_mixed) for row in rows[:_LISTED_ROWS]],
+        "rowCount": len(rows),
+        "problem": problem,
+    }
+
+
+def _row(row: SourceRow, *, with_source: bool) -> str:
+    place = str(int(row)) if row.unit == "row" else f"{row.unit} {int(row)}"
+    file = "" if row.file is None else f" ({'…' * (len(row.file) > 120)}{row.file[-120:]})"
+    return f"source {row.source}: " * with_source + place + file
+
+
+def _tuning(reading: Reading, line: Line) -> Plain:
+    finished = int(np.searchsorted(reading.steps.times, line.time))
+    step = int(reading.steps.numbers[finished - 1]) if finished else 0
+    return {**line.record["data"], "step": step}
+
+
+def _attempt(attempt: Attempt) -> Plain:
+    return {
+        "number": attempt.number,
+        "started": attempt.started,
+        "seconds": max(0.0, attempt.last_written - attempt.started),
+        "firstStep": attempt.first_step,
+        "lastStep": attempt.last_step,
+        "lostSteps": attempt.lost_steps,
+        "outcome": attempt.outcome,
+        "error": attempt.error and clipped(attempt.error),
+    }
+
+
+def _settings(attempt: Attempt) -> list[tuple[str, str]]:
+    items = [*attempt.arguments.items(), *attempt.environment.items()]
+    return [(clipped(name), clipped(as_text(value))) for name, value in items]

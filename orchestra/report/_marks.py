@@ -1,0 +1,41 @@
+"""What happened along a run's steps, for the strip under the loss."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from orchestra.report._reading import Reading
+from orchestra.report._thinning import Sample, clipped
+
+
+class Mark(NamedTuple):
+    kind: str
+    step: int
+    text: str
+
+
+def marks_of(reading: Reading) -> Iterator[Mark]:
+    for step in reading.saves.items:
+        yield Mark("save", step, f"Saved{_out_of(reading.saves)}")
+    for name, changes in reading.knobs.changes.items():
+        for at, value in changes.items:
+            setting = f"{clipped(name, 60)} = {clipped(as_text(value), 60)}"
+            yield Mark("knob", int(at), f"Knob {setting}{_out_of(changes)}")
+    for fork in reading.forks:
+        yield Mark("fork", fork["step"], f"Forked from {clipped(fork['folder'], 100)}")
+    for attempt in reading.attempts:
+        if attempt.resumed_from:
+            yield Mark("resume", attempt.first_step, f"Resumed from {attempt.resumed_from}")
+        if attempt.outcome in ("dead", "failed"):
+            cause = f"Failed with {clipped(attempt.error, 100)}" if attempt.error else "Killed"
+            lost = f"; steps lost: {attempt.lost_steps:,}" if attempt.lost_steps else ""
+            yield Mark("crash", attempt.last_step, cause + lost)
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _out_of(sample: Sample[Any]) -> str:
+    shown = len(sample.items)
+    return f" ({shown} of {sample.total:,} are marked)" if shown < sample.total else ""
