@@ -139,4 +139,4 @@ def _say_as_text(found: Entry | Superseded | Replaced) -> None:
                 f"of steps {found.first_step} to {found.last_step}."
             )
         case Replaced():
-            say(f"-- Another run, {found.run}, has taken over the folder. Its events follow.")
+            say("-- Another journal has taken the place of the one above. Its events follow.")

@@ -1,12 +1,14 @@
 """Follows a live journal, across torn lines and new attempts."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import attrs
 
 from orchestra.errors import JournalError
-from orchestra.journal import _lock, _survey
+from orchestra.journal import _lock
+from orchestra.journal._segments import segment_numbers, segment_path
 from orchestra.runs._ranges import Cursor, Entry, Selection, cursor_for, ends_of, selected
 
 
@@ -23,9 +25,7 @@ class Superseded:
 
 @attrs.frozen
 class Replaced:
-    """Another *run* has taken over the folder. Its events follow, from its start."""
-
-    run: str
+    """The journal was set aside, and another has taken its place. That one's events follow."""
 
 
 def follow(
@@ -36,16 +36,16 @@ def follow(
     while True:
         # Asked first: whatever a run wrote before it ended is then read below.
         is_live = _lock.is_locked(folder)
-        run = _survey.run_id(folder)
-        if run and follower and run != follower.run:
-            yield Replaced(run)
+        opening = _opening_of(folder)
+        if opening and follower and opening != follower.opening:
+            yield Replaced()
             follower = None
-        if run or not is_live:  # a new run has the lock before it has a journal
-            follower = follower or _Follower(folder, selection, run)
+        if opening or not is_live:  # a new run has the lock before it has a journal
+            follower = follower or _Follower(folder, selection, opening)
             try:
                 yield from follower.news()
             except JournalError:
-                if _survey.run_id(folder) == run:
+                if _opening_of(folder) == opening:
                     raise
                 continue  # a new run moved this journal aside while it was being read
         if not is_live:
@@ -53,9 +53,18 @@ def follow(
         pause()
 
 
+def _opening_of(folder: Path) -> bytes | None:
+    """Return the journal's first line, which tells it even from another of the same run."""
+    with suppress(FileNotFoundError):
+        for number in segment_numbers(folder)[:1]:
+            with segment_path(folder, number).open("rb") as file:
+                return line if (line := file.readline()).endswith(b"\n") else None
+    return None
+
+
 class _Follower:
-    def __init__(self, folder: Path, selection: Selection, run: str | None) -> None:
-        self.run = run
+    def __init__(self, folder: Path, selection: Selection, opening: bytes | None) -> None:
+        self.opening = opening
         self._folder = folder
         self._selection = selection
         self._cursors: dict[int, Cursor] = {}
@@ -75,10 +84,7 @@ class _Follower:
     def _reconsidered(
         self, number: int, old: int | None, new: int | None
     ) -> Iterator[Entry | Superseded]:
-        """Go over what has been read and is now on the other side of the segment's end.
-
-        An end moves either way, since a resume may name a checkpoint that had been abandoned.
-        """
+        """Go over what has been read, and is on the other side of the segment's *new* end."""
         reached = self._cursors[number].seq or 0
         low = min(end for end in (old, new) if end is not None)
         if reached <= low:
@@ -90,7 +96,7 @@ class _Follower:
             had, has = (self._selection.has(entry, end) for end in (old, new))
             if has and not had:
                 yield entry
-            elif had and not has and not self._selection.abandoned:
+            elif had and not has:
                 first, last_step, count = first or entry, entry.step, count + 1
         if first:
             yield Superseded(

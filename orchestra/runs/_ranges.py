@@ -86,14 +86,15 @@ class Cursor:
         """Yield from the whole lines there are now, up to *last_step* and the event *end*."""
         segment = Segment(self._number, self._path)
         lines = segment.forward(self._offset)
-        if self.seq is not None:
-            next(lines)  # the cursor rests on the last line that it has read
+        # The cursor rests on the last line that it has read.
+        if self.seq is not None and next(lines, None) is None:
+            raise segment.damage(segment.stop, "it has become shorter")
         while not self._is_past(last_step, end) and (line := next(lines, None)):
             found = self._events_of(segment, line)
             self._offset, self.seq = line.offset, line.seq + len(found)
             for seq, event in enumerate(found, line.seq):
                 yield Entry(event, self._step_of(event), seq, self._number, line.time)
-        if end and self.seq is not None and not self._is_past(last_step, end):
+        if end and not self._is_past(last_step, end):
             raise segment.damage(self._offset or 0, f"it stops there, short of event {end - 1}")
 
     def _is_past(self, last_step: int | None, end: int | None) -> bool:
