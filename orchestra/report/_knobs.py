@@ -19,6 +19,8 @@ class Knobs:
     def __init__(self, steps: Steps) -> None:
         self._steps = steps
         self.changes: dict[str, Sample[tuple[float, Any]]] = {}
+        self._pending: list[KnobChange] = []
+        """The changes whose batch no step has taken yet."""
         self._first: dict[str, Any] = {}
         self._series: dict[str, Series] = defaultdict(Series)
 
@@ -26,12 +28,15 @@ class Knobs:
         self._first = {**values, **self._first}
 
     def add(self, changes: list[KnobChange]) -> None:
+        changes, self._pending = self._pending + changes, []
         batches = np.array([change.data.from_batch for change in changes], float)
         steps = self._steps.taking(batches, np.array([change.time for change in changes]))
         by_name = defaultdict(list)
         for step, change in zip(steps.tolist(), changes, strict=True):
             if isfinite(step):
                 by_name[change.data.name].append((step, change.data.value))
+            else:
+                self._pending.append(change)
         for name, pairs in by_name.items():
             self.changes.setdefault(name, Sample(_MARKS_OF_A_KNOB)).extend(pairs)
             values = [value if is_number(value) else nan for _, value in pairs]

@@ -1,9 +1,10 @@
 """The curves of what a run logged."""
 
 from collections import defaultdict
+from itertools import chain, compress
 from typing import Any
 
-from orchestra.report._scanning import Log
+from orchestra.report._scanning import Log, LogData
 from orchestra.report._thinning import Series
 
 MOST_METRICS = 48
@@ -25,12 +26,11 @@ class Metrics:
         alike.pop("summary", None)
         points: dict[str, list[tuple[list[int], list[Any]]]] = defaultdict(list)
         for source, entries in alike.items():
-            for name in dict.fromkeys([name for entry in entries for name in entry.logs]):
+            for name in dict.fromkeys(chain.from_iterable(entry.logs for entry in entries)):
                 if _is_charted(name, source) and self._has_room_for(name):
-                    numeric = [entry for entry in entries if is_number(entry.logs.get(name))]
-                    if numeric:
-                        steps = [entry.step for entry in numeric]
-                        points[name].append((steps, [entry.logs[name] for entry in numeric]))
+                    steps, values = _points(entries, name)
+                    if steps:
+                        points[name].append((steps, values))
                         self.series.setdefault(name, Series())
         for name, parts in points.items():
             self.series[name].extend(*_merged(parts))
@@ -49,6 +49,14 @@ def _is_charted(name: str, source: str) -> bool:
 
 def is_number(value: Any) -> bool:
     return type(value) is float or (isinstance(value, int) and value.bit_length() < 1000)
+
+
+def _points(entries: list[LogData], name: str) -> tuple[list[int], list[Any]]:
+    steps, values = [entry.step for entry in entries], [entry.logs.get(name) for entry in entries]
+    if set(map(type, values)) == {float}:
+        return steps, values
+    are_numbers = list(map(is_number, values))
+    return list(compress(steps, are_numbers)), list(compress(values, are_numbers))
 
 
 def _merged(parts: list[tuple[list[int], list[Any]]]) -> tuple[list[int], list[Any]]:

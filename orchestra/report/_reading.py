@@ -1,4 +1,4 @@
-"""Gathers all that the page shows of one run, in two passes over its journal."""
+"""Gathers all that the page shows of one run, in one pass over its journal."""
 
 from collections import Counter
 from heapq import merge
@@ -17,7 +17,7 @@ from orchestra.journal._skimming import Line, Segment
 from orchestra.report._knobs import Knobs
 from orchestra.report._metrics import Metrics
 from orchestra.report._scanning import Block, Log, scan
-from orchestra.report._steps import read_steps
+from orchestra.report._steps import Steps
 from orchestra.report._thinning import Sample
 from orchestra.report._timing import Timing
 from orchestra.runs._summary import Attempt, Status, _attempt
@@ -41,7 +41,7 @@ class Reading:
         is_live = _lock.is_locked(folder)
         self.history = History(folder, from_snapshot=True)
         self._ends = JournalReader(folder).ends
-        self.steps = read_steps(self.history)
+        self.steps = Steps()
         self.metrics, self.knobs = Metrics(), Knobs(self.steps)
         self.status: Status = "dead"
         self.attempts: list[Attempt] = []
@@ -70,7 +70,7 @@ class Reading:
         end = None if segment is self.history.segments[-1] else self._ends.get(segment.number, 0)
         limit = inf if end is None else end
         timing, latest = Timing(self.steps, limit), {}
-        for block in scan(segment, _KINDS):
+        for block in scan(segment, _KINDS, limit):
             self._read_block(block, limit, timing)
             latest.update({line.kind: line for line in block.others})
         if forked := latest.get(events.Forked.kind):
@@ -85,10 +85,10 @@ class Reading:
             self.status = attempt.outcome
 
     def _read_block(self, block: Block, end: float, timing: Timing) -> None:
-        logs = [log for log in block.logs if log.seq < end]
-        self.metrics.add(logs)
-        self.knobs.add([change for change in block.knob_changes if change.seq < end])
-        evaluations = [log for log in logs if log.data.source == "evaluation"]
+        self.steps.add(block.steps)
+        self.metrics.add(block.logs)
+        self.knobs.add(block.knob_changes)
+        evaluations = [log for log in block.logs if log.data.source == "evaluation"]
         in_order: Any = merge(evaluations, block.others, key=lambda each: each.seq)
         for each in in_order:
             if isinstance(each, Log):

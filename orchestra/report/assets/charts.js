@@ -46,16 +46,19 @@ function lossTraces(run, lane) {
     : [line(run, loss)];
   const spikes = run.worst.filter((step) => step.y !== null);
   const rings = { x: spikes.map((each) => each.step), y: spikes.map((each) => each.y) };
+  // Marks at one step cover each other, so each of them tells of all.
+  const everyMark = marksOf(run);
+  const textAt = (step) => everyMark.filter((mark) => mark.step === step).map((mark) => inert(mark.text)).join("<br>");
   const strip = Object.entries(MARKS).map(([kind, { symbol, size, open }]) => {
-    const marks = marksOf(run).filter((mark) => mark.kind === kind);
+    const marks = everyMark.filter((mark) => mark.kind === kind);
     const isOutline = open || kind === "save";
     const marker = { symbol, size, line: { width: 1, color: isOutline ? run.colour : "#fff" } };
     return points(run, { x: marks.map((mark) => mark.step), y: marks.map(() => lane) }, marker, {
       name: kind,
       yaxis: "y2",
       opacity: isOutline ? 0.7 : 1,
-      text: marks.map((mark) => inert(mark.text)),
-      hovertemplate: `${inert(run.name)}<br>Step %{x:,}: %{text}<extra></extra>`,
+      text: marks.map((mark) => textAt(mark.step)),
+      hovertemplate: `${inert(run.name)}, step %{x:,}<br>%{text}<extra></extra>`,
     });
   });
   const ringed = points(run, rings, { symbol: "circle-open", size: 9, line: { width: 1.5 } }, { name: "spike" });

@@ -121,10 +121,10 @@ function showSettings() {
   const names = new Set(settings.flatMap((each) => [...each.keys()]));
   const rows = [...names].map((name) => [name, ...settings.map((each) => each.get(name) ?? "–")]);
   const differing = rows.filter(([, first, ...others]) => others.some((other) => other !== first));
-  const heads = ["Setting", ...runs.map(runName)];
-  if (runs.length > 1) fill("settings", differing.length ? table(heads, differing) : note("The runs have the same settings."));
+  const heads = () => ["Setting", ...runs.map(runName)];
+  if (runs.length > 1) fill("settings", differing.length ? table(heads(), differing) : note("The runs have the same settings."));
   const summary = element("summary", "All arguments and versions, as of the latest attempt");
-  fill("settings", element("p"), element("details", summary, table(heads, rows)));
+  fill("settings", element("p"), element("details", summary, table(heads(), rows)));
 }
 
 document.title = `${runs.map((run) => run.name).join(", ")} · Training report`;
