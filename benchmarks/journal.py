@@ -52,9 +52,10 @@ def train(folder, crash_at=None):
 
 def measure(arguments):
     """Return the seconds from start to exit, and the peak memory in MB."""
+    environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}  # as an installed package has it
     started = time.perf_counter()
     with subprocess.Popen(
-        [sys.executable, *map(str, arguments)], stdout=subprocess.DEVNULL
+        [sys.executable, *map(str, arguments)], stdout=subprocess.DEVNULL, env=environment
     ) as child:
         _, status, usage = os.wait4(child.pid, 0)
     if status:

@@ -4,8 +4,6 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from orchestra.errors import UnstorableError
 
 JSON_SCALARS = frozenset({type(None), bool, int, float, str})
@@ -39,9 +37,10 @@ def to_plain(value: Any, where: str) -> Any:
         return {_key(key, where): to_plain(v, f"{where}[{key!r}]") for key, v in value.items()}
     if isinstance(value, list | tuple):
         return [to_plain(item, f"{where}[{index}]") for index, item in enumerate(value)]
-    if isinstance(value, np.floating):
+    np = sys.modules.get("numpy")  # not imported, since reading a run does not need it
+    if np and isinstance(value, np.floating):
         return float(value)
-    if isinstance(value, np.ndarray | np.generic) or is_tensor(value):
+    if (np and isinstance(value, np.ndarray | np.generic)) or is_tensor(value):
         return to_plain(value.tolist(), where)
     if is_jax_array(value) and not is_jax_key(value):
         return to_plain(value.tolist(), where)
