@@ -85,7 +85,9 @@ def train(folder: str, rate: float, schedule: dict[int, float], crash_at: int | 
 def photograph(page_file: Path) -> Image.Image:
     """Return the page from its top to the end of the section on time."""
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        browser = playwright.chromium.launch(
+            executable_path=shutil.which("chromium"), args=["--host-resolver-rules=MAP * ~NOTFOUND"]
+        )
         page = browser.new_page(viewport={"width": WIDTH, "height": 1400}, device_scale_factor=1.5)
         page.goto(page_file.resolve().as_uri())
         page.wait_for_selector("body[data-state=drawn]")
@@ -102,7 +104,7 @@ def main() -> None:
     train("runs/baseline", 3e-3, {}, crash_at=None)
     write_report(["runs/baseline", "runs/noisy"], Path("report.html"))
     picture = photograph(Path("report.html")).convert("RGB")
-    picture.quantize(256, Image.Quantize.MAXCOVERAGE).save(PICTURE, optimize=True)
+    picture.quantize(256, Image.Quantize.MEDIANCUT).save(PICTURE, optimize=True)
     print(f"{PICTURE.name}: {PICTURE.stat().st_size / 1000:.0f} KB")
 
 

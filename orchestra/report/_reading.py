@@ -30,7 +30,7 @@ _READ = (
     *(events.SaveBegan, events.CheckpointCommitted, events.Saved),
     *(events.TimeSpent, events.StageTuned, events.PipelineProfiled),
 )
-_KINDS = frozenset(cls.kind.encode() for cls in _READ)
+_KINDS = frozenset(cls.kind for cls in _READ)
 
 
 class Reading:

@@ -6,7 +6,8 @@ A run that logs and sets a knob at each step has four lines a step, so the cost 
 import io
 import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import msgspec
@@ -19,6 +20,8 @@ from orchestra.events._base import STEP_LINE_KIND
 from orchestra.journal._lines import _CLOSING_LENGTH
 from orchestra.journal._skimming import Line, Segment
 
+_BEFORE_KIND = b'"kind":"'
+_KEY_BYTES = 14  # enough for the whole of each kind that is decoded in bulk, with its closing quote
 _BARE_FLOATS = {_json.encode(float(bare)): bare for bare in (b"NaN", b"Infinity", b"-Infinity")}
 
 
@@ -67,26 +70,26 @@ class Block(NamedTuple):
     others: list[Line]
 
 
-def scan(segment: Segment, kinds: frozenset[bytes], end: float) -> Iterator[Block]:
+def scan(segment: Segment, kinds: frozenset[str], end: float) -> Iterator[Block]:
     """The `others` are the lines of *kinds*. Only those include events from number *end* on."""
+    keys = set(map(_key, kinds))
     for offset, block in segment.blocks():
         texts = io.BytesIO(block).readlines()
-        by_kind: dict[bytes, list[bytes]] = defaultdict(list)
         try:
             if not _are_sealed(texts):
                 raise ValueError("its checksum does not match")
-            for text in texts:
-                by_kind[text.split(b'"', 6)[5]].append(text)  # {"seq":1,"kind":"…
-            steps = _decoded(by_kind[STEP_LINE_KIND.encode()], StepLine, StepData, end)
-            logs = _decoded(by_kind[events.Logged.kind.encode()], Log, LogData, end)
-            changes = _decoded(by_kind[events.KnobSet.kind.encode()], KnobChange, KnobData, end)
+            groups = _grouped(texts)
+            steps = _decoded(groups[_key(STEP_LINE_KIND)], StepLine, StepData, end)
+            logs = _decoded(groups[_key(events.Logged.kind)], Log, LogData, end)
+            changes = _decoded(groups[_key(events.KnobSet.kind)], KnobChange, KnobData, end)
         except (ValueError, LookupError, TypeError) as error:
             _parsed(segment, offset, block, texts)  # names the line, if one is to blame
             raise segment.damage(offset, error) from error
         others = [
             line
-            for kind in kinds & by_kind.keys()
-            for line in _parsed(segment, offset, block, by_kind[kind])
+            for key in keys & groups.keys()
+            for line in _parsed(segment, offset, block, groups[key])
+            if line.kind in kinds
         ]
         yield Block(steps, logs, changes, sorted(others, key=lambda line: line.offset))
 
@@ -96,6 +99,28 @@ def _are_sealed(texts: list[bytes]) -> bool:
     body, digits = slice(-_CLOSING_LENGTH), slice(-len(b'01234567"}\n'), -len(b'"}\n'))
     checksums = np.array([xxh32_intdigest(text[body]) for text in texts], ">u4")
     return checksums.tobytes().hex().encode() == b"".join([text[digits] for text in texts])
+
+
+def _key(kind: str) -> bytes:
+    return f'{kind}","version"'.encode()[:_KEY_BYTES]
+
+
+def _grouped(texts: list[bytes]) -> dict[bytes, list[bytes]]:
+    """Group lines by how their kind begins. Only the event's number, which rises, is before it."""
+    groups = defaultdict(list)
+    for start, alike in _by_start_of_kind(texts):
+        key = slice(start, start + _KEY_BYTES)
+        for text in alike:
+            groups[text[key]].append(text)
+    return groups
+
+
+def _by_start_of_kind(texts: list[bytes]) -> Iterable[tuple[int, Iterable[bytes]]]:
+    def start_in(text: bytes) -> int:
+        return text.index(_BEFORE_KIND) + len(_BEFORE_KIND)
+
+    start = start_in(texts[0])
+    return [(start, texts)] if start == start_in(texts[-1]) else groupby(texts, start_in)
 
 
 def _parsed(segment: Segment, offset: int, block: bytes, texts: list[bytes]) -> list[Line]:
