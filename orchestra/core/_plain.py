@@ -23,7 +23,7 @@ def is_jax_array(value: object) -> bool:
 
 def is_jax_key(value: Any) -> bool:
     """Tell what `jax.random.key` returns, which NumPy has no dtype for."""
-    return is_jax_array(value) and not isinstance(value.dtype, np.dtype)
+    return is_jax_array(value) and not isinstance(value.dtype, sys.modules["numpy"].dtype)
 
 
 def to_plain(value: Any, where: str) -> Any:
