@@ -65,9 +65,8 @@ def measure(arguments):
 
 def main(folder):
     run, page = folder / "run", folder / "report.html"
-    with suppress(Crash):
-        train(run, crash_at=420_000)
-    train(run)
+    # In a process of its own, since a child's peak memory starts at its parent's.
+    subprocess.run([sys.executable, __file__, "train", run], check=True)
     size = sum(path.stat().st_size for path in (run / "journal").iterdir())
     print(f"{size / 1e6:.0f} MB of journal, {size / (STEPS + 20_000):.0f} bytes a step taken")
 
@@ -96,5 +95,10 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        main(Path(sys.argv[1] if sys.argv[1:] else scratch))
+    if sys.argv[1:2] == ["train"]:
+        with suppress(Crash):
+            train(sys.argv[2], crash_at=420_000)
+        train(sys.argv[2])
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            main(Path(sys.argv[1] if sys.argv[1:] else scratch))

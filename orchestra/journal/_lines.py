@@ -16,7 +16,7 @@ from orchestra.events._base import class_of, is_builtin
 FORMAT_VERSION = 1
 
 _CLOSING = b',"checksum":"%08x"}\n'
-_CLOSING_LENGTH = len(_CLOSING % 0)
+CLOSING_LENGTH = len(_CLOSING % 0)
 
 
 def seal(json_object: bytes) -> bytes:
@@ -25,7 +25,7 @@ def seal(json_object: bytes) -> bytes:
 
 
 def is_sealed(line: bytes) -> bool:
-    return line[-_CLOSING_LENGTH:] == _CLOSING % xxh32_intdigest(line[:-_CLOSING_LENGTH])
+    return line[-CLOSING_LENGTH:] == _CLOSING % xxh32_intdigest(line[:-CLOSING_LENGTH])
 
 
 def unseal(line: bytes) -> dict[str, Any]:

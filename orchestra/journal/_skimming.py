@@ -6,8 +6,9 @@ that are not step lines are found by a byte which those never have.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from io import BufferedReader
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 from orchestra import events
 from orchestra.errors import JournalError
@@ -17,9 +18,11 @@ from orchestra.journal._lines import event_from, unseal
 from orchestra.journal._segments import damaged, unreadable
 
 _BLOCK_BYTES = 1 << 20
+_SKIM_BYTES = 1 << 18  # small enough to stay in the processor's cache
 _NEARBY_BYTES = 1 << 13
 # Every other line has the key "version", and no key or value of a step line has a "v".
 NOT_IN_STEP_LINES = b"v"
+_KIND = b'"kind":"'
 
 
 class Line(NamedTuple):
@@ -96,16 +99,26 @@ class Segment:
     def sparse(self, kinds: tuple[str, ...] = ("",), before: int | None = None) -> Iterator[Line]:
         """Yield the lines other than step lines whose kind starts with one of *kinds*."""
         wanted = tuple(kind.encode() for kind in kinds)
-        for offset, block in self.blocks(before):
-            end = 0
-            while (hit := block.find(NOT_IN_STEP_LINES, end)) >= 0:
-                begin, end = block.rfind(b"\n", 0, hit) + 1, block.index(b"\n", hit) + 1
-                if block.startswith(wanted, block.find(b'"kind":"', begin, end) + len(b'"kind":"')):
-                    yield self.parse(offset + begin, block[begin:end])
+        stop = self.stop if before is None else before
+        offset, buffer = self.start, bytearray(_SKIM_BYTES)
+        with self._opened() as file:
+            while offset < stop:
+                file.seek(offset)
+                size = min(file.readinto(buffer), stop - offset)
+                if not (whole := buffer.rfind(b"\n", 0, size) + 1):
+                    if size < len(buffer):
+                        raise self.damage(offset, "it has become shorter")
+                    buffer = bytearray(2 * len(buffer))
+                end = 0
+                while (hit := buffer.find(NOT_IN_STEP_LINES, end, whole)) >= 0:
+                    begin, end = buffer.rfind(b"\n", 0, hit) + 1, buffer.index(b"\n", hit) + 1
+                    if buffer.startswith(wanted, buffer.find(_KIND, begin, end) + len(_KIND)):
+                        yield self.parse(offset + begin, bytes(buffer[begin:end]))
+                offset += whole
 
-    def blocks(self, before: int | None = None) -> Iterator[tuple[int, bytes]]:
+    def blocks(self) -> Iterator[tuple[int, bytes]]:
         """Yield runs of whole lines, each with its offset."""
-        offset, stop = self.start, self.stop if before is None else before
+        offset, stop = self.start, self.stop
         with self._opened() as file:
             file.seek(offset)
             while offset < stop:
@@ -153,7 +166,7 @@ class Segment:
                 rest = rest[:end]
 
     @contextmanager
-    def _opened(self) -> Iterator[BinaryIO]:
+    def _opened(self) -> Iterator[BufferedReader]:
         try:
             with self.path.open("rb") as file:
                 yield file

@@ -11,8 +11,8 @@ from orchestra.errors import JournalError
 from orchestra.journal._skimming import Line
 from orchestra.report._marks import Mark, as_text, marks_of
 from orchestra.report._reading import Reading
-from orchestra.report._spikes import Spike, worst_steps
 from orchestra.report._thinning import Floats, averaged, clipped, thinned
+from orchestra.runs._outliers import Outlier, outliers_of
 from orchestra.runs._rows import RowTracer, SourceRow
 from orchestra.runs._summary import Attempt
 
@@ -51,7 +51,7 @@ def content_of(folder: str, points: int) -> Plain:
         "hasMoreMetrics": reading.metrics.has_more,
         "marks": [mark._asdict() for mark in marks],
         "seconds": reading.seconds,
-        "worst": [_worst(reading, tracer, s) for s in worst_steps(steps.losses, _WORST_STEPS)],
+        "worst": [_worst(reading, tracer, s) for s in outliers_of(steps.losses, _WORST_STEPS)],
         "profile": reading.profile,
         "tunings": [_tuning(reading, line) for line in reading.tunings.items],
         "tuningCount": reading.tunings.total,
@@ -108,7 +108,7 @@ def _best(reading: Reading) -> Plain | None:
     return {"name": clipped(name), "step": step, "value": f"{value:.4g}", "y": _rounded(value)}
 
 
-def _worst(reading: Reading, tracer: RowTracer, spike: Spike) -> Plain:
+def _worst(reading: Reading, tracer: RowTracer, spike: Outlier) -> Plain:
     step, loss = int(reading.steps.numbers[spike.at]), float(reading.steps.losses[spike.at])
     problem = None
     try:

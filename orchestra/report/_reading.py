@@ -20,7 +20,7 @@ from orchestra.report._scanning import Block, Log, scan
 from orchestra.report._steps import Steps
 from orchestra.report._thinning import Sample
 from orchestra.report._timing import Timing
-from orchestra.runs._summary import Attempt, Status, _attempt
+from orchestra.runs._summary import Attempt, Status, attempt_of
 
 _MARKED_SAVES = 200
 _LISTED_TUNINGS = 100
@@ -77,7 +77,7 @@ class Reading:
             self.forks.append(forked.record["data"])
             self._conclude("forked")
         elif events.AttemptStarted.kind in latest:
-            attempt = _attempt(segment, latest, end)
+            attempt = attempt_of(segment, latest, end)
             kept = [each for each in self.history.segments if each.number == segment.number]
             cut = next(kept[0].backward(), None) if kept else None
             self.seconds.update(timing.seconds(attempt, cut.time if cut else attempt.started))

@@ -17,7 +17,7 @@ from xxhash import xxh32_intdigest
 from orchestra import events
 from orchestra.core import _json
 from orchestra.events._base import STEP_LINE_KIND
-from orchestra.journal._lines import _CLOSING_LENGTH
+from orchestra.journal._lines import CLOSING_LENGTH
 from orchestra.journal._skimming import Line, Segment
 
 _BEFORE_KIND = b'"kind":"'
@@ -96,7 +96,7 @@ def scan(segment: Segment, kinds: frozenset[str], end: float) -> Iterator[Block]
 
 def _are_sealed(texts: list[bytes]) -> bool:
     """Tell `all(map(is_sealed, texts))`, in half the time."""
-    body, digits = slice(-_CLOSING_LENGTH), slice(-len(b'01234567"}\n'), -len(b'"}\n'))
+    body, digits = slice(-CLOSING_LENGTH), slice(-len(b'01234567"}\n'), -len(b'"}\n'))
     checksums = np.array([xxh32_intdigest(text[body]) for text in texts], ">u4")
     return checksums.tobytes().hex().encode() == b"".join([text[digits] for text in texts])
 

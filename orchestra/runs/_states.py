@@ -1,10 +1,13 @@
 """The state of a run at a step, from the few lines that change it."""
 
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from orchestra.core._fold import Fold
 from orchestra.core._state import TrainerState
-from orchestra.journal._history import History, ends_step
+from orchestra.events import Event
+from orchestra.journal._history import History, Place, ends_step
+from orchestra.journal._skimming import Line
 
 FOLDED_KINDS = tuple(each.kind for each in Fold.event_types())
 
@@ -21,18 +24,21 @@ def state_at(folder: str, step: int | None) -> TrainerState:
     return state
 
 
-def folded(
-    history: History, folder: str, step: int | None = None, kinds: tuple[str, ...] = FOLDED_KINDS
-) -> TrainerState:
-    """Of the steps, only the last shows in a `TrainerState`, so the others are not read."""
+def folded(history: History, folder: str, step: int | None) -> TrainerState:
     before = history.end if step is None else history.place_after(step)
-    last_step = next(filter(ends_step, history.backward(before)), None)
     fold = Fold(folder)
-    for line in history.sparse(*kinds, before=before):
-        if last_step and (last_step.segment, last_step.offset) < (line.segment, line.offset):
-            fold.apply(last_step.events()[-1])
-            last_step = None
-        fold.apply(line.events()[0])
-    if last_step:
-        fold.apply(last_step.events()[-1])
+    for event in with_last_step(history, history.sparse(*FOLDED_KINDS, before=before), before):
+        fold.apply(event)
     return fold.state
+
+
+def with_last_step(history: History, lines: Iterable[Line], before: Place) -> Iterator[Event]:
+    """Of the steps, only the last shows in a `TrainerState`, so the others need not be read."""
+    last_step = next(filter(ends_step, history.backward(before)), None)
+    for line in lines:
+        if last_step and (last_step.segment, last_step.offset) < (line.segment, line.offset):
+            yield last_step.events()[-1]
+            last_step = None
+        yield line.events()[0]
+    if last_step:
+        yield last_step.events()[-1]

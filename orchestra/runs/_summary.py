@@ -9,16 +9,20 @@ import attrs
 
 from orchestra import events
 from orchestra.checkpoint._store import CheckpointStore
+from orchestra.core._fold import Fold
 from orchestra.journal import _lock, _survey
 from orchestra.journal._history import History, ends_step
 from orchestra.journal._reader import JournalReader
 from orchestra.journal._segments import segment_numbers, segment_path
 from orchestra.journal._skimming import Line, Segment
-from orchestra.runs._states import FOLDED_KINDS, folded
+from orchestra.runs._states import FOLDED_KINDS, with_last_step
 
 Status = Literal["running", "finished", "failed", "dead", "forked"]
 
-_WITHOUT_LOGS = tuple(set(FOLDED_KINDS) - {events.Logged.kind, events.SaveBegan.kind})
+_OF_ATTEMPTS = tuple(
+    cls.kind
+    for cls in (events.AttemptStarted, events.AttemptEnded, events.Forked, events.TimeSpent)
+)
 
 
 @attrs.frozen(kw_only=True)
@@ -67,23 +71,11 @@ def summarize(folder: str | os.PathLike[str]) -> Summary:
     path = Path(folder)
     # Asked first: a run that ends meanwhile then shows its end, and never looks dead.
     is_live = _lock.is_locked(path)
-    history, ends = History(path, from_snapshot=True), JournalReader(path).ends
-    state = folded(history, str(path), kinds=_WITHOUT_LOGS)
-    attempts: list[Attempt] = []
-    fork: dict[str, Any] | None = None
-    status: Status = "dead"
-    for number in segment_numbers(path):
-        segment = Segment(number, segment_path(path, number))
-        lines = {
-            line.kind: line
-            for line in segment.sparse(("run.attempt", "run.fork", "telemetry.time"))
-        }
-        if forked := lines.get(events.Forked.kind):
-            fork, status = forked.record["data"], "forked"
-            attempts[-1:] = [attrs.evolve(each, outcome="forked") for each in attempts[-1:]]
-        elif events.AttemptStarted.kind in lines:
-            attempts.append(_attempt(segment, lines, ends.get(number, 0)))
-            status = attempts[-1].outcome
+    history, skimmed = History(path, from_snapshot=True), _Skimmed(path)
+    fold = Fold(str(path))
+    for event in with_last_step(history, skimmed.read(history), history.end):
+        fold.apply(event)
+    state, attempts, status = fold.state, skimmed.attempts, skimmed.status
     if is_live and status == "dead":
         status = "running"
         attempts[-1:] = [attrs.evolve(each, outcome=status) for each in attempts[-1:]]
@@ -102,15 +94,51 @@ def summarize(folder: str | os.PathLike[str]) -> Summary:
         else None,
         best_metric=state.best_metric,
         best_step=state.best_global_step,
-        latest=_latest(history),
+        latest=skimmed.latest,
         attempts=attempts,
         checkpoints=[save.path.name for save in CheckpointStore(path).saves()],
         data_wait_share=waited / seconds if seconds else None,
-        forked_from=fork,
+        forked_from=skimmed.fork,
     )
 
 
-def _attempt(segment: Segment, lines: dict[str, Line], surviving_end: int | None) -> Attempt:
+class _Skimmed:
+    """All that a summary needs, from one pass over the journal."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.attempts: list[Attempt] = []
+        self.latest: dict[str, Any] = {}
+        self.fork: dict[str, Any] | None = None
+        self.status: Status = "dead"
+
+    def read(self, history: History) -> Iterator[Line]:
+        """Yield the lines of the history that change the state, other than its logs."""
+        ends = JournalReader(self._folder).ends
+        stops = {segment.number: segment.stop for segment in history.segments}
+        for number in segment_numbers(self._folder):
+            segment = Segment(number, segment_path(self._folder, number))
+            of_attempt: dict[str, Line] = {}
+            for line in segment.sparse((*_OF_ATTEMPTS, *FOLDED_KINDS)):
+                if line.kind in _OF_ATTEMPTS:
+                    of_attempt[line.kind] = line
+                elif line.offset < stops.get(number, 0):
+                    if line.kind == events.Logged.kind:
+                        self.latest.update(line.record["data"]["logs"])
+                    else:
+                        yield line
+            self._conclude(segment, of_attempt, ends.get(number, 0))
+
+    def _conclude(self, segment: Segment, lines: dict[str, Line], end: int | None) -> None:
+        if forked := lines.get(events.Forked.kind):
+            self.fork, self.status = forked.record["data"], "forked"
+            self.attempts[-1:] = [attrs.evolve(a, outcome="forked") for a in self.attempts[-1:]]
+        elif events.AttemptStarted.kind in lines:
+            self.attempts.append(attempt_of(segment, lines, end))
+            self.status = self.attempts[-1].outcome
+
+
+def attempt_of(segment: Segment, lines: dict[str, Line], surviving_end: int | None) -> Attempt:
     start = lines[events.AttemptStarted.kind]
     data: dict[str, dict[str, Any]] = {kind: line.record["data"] for kind, line in lines.items()}
     started = data[start.kind]
@@ -138,10 +166,3 @@ def _attempt(segment: Segment, lines: dict[str, Line], surviving_end: int | None
 
 def _last_step(lines: Iterator[Line], default: int) -> int:
     return next((line.step or default for line in lines if ends_step(line)), default)
-
-
-def _latest(history: History) -> dict[str, Any]:
-    latest: dict[str, Any] = {}
-    for line in history.sparse(events.Logged.kind):
-        latest.update(line.record["data"]["logs"])
-    return latest

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestra.report._spikes import worst_steps
 from orchestra.report._thinning import Sample, Series, thinned
+from orchestra.runs._outliers import outliers_of
 
 
 @given(st.lists(st.floats(), min_size=1, max_size=200), st.integers(3, 50))
@@ -43,20 +43,20 @@ def test_a_sample_is_evenly_spaced(lengths, size):
 
 @pytest.mark.parametrize("count", [0, 1, 2, 5, 40, 5000])
 def test_the_first_steps_of_a_falling_loss_are_no_spikes(count):
-    assert worst_steps(10 / np.arange(1, count + 1), 10) == []
+    assert outliers_of(10 / np.arange(1, count + 1), 10) == []
 
 
 def test_spikes_are_judged_by_their_neighbourhood():
     losses = 10 / np.arange(1, 5001) ** 0.5 + np.random.default_rng(0).normal(0, 0.01, 5000)
     losses[[3000, 4999]] += [1, 0.5]
-    assert [spike.at for spike in worst_steps(losses, 10)] == [3000, 4999]
+    assert [spike.at for spike in outliers_of(losses, 10)] == [3000, 4999]
 
 
 def test_a_jump_that_lasts_is_found_where_it_began():
-    assert [spike.at for spike in worst_steps(np.repeat([1.0, 4.0], 100), 10)] == [100]
+    assert [spike.at for spike in outliers_of(np.repeat([1.0, 4.0], 100), 10)] == [100]
 
 
 @given(st.lists(st.floats(), max_size=60))
 def test_any_losses_give_distinct_steps_and_no_warning(losses):
-    found = [spike.at for spike in worst_steps(np.array(losses, float), 4)]
+    found = [spike.at for spike in outliers_of(np.array(losses, float), 4)]
     assert len(set(found)) == len(found) <= 4

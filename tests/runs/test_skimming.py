@@ -44,7 +44,9 @@ def test_states_and_steps_equal_the_fold_of_every_event(job, crashes, block, is_
             if isinstance(event, events.StepBegan):
                 expected.setdefault(event.step - 1, fold.snapshot()["state"])
             fold.apply(event)
-        with mock.patch.multiple(_skimming, _BLOCK_BYTES=block, _NEARBY_BYTES=block):
+        with mock.patch.multiple(
+            _skimming, _BLOCK_BYTES=block, _NEARBY_BYTES=block, _SKIM_BYTES=block
+        ):
             assert Run(folder).state() == fold.state
             for step, state in expected.items():
                 fold.state = Run(folder).state(step)

@@ -9,7 +9,8 @@ from orchestra.dataset._tuning.crew import Buffer, Crew, Usage
 
 # A stage that keeps its consumer waiting for less of the time than this is left alone.
 HOLDS_UP = 0.03
-TASK_SECONDS = 0.02
+_TASK_SECONDS = 0.02
+_TASKS_A_SECOND = 400
 MOST_CHUNK_ROWS = 2048
 # Handing a cheaper row to a worker and back costs more than it saves.
 LEAST_ROW_SECONDS = 30e-6
@@ -50,6 +51,11 @@ class Window:
         """To keep up with a consumer that never had to wait."""
         free_seconds = max(self.seconds - self.usage.held_seconds, 1e-9)
         return _HEADROOM * self.usage.work_seconds / free_seconds
+
+
+def task_seconds(workers: int) -> float:
+    """Each task costs the consumer some time, so many workers need longer ones."""
+    return max(_TASK_SECONDS, workers / _TASKS_A_SECOND)
 
 
 def more_workers(crew: Crew, window: Window) -> Proposal | None:
@@ -94,7 +100,9 @@ def chunk_rows(crew: Crew, window: Window) -> Proposal | None:
     if not crew.workers:
         return None
     in_memory = window.memory / (2 * crew.row_bytes * (crew.workers + 1))
-    wanted = max(1, int(min(TASK_SECONDS / window.row_seconds, in_memory, MOST_CHUNK_ROWS)))
+    wanted = max(
+        1, int(min(task_seconds(crew.workers) / window.row_seconds, in_memory, MOST_CHUNK_ROWS))
+    )
     if crew.chunk_rows and 0.5 < wanted / crew.chunk_rows < 2:
         return None
     reason = f"a row takes {_row_time(window)} and {crew.row_bytes:,.0f} bytes"

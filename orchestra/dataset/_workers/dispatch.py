@@ -17,7 +17,7 @@ from orchestra.dataset._context import Context
 from orchestra.dataset._rows import Rows
 from orchestra.dataset._steps import Outcome, Step, Task
 from orchestra.dataset._tuning.crew import Crew
-from orchestra.dataset._tuning.proposals import MOST_CHUNK_ROWS, TASK_SECONDS
+from orchestra.dataset._tuning.proposals import MOST_CHUNK_ROWS, task_seconds
 from orchestra.dataset._workers.pool import Pool, Ticket, WorkerFault
 from orchestra.errors import PipelineError
 
@@ -137,7 +137,7 @@ class Dispatcher:
         if self._row_seconds is None:
             return 1
         fitting = config.get_read_ahead_bytes() / self._row_bytes / (self._crew.workers + 1)
-        wanted = self._crew.chunk_rows or TASK_SECONDS / self._row_seconds
+        wanted = self._crew.chunk_rows or task_seconds(self._crew.workers) / self._row_seconds
         size = min(wanted, fitting / 2, self._most_rows)
         to_block_end = -offset % self._block
         if self._draws_seen:

@@ -1,4 +1,4 @@
-"""Finds the worst steps: losses that are not finite, or that stand out from those around them."""
+"""Finds the losses that are not finite, or that stand out from those around them."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from orchestra.report._thinning import Floats
+Floats = NDArray[np.float64]
 
 _REACH = 12
 _NOISE_STEPS = 128
@@ -15,7 +15,7 @@ _LEAST_DEVIATIONS = 5.0
 _DEVIATION_PER_MAD = 1.4826
 
 
-class Spike(NamedTuple):
+class Outlier(NamedTuple):
     at: int
     """An index into the losses."""
     usual: float | None
@@ -24,18 +24,18 @@ class Spike(NamedTuple):
     """How many steps in a row were as bad. A spike is their peak, and otherwise it is the first."""
 
 
-def worst_steps(losses: Floats, count: int) -> list[Spike]:
+def outliers_of(losses: Floats, count: int) -> list[Outlier]:
     """Return the worst first. Losses that are not finite take at most half of the places."""
     is_finite = np.isfinite(losses)
-    starts, stops = (each[: count // 2].tolist() for each in _stretches(~is_finite))
-    broken = [Spike(start, None, stop - start) for start, stop in zip(starts, stops, strict=True)]
+    starts, stops = (each[: -(-count // 2)].tolist() for each in _stretches(~is_finite))
+    broken = [Outlier(start, None, stop - start) for start, stop in zip(starts, stops, strict=True)]
     with np.errstate(all="ignore"):
         spikes = _spikes(losses[is_finite], count - len(broken))
     places = np.flatnonzero(is_finite)
     return broken + [spike._replace(at=int(places[spike.at])) for spike in spikes]
 
 
-def _spikes(losses: Floats, count: int) -> list[Spike]:
+def _spikes(losses: Floats, count: int) -> list[Outlier]:
     if len(losses) < 3:
         return []
     usual = _usual(losses)
@@ -48,7 +48,7 @@ def _spikes(losses: Floats, count: int) -> list[Spike]:
     found = []
     for start, stop in zip(starts[worst].tolist(), stops[worst].tolist(), strict=True):
         peak = start + int(rise[start:stop].argmax())
-        found.append(Spike(peak, float(usual[peak]), stop - start))
+        found.append(Outlier(peak, float(usual[peak]), stop - start))
     return found
 
 
