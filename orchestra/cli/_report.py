@@ -4,8 +4,11 @@ from pathlib import Path
 
 import click
 
+from orchestra.cli._folders import run_around
 from orchestra.core._logging import printable
+from orchestra.core._state import CHECKPOINT_NAME
 from orchestra.errors import OrchestraError
+from orchestra.journal._segments import JOURNAL_NAME
 
 
 @click.command()
@@ -31,6 +34,13 @@ def report(runs: tuple[str, ...], output: Path) -> None:
     """
     from orchestra.report._page import write_report  # slow to import, for the other commands
 
+    for path in (output.parent.resolve() / output.name, output.resolve()):
+        if around := run_around(path):
+            part = path.relative_to(around.resolve()).parts[0]
+            if part == JOURNAL_NAME or CHECKPOINT_NAME.fullmatch(part):
+                raise ValueError(
+                    f"Cannot write {output}: it belongs to the run {around}. Choose a new path."
+                )
     try:
         write_report(list(dict.fromkeys(runs)), output)
     except ImportError as error:

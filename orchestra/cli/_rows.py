@@ -14,6 +14,7 @@ from orchestra.cli._output import (
     clipped,
     counted,
     json_option,
+    note,
     say,
     say_json,
     say_table,
@@ -21,6 +22,7 @@ from orchestra.cli._output import (
     wrapped,
 )
 from orchestra.journal._history import History
+from orchestra.journal._steps import steps_of
 from orchestra.runs._rows import SourceRow
 from orchestra.runs._run import Run
 from orchestra.runs._spikes import Spike, shared_rows, worst_steps
@@ -69,6 +71,8 @@ def rows(
         _say_step(step, Run(run).rows(step), as_json)
     elif row is not None:
         steps = Run(run).steps_with(row, source, file)
+        if (first := next(steps_of(History(run)), None)) and first.step > 1:
+            note(f"The journal starts at step {first.step}, so earlier steps are not known.")
         if as_json:
             say_json({"row": row, "source": source, "file": file, "steps": steps})
         else:

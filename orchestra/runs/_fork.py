@@ -80,7 +80,10 @@ def _copy_checkpoint(source: Path, folder: Path, run: str) -> None:
     copy = Path(shutil.copytree(source, folder / source.name, copy_function=shutil.copyfile))
     # The copy is what is checked, since a live parent may have replaced the original meanwhile.
     manifest = _manifest.verify(copy)
-    _contents.write_record(copy, {**_contents.read_record(copy), "stop_requested": False})
+    record = _contents.read_record(copy)
+    if adapter := record["callbacks"].get("FitAdapter"):  # `fit` keeps a stop for the epoch's end
+        adapter["attributes"]["stop_is_pending"] = False
+    _contents.write_record(copy, {**record, "stop_requested": False})
     (copy / _manifest.MANIFEST_NAME).unlink()
     _manifest.seal(copy, run=run, step=manifest.step, seq=manifest.seq)
 

@@ -14,15 +14,17 @@ from orchestra.callbacks._adapter import HOOKS, VALUES_KEYWORD
 from orchestra.callbacks._flow import DefaultFlowCallback
 from orchestra.callbacks._handler import CallbackHandler
 from orchestra.core._arguments import TrainingArguments
-from orchestra.core._control import TrainerControl, flags_of
+from orchestra.core._control import TrainerControl, flags_of, stop_was_requested
 from orchestra.core._fold import Fold
 from orchestra.core._run_callback import RunCallback
-from orchestra.core._state import TrainerState
+from orchestra.core._state import TrainerState, is_at_limit
 from orchestra.core._watching import guarding_counters
 from orchestra.errors import ReplayError
 from orchestra.journal._reader import JournalReader
 
 _STOP = "should_training_stop"
+_NESTABLE = (events.Logged, events.PredictionStepped, events.Evaluated, events.Predicted)
+_Group = tuple[events.Event | None, list[events.Event]]
 _STEERING_FIELDS = (
     *("max_steps", "num_train_epochs", "logging_steps", "eval_steps", "save_steps"),
     *("best_metric", "best_global_step"),
@@ -73,12 +75,20 @@ class _Replayer:
         self._handler = _handler_of(callbacks)
         self._handler._step_value = self._step_value
         self._recorded = TrainerControl()
+        # A stop that the run made too. It becomes a difference if the run was later continued.
+        self._stop_made: Decision | None = None
+        self._resumed_after_stop = False
         self._loss: Any = None
         self._metrics: dict[str, Any] = {}
 
     def feed(self, history: Iterator[events.Event]) -> Decision | None:
         stop_not_made = None
-        for event, aftermath in _with_aftermath(history):
+        for event, aftermath in _with_late_writes(_with_aftermath(history)):
+            if isinstance(event, events.StepBegan) and self._resumed_after_stop:
+                # The recorded stop was lifted, so the history does go on.
+                if self._stop_made:
+                    return self._stop_made
+                stop_not_made, self._resumed_after_stop = None, False
             difference = self._play(event, aftermath)
             if difference and difference.name == _STOP and difference.recorded:
                 # All that is left of the history is the run's ending, which they may as well see.
@@ -106,21 +116,32 @@ class _Replayer:
         control = self._handler.call_event(hook, self._args, state, control, **values)
         replayed = {**flags_of(control), **self._steering()}
         vars(state).update({name: before[name] for name in _STEERING_FIELDS})
+        asks_at_limit = is_at_limit(state) and stop_was_requested(control)
         self._apply(aftermath)
         after = {**flags_of(recorded), **self._steering()}
+        if asks_at_limit and not self._stop_made:
+            self._stop_made = self._decision(hook, _STOP, recorded=False, replayed=True)
         for name, value in replayed.items():
-            is_decided = value != before[name] or (name == _STOP and after[name])
-            if is_decided and value != after[name]:
-                return Decision(
-                    step=state.global_step,
-                    hook=hook,
-                    name=name,
-                    recorded=after[name],
-                    replayed=value,
-                    metrics=self._metrics,
-                    best_metric=state.best_metric,
-                )
+            is_recorded_stop = name == _STOP and after[name] and not is_at_limit(state)
+            if value == before[name] and not is_recorded_stop:
+                continue
+            if value != after[name]:
+                return self._decision(hook, name, recorded=after[name], replayed=value)
+            if name == _STOP and value and not before[name]:
+                self._stop_made = self._decision(hook, name, recorded=False, replayed=True)
         return None
+
+    def _decision(self, hook: str, name: str, *, recorded: Any, replayed: Any) -> Decision:
+        state = self.fold.state
+        return Decision(
+            step=state.global_step,
+            hook=hook,
+            name=name,
+            recorded=recorded,
+            replayed=replayed,
+            metrics=self._metrics,
+            best_metric=state.best_metric,
+        )
 
     def _apply(self, recorded: Iterable[events.Event]) -> None:
         for event in recorded:
@@ -132,6 +153,7 @@ class _Replayer:
                     )
                 case events.AttemptStarted():
                     self._args = _arguments(event.arguments, self._scratch)
+                    self._resumed_after_stop |= self._recorded.should_training_stop
                 case events.ControlWritten():
                     vars(self._recorded).update(event.flags)
                 case events.Replanned() | events.StepBegan():
@@ -198,6 +220,22 @@ def _with_aftermath(
         else:
             aftermath.append(event)
     yield hooked, aftermath
+
+
+def _with_late_writes(groups: Iterator[_Group]) -> Iterator[_Group]:
+    """A hook that calls `log()` or `evaluate()` has its flags recorded after their events."""
+    held: list[_Group] = []
+    for hooked, aftermath in groups:
+        if not isinstance(hooked, _NESTABLE):
+            yield from held
+            held = []
+        held.append((hooked, aftermath))
+        for event in list(aftermath):
+            if isinstance(event, events.ControlWritten):
+                of_hook = (a for e, a in reversed(held) if e and HOOKS[type(e)][0] == event.hook)
+                if (owner := next(of_hook, aftermath)) is not aftermath:
+                    owner.append(event)
+    yield from held
 
 
 def _arguments(recorded: dict[str, Any], output_dir: str) -> TrainingArguments:

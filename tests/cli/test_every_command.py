@@ -13,6 +13,7 @@ import pytest
 from orchestra.cli._main import main
 from tests.cli import jobs
 from tests.cli.commands import COMMAND, cli, damage, error_of, json_lines, segment, strict
+from tests.support.toys import make_trainer
 
 READERS = {
     "show": [],
@@ -98,3 +99,11 @@ main(["export", "runs/finished", "--to", "tensorboard", "-o", "board"], standalo
 assert not {{"torch", "jax", "sklearn"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True, stdout=subprocess.DEVNULL)
+
+
+@pytest.mark.parametrize("part", ["journal/000001.jsonl", "checkpoint-4/model.safetensors"])
+def test_a_report_never_replaces_a_part_of_a_run(part):
+    make_trainer("run", save_steps=4).train()
+    before = Path("run", part).read_bytes()
+    assert "belongs to the run" in error_of("report", "run", "-o", f"run/{part}")
+    assert Path("run", part).read_bytes() == before

@@ -8,6 +8,7 @@ import pytest
 import orchestra.dataset as ds
 from tests.cli import jobs
 from tests.cli.commands import as_json, cli, error_of
+from tests.support.toys import make_trainer
 
 
 def test_steps_and_rows_are_those_that_the_model_got():
@@ -66,3 +67,10 @@ def test_the_example_finds_the_rows_that_it_planted():
     example = Path(__file__).parents[2] / "examples" / "find_mislabelled.py"
     *_, planted, found = subprocess.check_output([sys.executable, example], text=True).splitlines()
     assert found.split()[1:] == planted.split()[1:] != []
+
+
+def test_a_search_says_when_the_journal_lacks_the_first_steps():
+    make_trainer("first", save_steps=4).train()
+    make_trainer("second").train("first/checkpoint-4")
+    assert "starts at step 5" in cli("rows", "second", "--row", 0).stderr
+    assert not cli("rows", "first", "--row", 0).stderr

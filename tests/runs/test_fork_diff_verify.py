@@ -3,10 +3,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import orchestra
-from orchestra import EarlyStoppingCallback, Run, events
+from orchestra import EarlyStoppingCallback, Run, events, hapi
 from orchestra.errors import DamagedCheckpointError, JournalError
 from orchestra.journal._survey import run_id
 from orchestra.runs._summary import summarize
@@ -200,3 +201,22 @@ class TestVerify:
         assert "checkpoint-5 is a checkpoint of another run" in foreign
         Path("run/journal/000001.jsonl").unlink()
         assert "Cannot read the journal segment" in Run("run").verify()[0]
+
+
+@pytest.mark.parametrize("step", [2, 4])
+def test_a_fork_of_fit_forgets_a_stop_that_waited_for_the_end_of_the_epoch(step):
+    class Stop(hapi.Callback):
+        def on_train_batch_end(self, step, logs=None):
+            self.model.stop_training = True
+
+    def fit(folder, callbacks):
+        network = orchestra.NumpyModel({"w": np.zeros(1)}, lambda *_: (1.0, {"w": np.ones(1)}))
+        model = hapi.Model(network)
+        model.prepare(orchestra.SGD(network.params, lr=0.1))
+        saving = {"output_dir": folder, "save_steps": 2, "resume_from_checkpoint": "auto"}
+        model.fit([(np.float32(1),)] * 4, epochs=3, verbose=0, callbacks=callbacks, **saving)
+        return Run(folder).state().global_step
+
+    assert fit("parent", [Stop()]) == 4
+    Run("parent").fork(step, "child")
+    assert fit("child", []) == 12

@@ -168,3 +168,34 @@ def test_a_journal_without_its_start_and_another_style_of_callback_are_refused()
     make_trainer(max_steps=6).train("auto")
     with pytest.raises(ReplayError, match="starts at a checkpoint"):
         Run("run").replay([Recorder()])
+
+
+@pytest.mark.parametrize("nested", [lambda t: t.log({"mine": 1.0}), lambda t: t.evaluate()])
+def test_a_stop_belongs_to_its_hook_when_another_callback_logs_or_evaluates_in_it(nested):
+    def stopper():
+        return Poke("on_step_end", 3, "should_training_stop")
+
+    nesting = on("on_step_end", lambda *_, **__: nested(trainer) and None)
+    trainer = make_trainer(callbacks=[nesting, stopper()])
+    trainer.train()
+    assert trainer.state.global_step == 3
+    assert Run("run").replay([stopper()]).difference is None
+
+
+@pytest.mark.parametrize(("patience", "step"), [(1, 2), (3, 4)])
+def test_a_replay_goes_past_a_stop_that_a_fork_lifted(patience, step):
+    flat = [0.5] * 15
+    assert scored("parent", flat, [EarlyStoppingCallback(1)], save_steps=1).global_step == 2
+    Run("parent").fork(2, "child")
+    settings = {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "score"}
+    scripted_metric(make_trainer("child", save_steps=1, **settings), flat).train("auto")
+    difference = Run("child").replay([EarlyStoppingCallback(patience)]).difference
+    assert (difference.step, difference.recorded, difference.replayed) == (step, False, True)
+
+
+def test_a_stop_on_the_last_step_of_a_run_that_was_made_longer_is_a_difference():
+    settings = {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "score"}
+    for max_steps in (2, 6):
+        trainer = make_trainer(max_steps=max_steps, save_steps=1, **settings)
+        scripted_metric(trainer, [0.5] * 6).train("auto")
+    assert Run("run").replay([EarlyStoppingCallback(1)]).difference.step == 2
