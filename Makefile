@@ -7,7 +7,9 @@ DEMO := .venv-demo
 demo: $(DEMO)/.installed
 	$(DEMO)/bin/orchestra demo
 
+# Tests start hundreds of processes, which would each compile Orchestra if Python writes no bytecode.
 test: $(DEV)/.installed
+	$(DEV)/bin/python -m compileall -q orchestra
 	$(DEV)/bin/pytest -q -n auto --maxprocesses 4
 
 lint: $(DEV)/.installed

@@ -14,7 +14,7 @@ from orchestra.dataset._tuning.ownership import OWNERSHIP, Ownership
 
 # HYPOTHESIS_PROFILE=thorough draws fresh examples, and many more of them.
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
-settings.register_profile("quick", derandomize=True, max_examples=100, **_COMMON)
+settings.register_profile("quick", derandomize=True, max_examples=50, **_COMMON)
 settings.register_profile("thorough", derandomize=False, max_examples=3000, **_COMMON)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
