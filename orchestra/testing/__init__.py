@@ -1,0 +1,1 @@
+"""Checks of your own callbacks and pipelines."""
