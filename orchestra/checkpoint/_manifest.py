@@ -24,17 +24,8 @@ class Manifest:
     files: dict[str, dict[str, Any]]
 
 
-def seal(folder: Path, *, run: str, step: int, seq: int) -> None:
-    """Put the folder's files on the disk, and then a manifest of them."""
-    files = {}
-    for path in sorted(filter(Path.is_file, folder.iterdir())):
-        size = path.stat().st_size
-        files[path.name] = {"size": size, "checksum": _files.checksum(path, size)}
-        _files.sync(path)
-    fields = {"format": FORMAT_VERSION, **attrs.asdict(Manifest(run, step, seq, files))}
-    (folder / MANIFEST_NAME).write_bytes(_text(fields))
-    _files.sync(folder / MANIFEST_NAME)
-    _files.sync(folder)
+def encode(manifest: Manifest) -> bytes:
+    return _text({"format": FORMAT_VERSION, **attrs.asdict(manifest)})
 
 
 def read(folder: Path) -> Manifest:

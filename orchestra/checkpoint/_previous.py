@@ -13,8 +13,7 @@ _GATHERING = ".gathering"
 def set_aside(run_folder: Path, paths: Sequence[Path]) -> Path:
     """Move *paths* to a new numbered folder under `previous/`, all or none, and return it."""
     previous = run_folder / _PREVIOUS
-    (previous / _GATHERING).mkdir(parents=True)
-    _files.sync(run_folder)
+    _files.make_folder(previous / _GATHERING)
     for path in paths:
         _files.rename(path, previous / _GATHERING / path.name)
     taken = [int(path.name) for path in previous.iterdir() if path.name.isdecimal()]
@@ -32,6 +31,6 @@ def recover(run_folder: Path) -> None:
     """Undo a move that a kill interrupted."""
     gathering = run_folder / _PREVIOUS / _GATHERING
     if gathering.is_dir():
-        for path in list(gathering.iterdir()):
+        for path in sorted(gathering.iterdir()):
             _files.rename(path, run_folder / path.name)
-        gathering.rmdir()
+        _files.remove_tree(gathering)

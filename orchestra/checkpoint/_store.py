@@ -1,11 +1,11 @@
 """The checkpoints of a run folder. A kill at any instant leaves each whole or absent."""
 
-import shutil
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import attrs
-from safetensors import SafetensorError
 
 from orchestra.checkpoint import _manifest
 from orchestra.checkpoint._manifest import Manifest
@@ -61,22 +61,23 @@ class CheckpointStore:
         ]
         return sorted(found, key=lambda save: (save.step, save.is_for_resume_only))
 
-    def commit(self, name: str, write: Callable[[Path], None]) -> None:
-        """Have *write* fill and seal a folder aside, and then give that its *name*."""
-        target, aside = self.folder / name, self.folder / f"{_WRITING}{name}"
-        try:
-            aside.mkdir()
+    def begin(self, name: str, write: Callable[[Path], None]) -> None:
+        """Have *write* put the first files into a new folder aside."""
+        with self._drafting(name) as aside:
+            _files.make_folder(aside, durably=False)
             write(aside)
-            replaced = self.folder / f"{_REPLACED}{name}"
+
+    def commit(self, name: str, write: Callable[[Path], None]) -> None:
+        """Have *write* fill and seal the folder aside, and then give that its *name*."""
+        target, replaced = self.folder / name, self.folder / f"{_REPLACED}{name}"
+        with self._drafting(name) as aside:
+            _files.make_folder(aside, durably=False)
+            write(aside)
             if target.exists():
                 _files.rename(target, replaced)
             _files.rename(aside, target)
-            if replaced.exists():
+            if os.path.lexists(replaced):
                 _files.remove_tree(replaced)
-        except (OSError, SafetensorError) as error:
-            raise _files.write_error(target, error) from error
-        finally:
-            shutil.rmtree(aside, ignore_errors=True)
 
     def delete(self, save: Save) -> None:
         hidden = self.folder / f"{_DELETING}{save.path.name}"
@@ -86,15 +87,31 @@ class CheckpointStore:
 
     def recover(self) -> None:
         """Finish or undo whatever a kill interrupted."""
-        for path in sorted(self.folder.glob(".*-*")):
-            prefix, _, name = path.name.partition("-")
-            if f"{prefix}-" not in (_WRITING, _REPLACED, _DELETING):
-                continue
-            if not CHECKPOINT_NAME.fullmatch(name):
-                continue
+        for path, name in self._hidden():
             if path.name.startswith(_WRITING):
                 logger.warning(f"The last attempt died while writing {name}, which is dropped.")
-            if path.name.startswith(_REPLACED) and not (self.folder / name).exists():
-                _files.rename(path, self.folder / name)
-            else:
-                _files.remove_tree(path)
+            self._settle(path, name)
+
+    @contextmanager
+    def _drafting(self, name: str) -> Iterator[Path]:
+        try:
+            with _files.writing(self.folder / name):
+                yield self.folder / f"{_WRITING}{name}"
+        except BaseException:
+            with suppress(OSError):  # the next attempt tries again
+                for hidden in self._hidden():
+                    self._settle(*hidden)
+            raise
+
+    def _hidden(self) -> Iterator[tuple[Path, str]]:
+        # The half-written one comes first, since its space may be needed for a rename.
+        for prefix in (_WRITING, _DELETING, _REPLACED):
+            for path in sorted(self.folder.glob(f"{prefix}*")):
+                if CHECKPOINT_NAME.fullmatch(name := path.name.removeprefix(prefix)):
+                    yield path, name
+
+    def _settle(self, hidden: Path, name: str) -> None:
+        if hidden.name.startswith(_REPLACED) and not (self.folder / name).exists():
+            _files.rename(hidden, self.folder / name)
+        else:
+            _files.remove_tree(hidden)

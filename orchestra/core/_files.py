@@ -1,63 +1,158 @@
-"""The file operations that a run's durability rests on, in one place."""
+"""The file operations that a run's durability rests on. Each is tried again if its fault passes."""
 
+import errno
 import os
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import xxhash
 
+from orchestra.core import _disk
+from orchestra.core._logging import logger
 from orchestra.errors import RunFolderError
 
+T = TypeVar("T")
+
 _READ_BYTES = 1 << 20
+_RETRY_PAUSES = (0.05, 0.25, 1.0)
+# What a network file system answers while its server is busy or away. A full disk stays full.
+_PASSING = {errno.EIO, errno.EAGAIN, errno.EBUSY, errno.ESTALE, errno.ETIMEDOUT}
+_FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 
 
-def write_all(descriptor: int, data: bytes) -> None:
-    written = os.write(descriptor, data)
-    while written < len(data):
-        written += os.write(descriptor, data[written:])
+def retrying(path: Path, work: Callable[[], T], again: Callable[[], T] | None = None) -> T:
+    """Return `work()`. After a fault that may pass, pause and call it, or *again*, once more."""
+    for pause in _RETRY_PAUSES:
+        try:
+            return work()
+        except OSError as error:
+            if error.errno not in _PASSING or isinstance(error, RunFolderError):
+                raise
+            logger.warning(f"{path}: {error.strerror}. Trying again in {pause:g} s.")
+        time.sleep(pause)
+        work = again or work
+    return work()
 
 
-def sync(path: Path) -> None:
-    """Wait until a file's contents, or a folder's list of names, are on the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def create(path: Path) -> int:
+    return retrying(path, lambda: _disk.create(path))
+
+
+def append(path: Path, descriptor: int, data: bytes) -> None:
+    """Write all of *data* to the open file. A call that fails has written nothing."""
+    while data:
+        data = data[retrying(path, partial(_disk.write, descriptor, data)) :]
+
+
+def write(path: Path, data: bytes) -> None:
+    with _closing(create(path)) as descriptor:
+        append(path, descriptor, data)
+
+
+def copy(source: Path, target: Path, size: int | None = None) -> None:
+    """Copy a file, or its first *size* bytes, to the disk."""
+    with _closing(create(target)) as descriptor:
+        for block in _blocks(source, source.stat().st_size if size is None else size):
+            append(target, descriptor, block)
+    sync(target)
+
+
+def sync(path: Path, size: int | None = None, expected: str | None = None) -> None:
+    """Wait until a file's contents, or a folder's list of names, are on the disk.
+
+    After a failed fsync, Linux takes the pages for written, and a second one would succeed without
+    them. So a retry first writes the *size* bytes again, if they have the *expected* checksum.
+    """
+
+    def once() -> None:
+        with _closing(os.open(path, os.O_RDONLY)) as descriptor:
+            _disk.fsync(descriptor)
+
+    def again() -> None:
+        if path.is_file():
+            _rewrite(path, path.stat().st_size if size is None else size, expected)
+        once()
+
+    retrying(path, once, again)
 
 
 def rename(source: Path, target: Path) -> None:
     """Rename atomically and durably."""
-    os.rename(source, target)
-    for folder in {source.parent, target.parent}:
+
+    def again() -> None:
+        if os.path.lexists(source):  # a server may have done it, and lost only its answer
+            _disk.rename(source, target)
+
+    retrying(target, lambda: _disk.rename(source, target), again)
+    for folder in dict.fromkeys([target.parent, source.parent]):
         sync(folder)
 
 
+def make_folder(path: Path, *, durably: bool = True) -> None:
+    """Create a folder, and those above it, unless they are there."""
+    if path.is_dir():
+        return
+    make_folder(path.parent)
+    try:
+        retrying(path, lambda: _disk.make_folder(path))
+    except FileExistsError:
+        if not path.is_dir():
+            raise
+    if durably:
+        with suppress(PermissionError):  # a folder may take entries and yet be unreadable
+            sync(path.parent)
+
+
 def remove_tree(path: Path) -> None:
-    if path.is_symlink():
-        path.unlink()
-    else:
-        shutil.rmtree(path)
+    """Remove a file, a link, or a folder with all that is in it, if it is there."""
+    is_folder = path.is_dir() and not path.is_symlink()
+    for entry in sorted(path.iterdir()) if is_folder else ():
+        remove_tree(entry)
+    remove = _disk.remove_folder if is_folder else _disk.remove_file
+    with suppress(FileNotFoundError):
+        retrying(path, lambda: remove(path))
+
+
+@contextmanager
+def scratch(path: Path) -> Iterator[Path]:
+    """Remove whatever the block leaves at *path*. If even that fails, the next attempt will."""
+    try:
+        yield path
+    finally:
+        with suppress(OSError):
+            if os.path.lexists(path):
+                remove_tree(path)
 
 
 def checksum(path: Path, size: int) -> str:
     """Return the XXH3-64 of the first *size* bytes of a file."""
-    digest = xxhash.xxh3_64()
-    with path.open("rb", buffering=0) as file:
-        while size > 0 and (block := file.read(min(size, _READ_BYTES))):
+
+    def once() -> str:
+        digest = xxhash.xxh3_64()
+        for block in _blocks(path, size):
             digest.update(block)
-            size -= len(block)
-    return digest.hexdigest()
+        return digest.hexdigest()
+
+    return retrying(path, once)
 
 
 def write_error(path: Path, error: Exception) -> RunFolderError:
+    code = getattr(error, "errno", None)
+    if code in _FULL:
+        remedy = "Free some space, or lower save_total_limit, and run the same command again."
+    elif code in _PASSING:
+        remedy = "Check the disk or its mount, and run the same command again."
+    else:
+        remedy = "Free some space, fix the permissions, or choose another output_dir."
     failure = RunFolderError(
         f"Cannot write {path}: {getattr(error, 'strerror', None) or error}. Existing checkpoints "
-        "are untouched. Free some space, fix the permissions, or choose another output_dir."
+        f"are untouched. {remedy}"
     )
-    failure.errno = getattr(error, "errno", None)
+    failure.errno = code
     return failure
 
 
@@ -70,3 +165,28 @@ def writing(path: Path) -> Iterator[None]:
         raise
     except OSError as error:
         raise write_error(path, error) from error
+
+
+def _rewrite(path: Path, size: int, expected: str | None) -> None:
+    digest = xxhash.xxh3_64()
+    with _closing(os.open(path, os.O_WRONLY)) as descriptor:
+        for block in _blocks(path, size):
+            digest.update(block)
+            append(path, descriptor, block)
+    if expected not in (None, digest.hexdigest()):
+        raise write_error(path, OSError(errno.EIO, "the disk has lost what was written"))
+
+
+def _blocks(path: Path, size: int) -> Iterator[bytes]:
+    with path.open("rb", buffering=0) as file:
+        while size > 0 and (block := file.read(min(size, _READ_BYTES))):
+            yield block
+            size -= len(block)
+
+
+@contextmanager
+def _closing(descriptor: int) -> Iterator[int]:
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)

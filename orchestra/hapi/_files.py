@@ -9,7 +9,7 @@ import numpy as np
 from safetensors import SafetensorError
 
 from orchestra.backends._protocol import Backend
-from orchestra.checkpoint import _contents, _tensors
+from orchestra.checkpoint import _tensors, _writing
 from orchestra.core import _files, _json
 from orchestra.core._arrays import is_unmaterialized
 from orchestra.core._logging import logger
@@ -25,7 +25,7 @@ _PACKED_KEY = "orchestra"
 def save(prefix: Prefix, backend: Backend, optimizer: Any) -> None:
     weights_file, optimizer_file = _paths(prefix)
     weights = backend.weights()
-    arrays = {name: value for name, value in weights.items() if _contents.is_array(value)}
+    arrays = {name: value for name, value in weights.items() if _writing.is_array(value)}
     extra = {name: value for name, value in weights.items() if name not in arrays}
     _write(weights_file, arrays, pack(extra, "the model's extra state") if extra else None)
     if optimizer is None:
@@ -36,7 +36,7 @@ def save(prefix: Prefix, backend: Backend, optimizer: Any) -> None:
             "weights": _checksum(weights_file),
             "state": optimizer.state_dict(),
         }
-        packed, arrays = _contents.pack_part("optimizer", record)
+        packed, arrays = _writing.pack_part("optimizer", record)
         _write(optimizer_file, arrays, packed)
 
 
@@ -108,10 +108,10 @@ def _write(path: Path, arrays: dict[str, Any], packed: Any) -> None:
     notes = {} if packed is None else {_PACKED_KEY: _json.encode(packed).decode()}
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        _tensors.save(aside, arrays, notes)
+        _writing.write_arrays(aside, arrays, notes)
         _files.sync(aside)
         _files.rename(aside, path)
-    except (OSError, SafetensorError) as error:
+    except OSError as error:
         with suppress(OSError):
             aside.unlink()
         raise OSError(

@@ -24,7 +24,7 @@ _held: set[int] = set()
 def locked(run_folder: Path) -> Iterator[None]:
     """Create the folder if need be, and hold its lock."""
     with _files.writing(run_folder):
-        run_folder.mkdir(parents=True, exist_ok=True)
+        _files.make_folder(run_folder)
         descriptor = os.open(run_folder / _LOCK_NAME, os.O_RDWR | os.O_CREAT, 0o666)
     _held.add(descriptor)
     try:

@@ -20,10 +20,10 @@ def store(run_folder: Path, names: list[str]) -> str:
     path = _path(run_folder, checksum)
     with _files.writing(path):
         if not path.exists() or _files.checksum(path, len(text) + 1) != checksum:
-            aside = path.with_name(".names")
-            aside.write_bytes(text)
-            _files.sync(aside)
-            _files.rename(aside, path)
+            with _files.scratch(path.with_name(".names")) as aside:
+                _files.write(aside, text)
+                _files.sync(aside, len(text), checksum)
+                _files.rename(aside, path)
     return checksum
 
 

@@ -87,20 +87,20 @@ class JournalWriter:
         finally:
             self._muted = False
 
-    def sync(self) -> Bookmark:
-        """Put everything so far on the disk, and return the place that the journal has reached."""
+    def bookmark(self) -> Bookmark:
+        """Return the place that the journal has reached."""
         self._flush()
-        with _files.writing(self._path):
-            os.fsync(self._descriptor)
         span = Span(self.attempt, self._seq, self._size, self._digest.hexdigest())
         return Bookmark(self._opening.origin, (*self._opening.follows, span))
 
+    def sync(self, bookmark: Bookmark | None = None) -> None:
+        """Put everything so far on the disk. Given how far that is, any thread may call this."""
+        span = (bookmark or self.bookmark()).spans[-1]
+        with _files.writing(self._path):
+            _files.sync(self._path, span.size, span.checksum)
+
     def close(self) -> None:
-        try:
-            if not self._broken:
-                self.sync()
-        finally:
-            os.close(self._descriptor)
+        os.close(self._descriptor)
 
     def _create(self) -> None:
         """Make the segment appear whole with its header, since that supersedes older events."""
@@ -112,20 +112,19 @@ class JournalWriter:
             "snapshot": opening.snapshot is not None,
         }
         line = {"format": FORMAT_VERSION, "seq": self._seq, "kind": SEGMENT_KIND, "time": time()}
-        self._path.parent.mkdir(exist_ok=True)
+        _files.make_folder(self._path.parent, durably=False)
         _files.sync(self._path.parent.parent)
-        aside = self._path.with_name(".opening")
-        self._descriptor = os.open(aside, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
-        try:
-            self._append(_json.encode({**line, "data": header}), 1)
-            if opening.snapshot is not None:
-                self.record(events.StateRestored(snapshot=opening.snapshot))
-            os.fsync(self._descriptor)
-            _files.rename(aside, self._path)
-        except BaseException:
-            os.close(self._descriptor)
-            aside.unlink(missing_ok=True)
-            raise
+        with _files.scratch(self._path.with_name(".opening")) as aside:
+            self._descriptor = _files.create(aside)
+            try:
+                self._append(_json.encode({**line, "data": header}), 1)
+                if opening.snapshot is not None:
+                    self.record(events.StateRestored(snapshot=opening.snapshot))
+                _files.sync(aside, self._size, self._digest.hexdigest())
+                _files.rename(aside, self._path)
+            except BaseException:
+                self.close()
+                raise
 
     def _end_step(self, event: events.StepEnded) -> None:
         loss, rate, norm = event.loss, event.learning_rate, event.grad_norm
@@ -169,7 +168,7 @@ class JournalWriter:
         line = seal(json_object)
         self._broken = True
         try:
-            _files.write_all(self._descriptor, line)
+            _files.append(self._path, self._descriptor, line)
         except OSError as error:
             raise _files.write_error(self._path, error) from error
         self._digest.update(line)

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 from orchestra import events
-from orchestra.checkpoint import _contents, _manifest
+from orchestra.checkpoint import _contents, _manifest, _writing
 from orchestra.checkpoint._store import CheckpointStore
 from orchestra.core import _files
 from orchestra.core._logging import logger
@@ -15,8 +15,6 @@ from orchestra.errors import JournalError
 from orchestra.journal import _names, _survey
 from orchestra.journal._segments import JOURNAL_NAME, Bookmark, segment_path
 from orchestra.journal._writer import JournalWriter, Opening
-
-_COPY_BYTES = 1 << 20
 
 
 def fork(parent: Path, step: int, target: Path) -> None:
@@ -54,9 +52,11 @@ def _fill(folder: Path, parent: Path, checkpoint: Path, run: str) -> None:
     if damage := _survey.damage_before(parent, bookmark):
         raise JournalError(f"Cannot fork {parent} with its history. {damage}")
     for span in bookmark.spans:
-        _copy(segment_path(parent, span.segment), segment_path(folder, span.segment), span.size)
+        _files.copy(
+            segment_path(parent, span.segment), segment_path(folder, span.segment), span.size
+        )
     for names in _names.files_in(parent):
-        _copy(names, folder / JOURNAL_NAME / names.name, names.stat().st_size)
+        _files.copy(names, folder / JOURNAL_NAME / names.name)
     _copy_checkpoint(checkpoint, folder, run)
     best = record["fold"]["state"]["best_model_checkpoint"]
     if best and best != checkpoint.name and CHECKPOINT_NAME.fullmatch(best):
@@ -72,6 +72,7 @@ def _fill(folder: Path, parent: Path, checkpoint: Path, run: str) -> None:
     try:
         place = os.path.abspath(parent)
         journal.record(events.Forked(parent=manifest.run, folder=place, step=manifest.step))
+        journal.sync()
     finally:
         journal.close()
 
@@ -83,13 +84,6 @@ def _copy_checkpoint(source: Path, folder: Path, run: str) -> None:
     record = _contents.read_record(copy)
     if adapter := record["callbacks"].get("FitAdapter"):  # `fit` keeps a stop for the epoch's end
         adapter["attributes"]["stop_is_pending"] = False
-    _contents.write_record(copy, {**record, "stop_requested": False})
+    _writing.Contents({_contents.RECORD_NAME: {**record, "stop_requested": False}}).write(copy)
     (copy / _manifest.MANIFEST_NAME).unlink()
-    _manifest.seal(copy, run=run, step=manifest.step, seq=manifest.seq)
-
-
-def _copy(source: Path, target: Path, size: int) -> None:
-    with source.open("rb") as reading, target.open("wb") as writing:
-        while block := reading.read(min(_COPY_BYTES, size - reading.tell())):
-            writing.write(block)
-    _files.sync(target)
+    _writing.seal(copy, run=run, step=manifest.step, seq=manifest.seq)

@@ -6,9 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-
-from orchestra.checkpoint import _contents
+from orchestra.checkpoint import _writing
 from orchestra.core import _files, _generators
 from orchestra.core._plain import to_plain
 from orchestra.training._workbench import Workbench
@@ -16,9 +14,14 @@ from orchestra.training._workbench import Workbench
 
 def write_extras(bench: Workbench, folder: Path) -> None:
     """Add to a checkpoint what `from_pretrained` needs."""
-    with _generators.separate_stream(0):  # other libraries' code must not draw from the model's
-        bench.backend.write_extras(folder)
-        _write_processor(bench, folder)
+
+    def write() -> None:
+        # Other libraries' code must not draw from the model's stream.
+        with _generators.separate_stream(0), _writing.os_errors():
+            bench.backend.write_extras(folder)
+            _write_processor(bench, folder)
+
+    _files.retrying(folder, write)
     _open_up(folder.glob("*.safetensors"), folder)
 
 
@@ -28,11 +31,12 @@ def save_model(bench: Workbench, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         with (
             _generators.separate_stream(0),
+            _writing.os_errors(),
             tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as name,
         ):
             aside = Path(name)
             if not bench.backend.save_natively(aside):
-                _contents.write_weights(aside, bench.backend.weights())
+                _writing.Contents.of_weights(bench.backend.weights()).write(aside)
             _write_processor(bench, aside)
             _open_up(aside.glob("*.safetensors"), folder)
             for file in sorted(filter(Path.is_file, aside.rglob("*"))):
@@ -42,7 +46,7 @@ def save_model(bench: Workbench, folder: Path) -> None:
                     target.parent.mkdir(parents=True, exist_ok=True)
                     _files.sync(file)
                     _files.rename(file, target)
-    except (OSError, SafetensorError) as error:
+    except OSError as error:
         raise _files.write_error(folder, error) from error
 
 

@@ -1,6 +1,5 @@
 """Takes over a run folder for one attempt: its lock, its leftovers and its journal."""
 
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -61,6 +60,7 @@ def journaling(store: CheckpointStore, start: Start, bench: Workbench) -> Iterat
         # Straight to the journal: the handlers have just failed, and so may the disk or the device.
         with suppress(Exception):
             journal.record(events.AttemptEnded(error=f"{type(error).__name__}: {error}"))
+            journal.sync()
         raise
     finally:
         subscription.remove()
@@ -69,8 +69,8 @@ def journaling(store: CheckpointStore, start: Start, bench: Workbench) -> Iterat
 
 def copy_in(store: CheckpointStore, checkpoint: Path, name: str) -> None:
     def write(folder: Path) -> None:
-        for file in filter(Path.is_file, checkpoint.iterdir()):
-            _files.sync(Path(shutil.copyfile(file, folder / file.name)))
+        for file in sorted(filter(Path.is_file, checkpoint.iterdir())):
+            _files.copy(file, folder / file.name)
         _files.sync(folder)
 
     store.commit(name, write)

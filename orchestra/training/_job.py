@@ -7,7 +7,7 @@ from typing import Any
 
 from orchestra.callbacks import _states
 from orchestra.callbacks._run_style import RunStyleAdapter
-from orchestra.checkpoint import _contents
+from orchestra.checkpoint import _contents, _writing
 from orchestra.core import _generators
 from orchestra.core._arrays import is_unmaterialized
 from orchestra.core._plain import is_tensor, to_plain
@@ -103,7 +103,7 @@ class Job:
             weights = self.bench.backend.weights()
             extra = {name: value for name, value in weights.items() if not is_tensor(value)}
             for name, state in {**self.parts(), "model": extra}.items():
-                _contents.pack_part(name, state)
+                _writing.pack_part(name, state)
 
     def load_weights(self, checkpoint: Path) -> set[str]:
         """Return the weights that have been trained, but were frozen until that checkpoint."""

@@ -4,9 +4,10 @@ from pathlib import Path
 
 from orchestra import events
 from orchestra.callbacks._states import Exported
-from orchestra.checkpoint import _manifest
-from orchestra.checkpoint._contents import WEIGHTS_NAME, Contents
+from orchestra.checkpoint import _manifest, _writing
+from orchestra.checkpoint._contents import WEIGHTS_NAME
 from orchestra.checkpoint._store import CheckpointStore, Save, checkpoint_name, resume_name
+from orchestra.checkpoint._writing import Contents
 from orchestra.core._control import stop_was_requested
 from orchestra.core._logging import logger
 from orchestra.core._state import is_at_limit, located, relative
@@ -111,7 +112,8 @@ class Saver:
         state = bench.fold.state
         job.loop.stopwatch.report()
         # The journal reaches the disk first: a checkpoint must never be ahead of it.
-        bookmark = self._journal.sync()
+        bookmark = self._journal.bookmark()
+        self._journal.sync(bookmark)
         snapshot = bench.fold.snapshot()
         self.stop_is_saved = self._stop_is_requested()
         record = {
@@ -127,17 +129,17 @@ class Saver:
             "callback_arguments": job.callback_arguments,
             "fold": snapshot,
         }
-        contents = Contents(
-            weights=bench.backend.weights(),
-            parts={**job.parts(), **({"callbacks": exported.arrays} if exported.arrays else {})},
-            record=record,
-            trainer_state={**snapshot["state"], "stateful_callbacks": exported.states},
+        parts = {**job.parts(), **({"callbacks": exported.arrays} if exported.arrays else {})}
+        contents = (
+            Contents.of_weights(bench.backend.weights())
+            | Contents.of_parts(parts)
+            | Contents.of_record(record)
         )
 
         def write(folder: Path) -> None:
             write_extras(bench, folder)
             contents.write(folder)
-            _manifest.seal(folder, run=self._run, step=state.global_step, seq=bookmark.seq)
+            _writing.seal(folder, run=self._run, step=state.global_step, seq=bookmark.seq)
 
         self._store.commit(name, write)
         bench.bus.publish(events.CheckpointCommitted(name=name))

@@ -1,0 +1,136 @@
+"""Writes the files of a checkpoint folder, and seals it."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import attrs
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError
+
+from orchestra.checkpoint import _manifest
+from orchestra.checkpoint._contents import EXTRA_STATE, RECORD_NAME, WEIGHTS_NAME
+from orchestra.core import _disk, _files, _json
+from orchestra.core._packing import Packer
+from orchestra.core._plain import is_tensor
+from orchestra.core._state import TRAINER_STATE_NAME, state_json
+
+Arrays = dict[str, Any]
+
+_OS_ERROR = re.compile(r"\(os error ([0-9]+)\)")
+
+
+@attrs.frozen
+class Contents:
+    """Files by name: those of plain data, and those of arrays, which may still be live."""
+
+    documents: dict[str, Any] = attrs.Factory(dict)
+    arrays: dict[str, Arrays] = attrs.Factory(dict)
+
+    @classmethod
+    def of_weights(cls, weights: dict[str, Any]) -> "Contents":
+        arrays = {name: value for name, value in weights.items() if is_array(value)}
+        # A torch module's get_extra_state() may put anything in its state_dict.
+        extra = {name: value for name, value in weights.items() if name not in arrays}
+        return cls({}, {WEIGHTS_NAME: arrays}) | cls.of_parts({EXTRA_STATE: extra} if extra else {})
+
+    @classmethod
+    def of_parts(cls, parts: dict[str, Any]) -> "Contents":
+        """Keep each state as `<name>.json`, with its arrays in `<name>.safetensors`."""
+        contents = cls()
+        for name, state in parts.items():
+            contents.documents[f"{name}.json"], arrays = pack_part(name, state)
+            if arrays:
+                contents.arrays[f"{name}.safetensors"] = arrays
+        return contents
+
+    @classmethod
+    def of_record(cls, record: dict[str, Any]) -> "Contents":
+        """*record* is plain data on where the run stands."""
+        state = {**record["fold"]["state"], "stateful_callbacks": record["callbacks"]}
+        return cls({RECORD_NAME: record, TRAINER_STATE_NAME: state})
+
+    def __or__(self, other: "Contents") -> "Contents":
+        return Contents(self.documents | other.documents, self.arrays | other.arrays)
+
+    def write(self, folder: Path) -> None:
+        for name, arrays in self.arrays.items():
+            write_arrays(folder / name, arrays)
+        for name, plain in self.documents.items():
+            is_public = name == TRAINER_STATE_NAME
+            _files.write(
+                folder / name, state_json(plain).encode() if is_public else _json.encode(plain)
+            )
+
+
+def seal(folder: Path, *, run: str, step: int, seq: int) -> None:
+    """Put the folder's files on the disk, and then a manifest of them."""
+    files = {}
+    for path in sorted(filter(Path.is_file, folder.iterdir())):
+        size = path.stat().st_size
+        checksum = _files.checksum(path, size)
+        files[path.name] = {"size": size, "checksum": checksum}
+        _files.sync(path, size, checksum)
+    manifest = folder / _manifest.MANIFEST_NAME
+    _files.write(manifest, _manifest.encode(_manifest.Manifest(run, step, seq, files)))
+    _files.sync(manifest)
+    _files.sync(folder)
+
+
+def write_arrays(path: Path, arrays: Arrays, notes: dict[str, str] | None = None) -> None:
+    """Write a safetensors file of NumPy arrays and torch tensors."""
+    save_file: Any = safetensors.numpy.save_file
+    if has_tensors := any(map(is_tensor, arrays.values())):
+        from safetensors.torch import save_file
+
+        arrays = _apart_and_contiguous(arrays)
+    else:
+        # safetensors takes an array's memory as it lies, whatever its strides say.
+        arrays = {name: np.require(array, requirements="C") for name, array in arrays.items()}
+
+    def save(target: Path) -> None:
+        with os_errors():
+            save_file(arrays, target, {**(notes or {}), "format": "pt" if has_tensors else "np"})
+        # safetensors makes its files private, whatever the umask.
+        target.chmod(target.parent.stat().st_mode & 0o666)
+
+    _files.retrying(path, lambda: _disk.write_by(save, path))
+
+
+@contextmanager
+def os_errors() -> Iterator[None]:
+    """Raise an OSError for safetensors' own error, which has the errno only in its text."""
+    try:
+        yield
+    except SafetensorError as error:
+        if found := _OS_ERROR.search(str(error)):
+            raise OSError(int(found[1]), os.strerror(int(found[1]))) from error
+        raise OSError(str(error)) from error
+
+
+def pack_part(name: str, state: Any) -> tuple[Any, Arrays]:
+    packer = Packer(inline_bytes=16)
+    return packer.pack(state, f"the {name} state"), packer.arrays
+
+
+def is_array(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind in "biuf" or value.dtype.name == "bfloat16"
+    return is_tensor(value)
+
+
+def _apart_and_contiguous(arrays: Arrays) -> Arrays:
+    """Copy the tensors that share memory, such as tied weights, which safetensors refuses."""
+    import torch
+
+    tensors, storages = {}, set()
+    for name, array in arrays.items():
+        tensor = (array.detach() if is_tensor(array) else torch.tensor(array.copy())).contiguous()
+        storage = (tensor.device, tensor.untyped_storage().data_ptr())
+        tensors[name] = tensor.clone() if storage in storages else tensor
+        storages.add(storage)
+    return tensors
