@@ -114,7 +114,8 @@ def compare_with_grid(name, build):
         while time.perf_counter() - started < TUNING_SECONDS:
             checksums.append(fingerprint(next(tuned)))
         settled_at, workers = changes[-1]
-        with iter(build(best).batch(BATCH)) as fixed:
+        # It gets a bus too, since publishing each batch is 2% of the time on trivial rows.
+        with build(best).batch(BATCH).create_tuple_iterator(bus=orchestra.EventBus()) as fixed:
             rates = in_turns(tuned, fixed)
     with iter(build(best).batch(BATCH)) as untuned:
         same = all(fingerprint(next(untuned)) == checksum for checksum in checksums)

@@ -3,6 +3,7 @@ import time
 import pytest
 
 from orchestra.dataset._tuning import profile, telemetry, tuner
+from orchestra.dataset._workers import dispatch
 from orchestra.training import _loop, _stopwatch
 
 
@@ -23,6 +24,6 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch):
     fake = Clock()
-    for module in (time, profile, telemetry, tuner, _loop, _stopwatch):
+    for module in (time, profile, telemetry, tuner, dispatch, _loop, _stopwatch):
         monkeypatch.setattr(module, "perf_counter", fake)
     return fake

@@ -76,6 +76,16 @@ def test_cheap_rows_stay_inline_and_nothing_is_announced(simulate):
     assert (simulation.run(5), simulation.events) == (0, [])
 
 
+def test_cheap_rows_are_seldom_measured_and_get_workers_once_they_cost_more(simulate):
+    simulation, measured = simulate(row_seconds=2e-6), []
+    for _ in range(100):
+        simulation.run(0.1)
+        measured.append(simulation.crew.is_measured)
+    assert 0 < sum(measured) < 20
+    simulation.row_seconds = 1e-3
+    assert simulation.run(2.5) == 4
+
+
 def test_a_stage_gets_only_the_workers_that_its_consumer_needs(simulate):
     assert simulate(row_seconds=2e-3, consumer_seconds=1e-3, cores=64).run(5) in (3, 4)
 

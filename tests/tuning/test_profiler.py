@@ -8,7 +8,11 @@ import pytest
 
 import orchestra.dataset as ds
 from orchestra import Run
+from orchestra.dataset import vision
 from orchestra.dataset._tuning import profile
+from orchestra.dataset._tuning.findings import findings_of
+from orchestra.dataset._tuning.ownership import OWNERSHIP
+from orchestra.dataset._workers.pool import Pool
 from orchestra.events import PipelineProfiled, TimeSpent
 from tests.support.toys import Crash, CrashAt, make_trainer, on
 
@@ -19,6 +23,21 @@ def profiler():
     manager.init()
     manager.start()
     return manager
+
+
+@pytest.fixture
+def wait_for_workers(clock, monkeypatch):
+    """A worker process spends its own clock. This makes its consumer wait for a share of that."""
+    wait = Pool.wait
+
+    def set_share(share):
+        def waiting(pool, *arguments):
+            outcome = wait(pool, *arguments)
+            return clock.spend(share * outcome.timing.seconds, outcome)
+
+        monkeypatch.setattr(Pool, "wait", waiting)
+
+    return set_share
 
 
 def numbers(count=20):
@@ -50,7 +69,7 @@ def test_each_stage_has_its_own_rows_and_times(clock, profiler):
     np.testing.assert_allclose(figures, expected, atol=1e-3)
     assert found["data_wait_share"] == pytest.approx(0.75, abs=0.01)
     lines = profiler.summary().splitlines()
-    assert lines[2].split() == ["map", "1", "(slow)", "20", "0", "0.200", "0.000", "-"]
+    assert lines[2].split() == ["map", "1", "(slow)", "20", "0", "0.200", "0.000", "0.200", "-"]
     assert lines[-1].startswith("The bottleneck is map 1 (slow).")
 
 
@@ -67,7 +86,8 @@ def test_each_stage_has_its_own_rows_and_times(clock, profiler):
         ("behind callbacks", "map 2 (slow)", "A dataset callback comes before it"),
     ],
 )
-def test_the_advice_fits_the_bottleneck(clock, profiler, kind, stage, advice):
+def test_the_advice_fits_the_bottleneck(clock, profiler, wait_for_workers, kind, stage, advice):
+    wait_for_workers(0.5)
     slow = costing(clock, 2e-5 if kind == "cheap" else 1.0, "slow")
     hooks = type("Hooks", (ds.DSCallback,), {"ds_begin": lambda self, context: None})
     data = {
@@ -86,6 +106,62 @@ def test_the_advice_fits_the_bottleneck(clock, profiler, kind, stage, advice):
     verdict = profiler.summary().splitlines()[-1]
     assert verdict.startswith(f"The bottleneck is {stage}.")
     assert advice in verdict
+
+
+@pytest.mark.parametrize(
+    ("waited_share", "bottleneck", "held", "mentions_workers"),
+    [(0, "map 2", 0, False), (0.15, "map 2", 9, True), (0.5, "map 1", 30, False)],
+)
+def test_workers_are_blamed_for_the_wait_for_them_however_busy_they_seem(
+    clock, profiler, wait_for_workers, waited_share, bottleneck, held, mentions_workers
+):
+    wait_for_workers(waited_share)
+    data = numbers().map(costing(clock, 3, "crowded"), None, None, 2)
+    list(data.map(costing(clock, 1, "inline")).batch(5))
+
+    [found] = saved(profiler)["otherData"]["pipelines"]
+    figures = [[s[k] for k in ("elapsed_seconds", "held_seconds")] for s in found["stages"][1:3]]
+    np.testing.assert_allclose(figures, [[30, held], [20, 20]], atol=0.01)
+    assert found["verdict"].startswith(f"The bottleneck is {bottleneck} ")
+    assert ("workers of map 1 (crowded) do not" in found["verdict"]) == mentions_workers
+
+
+@pytest.mark.parametrize(("waited", "bottleneck"), [(1, "batch 1"), (5, "source 1")])
+def test_the_wait_for_a_prefetch_is_shared_among_the_stages_on_its_thread(
+    profiler, waited, bottleneck
+):
+    list(numbers().skip(1).prefetch(4).batch(5))
+    [recorded] = OWNERSHIP.profiles
+    source, skip, prefetch, batch = recorded.meters
+    source.own_seconds, skip.own_seconds, skip.input_seconds = 8, 2, 8
+    prefetch.own_seconds = prefetch.queue_seconds = batch.input_seconds = waited
+    batch.own_seconds = 3
+
+    found = findings_of(recorded)
+
+    held = [each.held_seconds for each in found.stages]
+    assert held == pytest.approx([0.8 * waited, 0.2 * waited, 0, 3])
+    assert found.verdict.startswith(f"The bottleneck is {bottleneck}.")
+
+
+def test_long_names_are_shortened_in_the_summary_and_whole_in_the_trace(clock, profiler):
+    images = ds.NumpySlicesDataset(np.zeros((4, 8, 8, 3), np.uint8))
+    cropped = images.map([vision.RandomResizedCrop(4), vision.HWC2CHW()])
+    list(cropped.map(costing(clock, 1, "long" * 30)))
+
+    *table, _, verdict = profiler.summary().splitlines()
+    assert max(map(len, table)) <= 100
+    assert table[2].startswith("map 1 (RandomResizedCrop, HWC2CHW) ")
+    assert verdict.startswith(f"The bottleneck is map 2 ({'long' * 7}l...).")
+    [found] = saved(profiler)["otherData"]["pipelines"]
+    assert found["stages"][2]["stage"] == f"map 2 ({'long' * 30})"
+
+
+def test_a_dozing_tuner_hides_no_row_from_the_profiler(clock, profiler):
+    for _ in numbers().map(abs, num_parallel_workers="auto"):
+        clock.spend(0.1)
+    [recorded] = OWNERSHIP.profiles
+    assert recorded.meters[-1].task_rows == 20
 
 
 def test_a_pipeline_that_keeps_up_is_not_blamed(clock, profiler):

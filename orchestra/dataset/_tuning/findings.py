@@ -1,5 +1,6 @@
 """Turns a profile into a table, the name of its bottleneck, and what to do about that."""
 
+import re
 from collections.abc import Iterator
 
 import attrs
@@ -12,6 +13,8 @@ from orchestra.dataset._tuning.proposals import LEAST_ROW_SECONDS
 
 _KEEPS_UP = 0.1
 _WAITED_FOR = 0.1
+_NAME_WIDTH = 40
+_INNERMOST_ARGUMENTS = re.compile(r"\([^()]*\)")
 _ADVICE_BY_OP = {
     "stream": "A stream cannot be shared out. Make it yield only names or raw bytes, and do the "
     'work in a map with num_parallel_workers="auto"; or give an indexable source.',
@@ -37,6 +40,8 @@ class StageFigures:
     """The mean share of its queue that was ready when it was asked."""
     elapsed_seconds: float
     """Its busy time divided among its workers."""
+    held_seconds: float
+    """Its part of the time for which the pipeline's consumer waited."""
 
 
 @attrs.frozen
@@ -46,14 +51,15 @@ class Findings:
     verdict: str
 
     def text(self) -> str:
-        rows = [("stage", "rows", "workers", "busy s", "waiting s", "queue fill")]
+        rows = [("stage", "rows", "workers", "busy s", "waiting s", "held s", "queue fill")]
         rows += [
             (
-                printable(each.stage),
+                _short_name(each.stage),
                 f"{each.rows:,}",
                 str(each.workers),
                 f"{each.busy_seconds:.3f}",
                 f"{each.waiting_seconds:.3f}",
+                f"{each.held_seconds:.3f}",
                 "-" if each.queue_fill is None else f"{each.queue_fill:.0%}",
             )
             for each in self.stages
@@ -67,39 +73,63 @@ class Findings:
 
 
 def findings_of(profile: Profile) -> Findings:
-    figures = [(each, meter) for meter in profile.meters for each in _figures(meter)]
-    slowest, meter = max(figures, key=lambda pair: _blame(pair[0], pair[1], profile.seconds))
+    meters = [(each, meter) for meter in profile.meters for each in _figures(meter)]
+    stages = [each for each, _ in meters]
     share = profile.wait_seconds / max(profile.seconds, 1e-9)
     if share < _KEEPS_UP:
+        slowest = max(stages, key=lambda each: each.elapsed_seconds)
         verdict = (
             "The bottleneck is the consumer: the pipeline keeps up, so speed up the training "
-            f"step. The slowest stage is {slowest.stage}."
+            f"step. The slowest stage is {_short_name(slowest.stage)}."
         )
-    else:
-        verdict = f"The bottleneck is {slowest.stage}. {_advice(slowest, meter)}"
-    return Findings([each for each, _ in figures], share, verdict)
+        return Findings(stages, share, verdict)
+    # Not by busy time: a worker also seems busy while it queues for a core or for the GIL.
+    (worst, meter), *others = sorted(meters, key=lambda pair: -pair[0].held_seconds)
+    verdict = f"The bottleneck is {_short_name(worst.stage)}. {_advice(worst, meter)}"
+    for each, other in others:
+        # Part of their time is hidden behind the bottleneck's, and shows once that is faster.
+        is_waited_for = each.held_seconds >= _WAITED_FOR * profile.seconds
+        if each.workers and other is not meter and is_waited_for:
+            verdict += f" The workers of {_short_name(each.stage)} do not keep up either."
+    return Findings(stages, share, verdict)
 
 
-def _blame(figures: StageFigures, meter: Meter, seconds: float) -> float:
-    """Workers that nobody waits for hold nothing up. They may only queue for a core or the GIL."""
-    if figures.workers and meter.queue_seconds < _WAITED_FOR * seconds:
-        return figures.elapsed_seconds * _WAITED_FOR
-    return figures.elapsed_seconds
+def _short_name(title: str) -> str:
+    """Drop the arguments of a long title's functions, and then its end. Its number stays."""
+    title = printable(title)
+    stage, bracket, functions = title.partition(" (")
+    while len(title) > _NAME_WIDTH and _INNERMOST_ARGUMENTS.search(functions):
+        functions = _INNERMOST_ARGUMENTS.sub("", functions)
+        title = stage + bracket + functions
+    return title if len(title) <= _NAME_WIDTH else f"{title[: _NAME_WIDTH - 4]}...)"
+
+
+def _felt_share(meter: Meter) -> float:
+    """Return how much of a cursor's time reaches the pipeline's consumer. A prefetch hides some."""
+    if (consumer := meter.consumer) is None:
+        return 1.0
+    waited = consumer.input_seconds + consumer.queue_seconds
+    taken = meter.input_seconds + meter.own_seconds
+    return _felt_share(consumer) * min(1.0, waited / max(taken, 1e-9))
 
 
 def _figures(meter: Meter) -> Iterator[StageFigures]:
     waiting = meter.input_seconds + meter.queue_seconds
     fill = meter.fills / meter.fill_count if meter.fill_count else None
+    felt = _felt_share(meter)
     if meter.crew is None:
         busy = max(0.0, meter.own_seconds - meter.queue_seconds)
-        yield StageFigures(meter.titles[0], meter.rows, 0, busy, waiting, fill, busy)
+        yield StageFigures(meter.titles[0], meter.rows, 0, busy, waiting, fill, busy, felt * busy)
         return
+    all_busy = sum(meter.busy_seconds.values())
     for step, title in enumerate(meter.titles):
         rows = meter.rows if step + 1 == len(meter.titles) else meter.task_rows
         busy, elapsed = meter.busy_seconds[step], meter.elapsed_seconds[step]
+        own = meter.own_seconds * (busy / all_busy if all_busy else 1 / len(meter.titles))
         if not meter.fill_count:  # inline all along, so whatever its take did was its own work
-            busy = elapsed = max(busy, meter.own_seconds / len(meter.titles))
-        yield StageFigures(title, rows, meter.crew.workers, busy, waiting, fill, elapsed)
+            busy = elapsed = max(busy, own)
+        workers = meter.crew.workers
+        yield StageFigures(title, rows, workers, busy, waiting, fill, elapsed, felt * own)
 
 
 def _advice(figures: StageFigures, meter: Meter) -> str:

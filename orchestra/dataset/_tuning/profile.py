@@ -49,6 +49,8 @@ class Meter:
     recording: Recording
     crew: Crew | None = None
     pace: Pace | None = None
+    consumer: "Meter | None" = None
+    """That of the cursor that reads this one."""
     rows: int = 0
     own_seconds: float = 0.0
     """In its `take`, but not in those of its inputs."""
@@ -99,7 +101,7 @@ class Profile:
         """Return the function that wraps each cursor of a plan that is being opened."""
         meters = self.meters = []
         counts: Counter[str] = Counter()
-        recording, nesting = self._recording, threading.local()
+        recording, nesting = self._recording, _Nesting()
 
         def measure(node: Node, cursor: Cursor) -> Cursor:
             kind = node.op if node.inputs() else "source"
@@ -111,6 +113,8 @@ class Profile:
                     if isinstance(each, Crew):
                         each.is_measured, meter.titles = True, list(map(_as_a_name, each.titles))
                         meter.crew = each
+                    else:  # its input is read on another thread, where no take is around it
+                        meters[-1].consumer = meter
             meters.append(meter)
             return _MeasuredCursor(cursor, meter, nesting)
 
@@ -134,8 +138,15 @@ def _as_a_name(title: str) -> str:
     return title.replace("The ", "the ", 1) if title.startswith("The ") else title
 
 
+class _Nesting(threading.local):
+    """The innermost take under way on a thread, and the time of the takes that it has made."""
+
+    meter: Meter | None = None
+    seconds = 0.0
+
+
 class _MeasuredCursor(Cursor):
-    def __init__(self, cursor: Cursor, meter: Meter, nesting: threading.local) -> None:
+    def __init__(self, cursor: Cursor, meter: Meter, nesting: _Nesting) -> None:
         self._cursor = cursor
         self._meter = meter
         self._name = " + ".join(meter.titles)
@@ -145,9 +156,14 @@ class _MeasuredCursor(Cursor):
         meter, nesting = self._meter, self._nesting
         if not meter.recording.is_on:
             return self._cursor.take(count)
-        outer, nesting.seconds = getattr(nesting, "seconds", 0.0), 0.0
+        outer, nesting.seconds = nesting.seconds, 0.0
+        caller, nesting.meter = nesting.meter, meter
+        meter.consumer = caller or meter.consumer
         start = perf_counter()
-        rows = self._cursor.take(count)
+        try:
+            rows = self._cursor.take(count)
+        finally:
+            nesting.meter = caller
         end = perf_counter()
         meter.rows += len(rows)
         meter.input_seconds += nesting.seconds

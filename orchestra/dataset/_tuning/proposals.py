@@ -58,6 +58,10 @@ def task_seconds(workers: int) -> float:
     return max(_TASK_SECONDS, workers / _TASKS_A_SECOND)
 
 
+def stays_inline(crew: Crew, window: Window) -> bool:
+    return not crew.workers and window.row_seconds < LEAST_ROW_SECONDS
+
+
 def more_workers(crew: Crew, window: Window) -> Proposal | None:
     if window.held_share < HOLDS_UP or window.row_seconds < LEAST_ROW_SECONDS:
         return None

@@ -44,7 +44,7 @@ class Telemetry:
         self._has_begun = False
 
     def before_request(self) -> None:
-        if self._tuner is not None:
+        if self._tuner is not None and not self._tuner.is_dozing:
             (self._tuner.before_request if self._has_begun else self._tuner.begin)()
             self._has_begun = True
         if self._profile:

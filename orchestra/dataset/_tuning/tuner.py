@@ -23,6 +23,8 @@ _FIRST_PAUSE = 4
 # A consumer that stays away for this long, and ten times as long as usual, is evaluating or saving.
 _ABSENCE_SECONDS = 0.05
 _REVIEWS_BEFORE_SHRINKING = 3
+# Measuring is a twentieth of a request for the cheapest rows, so those get only spot checks.
+_DOZE_SECONDS = 2.0
 
 
 @attrs.define
@@ -92,8 +94,7 @@ class Tuner:
         self._usual_absence: float | None = None
         self._since: dict[Crew | Buffer, float] = {}
         self._next_review = float("inf")
-        for crew in self._crews:
-            crew.is_measured = True
+        self._set_dozing(False)
 
     def __bool__(self) -> bool:
         return bool(self._crews or self._buffers)
@@ -104,9 +105,7 @@ class Tuner:
             for stage, proposal in self._stored.proposals(self._tuned(), self._cores):
                 self._apply(stage, proposal)
             self._has_news = False
-        now = perf_counter()
-        self._since = dict.fromkeys(self._tuned(), now)
-        self._next_review = now + _AUTO_SECONDS if self._auto else float("inf")
+        self._open_windows()
 
     def before_request(self) -> None:
         """Leave a long absence of the consumer out of the figures. No setting would shorten it."""
@@ -118,6 +117,10 @@ class Tuner:
         self._usual_absence = 0.9 * usual + 0.1 * min(absence, longest)
 
     def after_row(self) -> None:
+        if self.is_dozing:
+            if perf_counter() >= self._next_review:
+                self._wake()
+            return
         self._rows += 1
         now = self._left_at = perf_counter()
         if self._interval and self._rows % self._interval == 0:
@@ -133,6 +136,28 @@ class Tuner:
 
     def _tuned(self) -> list[Crew | Buffer]:
         return [*self._crews, *self._buffers]
+
+    def _open_windows(self) -> None:
+        now = perf_counter()
+        self._since = dict.fromkeys(self._tuned(), now)
+        self._next_review = now + _AUTO_SECONDS if self._auto else float("inf")
+
+    def _set_dozing(self, is_dozing: bool) -> None:
+        self.is_dozing = is_dozing
+        for crew in self._crews:
+            crew.is_measured = not is_dozing or crew.observer is not None
+
+    def _wake(self) -> None:
+        self._set_dozing(False)
+        for crew, record in self._records.items():
+            record.usage = copy.copy(crew.usage)
+        self._left_at = float("inf")
+        self._open_windows()
+
+    def _has_nothing_to_tune(self, windows: dict[Crew, Window]) -> bool:
+        return self._interval is None and all(
+            crew in windows and proposals.stays_inline(crew, windows[crew]) for crew in self._crews
+        )
 
     def _review(self, crews: list[Crew], buffers: list[Buffer]) -> None:
         now = perf_counter()
@@ -154,6 +179,9 @@ class Tuner:
         if self._has_news and self._stored:
             self._has_news = False
             self._stored.save(self._tuned(), self._cores)
+        if self._has_nothing_to_tune(windows):
+            self._set_dozing(True)
+            self._next_review = now + _DOZE_SECONDS
 
     def _close_window(self, crew: Crew, now: float) -> Window | None:
         """Return the figures since the last review, unless they are too few to go by."""
