@@ -10,8 +10,6 @@ from orchestra.journal._lines import is_sealed
 from orchestra.journal._skimming import NOT_IN_STEP_LINES
 from orchestra.journal._step_line import BEGIN, END
 
-_Number = float | dict[str, str]
-
 
 class Step(NamedTuple):
     step: int
@@ -24,21 +22,35 @@ class Step(NamedTuple):
     """For each batch: `first`, `count`, and `positions` if it has those."""
 
 
-class _Data(msgspec.Struct, gc=False):
+class _NonFinite(msgspec.Struct, gc=False):
+    text: str = msgspec.field(name="$float")
+
+
+class StepData(msgspec.Struct, gc=False):
+    """What readers take of a step's line, finished or not. The batches cost time to decode."""
+
     step: int | None
     order: str
-    batches: list[list[Any]]
-    loss: _Number = 0.0
-    learning_rate: _Number = 0.0
-    grad_norm: _Number | None = None
+    loss: float | _NonFinite = 0.0
+    learning_rate: float | _NonFinite = 0.0
+    grad_norm: float | _NonFinite | None = None
 
 
-class _Line(msgspec.Struct, gc=False):
+class StepLine(msgspec.Struct, gc=False):
+    seq: int
     time: float
-    data: _Data
+    data: StepData
 
 
-_decode = msgspec.json.Decoder(_Line).decode
+class _DataWithBatches(StepData, kw_only=True, gc=False):
+    batches: list[list[Any]]
+
+
+class _LineWithBatches(StepLine, gc=False):
+    data: _DataWithBatches
+
+
+_decode = msgspec.json.Decoder(_LineWithBatches).decode
 
 
 def steps_of(history: History) -> Iterator[Step]:
@@ -66,4 +78,4 @@ def steps_of(history: History) -> Iterator[Step]:
 
 
 def _float(stored: Any) -> Any:
-    return float(stored["$float"]) if type(stored) is dict else stored
+    return float(stored.text) if type(stored) is _NonFinite else stored

@@ -19,24 +19,12 @@ from orchestra.core import _json
 from orchestra.events._base import STEP_LINE_KIND
 from orchestra.journal._lines import CLOSING_LENGTH
 from orchestra.journal._skimming import Line, Segment
+from orchestra.journal._steps import StepData
+from orchestra.journal._steps import StepLine as StepLine
 
 _BEFORE_KIND = b'"kind":"'
 _KEY_BYTES = 14  # enough for the whole of each kind that is decoded in bulk, with its closing quote
 _BARE_FLOATS = {_json.encode(float(bare)): bare for bare in (b"NaN", b"Infinity", b"-Infinity")}
-
-
-class StepData(msgspec.Struct, gc=False):
-    step: int | None
-    order: str
-    loss: float = 0.0
-    learning_rate: float = 0.0
-    grad_norm: float | None = None
-
-
-class StepLine(msgspec.Struct, gc=False):
-    seq: int
-    time: float
-    data: StepData
 
 
 class LogData(msgspec.Struct, gc=False):
