@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from orchestra.callbacks._early_stopping import EarlyStoppingCallback
     from orchestra.callbacks._flow import DEFAULT_CALLBACKS, DefaultFlowCallback
     from orchestra.callbacks._handler import CallbackHandler
+    from orchestra.callbacks._loss_guard import LossGuardCallback
     from orchestra.callbacks._progress import PrinterCallback, ProgressCallback
     from orchestra.callbacks._registering import register_callback
     from orchestra.core._arguments import IntervalStrategy, TrainingArguments
@@ -54,6 +55,7 @@ __all__ = [
     "ExportableState",
     "IntervalStrategy",
     "JaxModel",
+    "LossGuardCallback",
     "NumpyModel",
     "PredictionOutput",
     "PrinterCallback",
@@ -90,6 +92,7 @@ _NAMES_BY_MODULE = {
     "callbacks._early_stopping": ("EarlyStoppingCallback",),
     "callbacks._flow": ("DEFAULT_CALLBACKS", "DefaultFlowCallback"),
     "callbacks._handler": ("CallbackHandler",),
+    "callbacks._loss_guard": ("LossGuardCallback",),
     "callbacks._progress": ("PrinterCallback", "ProgressCallback"),
     "callbacks._registering": ("register_callback",),
     "core._arguments": ("IntervalStrategy", "TrainingArguments"),

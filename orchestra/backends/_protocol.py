@@ -134,6 +134,13 @@ class Backend(ABC):
     def begin_step(self, step: int) -> None:  # noqa: B027
         """Steps count from 1. Derive the step's random numbers from this and the seed."""
 
+    def hold_buffers(self) -> Callable[[], None]:
+        """Return what undoes the changes that running the model makes to it from now on."""
+        return lambda: None
+
+    def drop_update(self) -> None:  # noqa: B027
+        """This comes in place of `apply` for a step that a `LossGuardCallback` rejects."""
+
     def apply_keeps_gradients(self) -> bool:
         """Tell whether the gradients' norm can wait until after `clear_gradients(keep=True)`."""
         return False

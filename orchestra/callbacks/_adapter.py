@@ -45,9 +45,12 @@ class HookAdapter:
         self._bus = bus
         self._fold = fold
         self._values: dict[str, Any] | None = None
+        self.defers_on_save = False
+        """Whether `Saved` leaves its hook to the one who commits the checkpoint."""
         self.set_control(TrainerControl())
+        calls = {**dict.fromkeys(VALUES_KEYWORD, self._call_with_values), "on_save": self._on_save}
         for event_type, (hook, cleared) in HOOKS.items():
-            call = self._call_with_values if hook in VALUES_KEYWORD else self._call
+            call = calls.get(hook, self._call)
             bus.subscribe(event_type, partial(call, hook, dict.fromkeys(cleared, False)))
 
     def set_control(self, control: TrainerControl) -> None:
@@ -96,6 +99,12 @@ class HookAdapter:
         self.control = self.handler.call_event(hook, self.args, self._fold.state, self.control)
         if self.control.__dict__ != self._recorded:
             self._record_control(hook)
+
+    def _on_save(self, hook: str, cleared: dict[str, bool], event: Any) -> None:
+        if self.defers_on_save:
+            self.set_flags(**cleared)
+        else:
+            self._call(hook, cleared, event)
 
     def _call_with_values(self, hook: str, cleared: dict[str, bool], event: Any) -> None:
         keyword = VALUES_KEYWORD[hook]

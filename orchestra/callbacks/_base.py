@@ -15,6 +15,9 @@ class TrainerCallback:
     `outputs`. A hook may change *control* in place, or return one that replaces it.
     """
 
+    _shows_history = False
+    """Whether `on_train_begin` starts a view of the run, which a rollback has to start anew."""
+
     def on_init_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> TrainerControl | None:

@@ -117,6 +117,9 @@ class CallbackHandler:
                 control = _as_control(result, hook)
         return control
 
+    def _overriding(self, hook: str) -> list[TrainerCallback]:
+        return [each for each in self.callbacks if any(hooks_of([each], hook, self._guard))]
+
     def _wants(self, keyword: str) -> bool:
         """Tell whether a hook after the forward pass may read this keyword."""
         self._current_hooks()

@@ -11,6 +11,7 @@ from orchestra.core._state import TrainerState
 class ProgressCallback(TrainerCallback):
     """Shows a bar for training and one for each evaluation, and writes the logs above them."""
 
+    _shows_history = True
     training_bar: Any = None
     prediction_bar: Any = None
 

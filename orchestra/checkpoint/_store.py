@@ -1,7 +1,9 @@
 """The checkpoints of a run folder. A kill at any instant leaves each whole or absent."""
 
 import os
+import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -51,6 +53,8 @@ class CheckpointStore:
 
     def __init__(self, run_folder: Path) -> None:
         self.folder = run_folder
+        self.background: Future[None] | None = None
+        """The latest commit that a thread was given. The lock has to outlast it."""
 
     def saves(self) -> list[Save]:
         """Return the saves by step, a step's `resume-` save after its checkpoint."""
@@ -78,6 +82,23 @@ class CheckpointStore:
             _files.rename(aside, target)
             if os.path.lexists(replaced):
                 _files.remove_tree(replaced)
+
+    def commit_in_background(self, name: str, write: Callable[[Path], None]) -> Future[None]:
+        """Start a `commit`. Nothing else may be written until it is done."""
+        outcome: Future[None] = Future()
+
+        def work() -> None:
+            try:
+                self.commit(name, write)
+            except BaseException as error:
+                outcome.set_exception(error)
+            else:
+                outcome.set_result(None)
+
+        # A daemon, unlike an executor's threads, so that a second Ctrl-C need not wait for it.
+        threading.Thread(target=work, name="orchestra-save", daemon=True).start()
+        self.background = outcome
+        return outcome
 
     def delete(self, save: Save) -> None:
         hidden = self.folder / f"{_DELETING}{save.path.name}"

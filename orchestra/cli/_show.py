@@ -24,6 +24,7 @@ from orchestra.runs._summary import Attempt, Summary, summarize
 
 _MEANINGS = {
     "dead": " (killed; no train() is live)",
+    "interrupted": " (by a signal or the time limit; run it again to go on)",
     "failed": " (train() raised)",
     "forked": " (not yet resumed)",
 }

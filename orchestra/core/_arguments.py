@@ -56,7 +56,11 @@ _FLAGS = (
     "fp16",
     "torch_compile",
     "gradient_checkpointing",
+    "save_async",
 )
+_DURATIONS = ("save_every_seconds", "time_limit_seconds")
+OPERATIONAL_ARGUMENTS = ("save_async", *_DURATIONS)
+"""These say how a run is carried out, so a change of one is no part of its history."""
 _OPTIONAL_FLAGS = ("greater_is_better", "restore_callback_states_from_checkpoint")
 
 
@@ -116,6 +120,9 @@ class TrainingArguments:
     save_strategy: str = "steps"
     save_steps: float = 500
     save_total_limit: int | None = None
+    save_async: bool = False
+    save_every_seconds: float | None = None
+    time_limit_seconds: float | None = None
     load_best_model_at_end: bool = False
     metric_for_best_model: str | None = None
     greater_is_better: bool | None = None
@@ -197,6 +204,11 @@ class TrainingArguments:
         for name in _FLAGS + _OPTIONAL_FLAGS:
             if name in _FLAGS or getattr(self, name) is not None:
                 _checks.flag(name, getattr(self, name))
+        for name in _DURATIONS:
+            if getattr(self, name) is not None:
+                setattr(self, name, _checks.number(name, getattr(self, name), 0, math.inf))
+                if getattr(self, name) == 0:
+                    raise ValueError(f"{name} is 0. Give a positive time, or None to turn it off.")
         if self.save_total_limit is not None:
             self.save_total_limit = _checks.whole("save_total_limit", self.save_total_limit)
         if self.max_steps <= 0 and not 0 < self.num_train_epochs < math.inf:

@@ -27,6 +27,10 @@ class Progress:
     unlogged_loss: float = 0.0
     unlogged_steps: int = 0
     learning_rate: float = 0.0
+    step_is_rejected: bool = False
+    rejected_steps: int = 0
+    rollbacks: list[dict[str, Any]] = attrs.Factory(list)
+    """The fields of each `RolledBack`."""
 
 
 class Fold:
@@ -62,9 +66,9 @@ class Fold:
             self._add_loss(float(awaited))
         return self.progress
 
-    def snapshot(self) -> dict[str, Any]:
-        """Return the whole fold as plain data."""
-        state = {**vars(self.state)}
+    def snapshot(self, *, logs: bool = True) -> dict[str, Any]:
+        """Return the fold as plain data, perhaps without the *logs*, which grow with the run."""
+        state = {**vars(self.state)} if logs else {**vars(self.state), "log_history": []}
         state["best_model_checkpoint"] = relative(state["best_model_checkpoint"], self.run_folder)
         return {"state": to_plain(state, "state"), "progress": attrs.asdict(self.settled())}
 
@@ -94,8 +98,11 @@ class Fold:
         state["epoch"] = event.epoch
         progress.in_epoch = True
         progress.steps_in_epoch += 1
-        progress.unlogged_steps += 1
         progress.learning_rate = event.learning_rate
+        if progress.step_is_rejected:
+            progress.step_is_rejected = False
+            return
+        progress.unlogged_steps += 1
         if self._awaited_loss is not None:
             self.settled()
         loss: Any = event.loss
@@ -103,6 +110,16 @@ class Fold:
             self._awaited_loss = loss
         else:
             self._add_loss(loss)
+
+    def _step_rejected(self, event: events.StepRejected) -> None:
+        self.progress.step_is_rejected = True
+        self.progress.rejected_steps += 1
+
+    def _rolled_back(self, event: events.RolledBack) -> None:
+        self.progress.rollbacks.append(attrs.asdict(event))  # type: ignore[arg-type]
+
+    def _batches_dropped(self, event: events.BatchesDropped) -> None:
+        self.progress.steps_in_epoch += 1
 
     def _add_loss(self, loss: float) -> None:
         self.progress.total_loss += loss
@@ -150,6 +167,9 @@ _RULES: dict[type[events.Event], Callable[[Fold, Any], None]] = {
     events.EpochBegan: Fold._epoch_began,
     events.EpochRestarted: Fold._epoch_began,
     events.StepEnded: Fold._step_ended,
+    events.StepRejected: Fold._step_rejected,
+    events.RolledBack: Fold._rolled_back,
+    events.BatchesDropped: Fold._batches_dropped,
     events.EpochEnded: Fold._epoch_ended,
     events.Logged: Fold._logged,
     events.BestImproved: Fold._best_improved,

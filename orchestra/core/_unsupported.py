@@ -17,7 +17,7 @@ _ARGUMENTS = {
     "logging_dir": "Remove it. Trackers write under output_dir.",
     "save_safetensors": "Remove it. Weights are always safetensors.",
     "save_only_model": "Checkpoints are for resuming. Call trainer.save_model() in on_save.",
-    "enable_jit_checkpoint": "Lower save_steps. A resume repeats the lost steps exactly.",
+    "enable_jit_checkpoint": "Remove it. SIGTERM always saves.",
     "label_smoothing_factor": "Smooth the labels in a compute_loss_func.",
     "neftune_noise_alpha": "Add the noise in a forward hook of the embeddings.",
     "auto_find_batch_size": "Set per_device_train_batch_size and gradient_accumulation_steps.",

@@ -70,7 +70,7 @@ class Executor:
     def sources(self) -> list[SourceOrder]:
         return self._context.sources
 
-    def next_row(self) -> Rows | None:
+    def next_row(self, *, is_used: bool = True) -> Rows | None:
         """Return the next row, or None at the end of an epoch, after which the next one begins."""
         if self._failed:
             raise PipelineError(
@@ -85,7 +85,7 @@ class Executor:
             return None
         if self._context.may_skip_rows:
             self._report(skips_in(row.positions))
-        if self._bus is not None:
+        if self._bus is not None and is_used:
             self._bus.publish(_delivered(row))
         return row
 

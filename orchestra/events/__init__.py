@@ -11,6 +11,7 @@ from orchestra.events._data import (
     PipelineStarted,
     RowSkipped,
 )
+from orchestra.events._guarding import BatchesDropped, RolledBack, StepRejected
 from orchestra.events._operational import (
     AttemptEnded,
     AttemptStarted,
@@ -60,6 +61,7 @@ __all__ = [
     "AttemptEnded",
     "AttemptStarted",
     "BatchDelivered",
+    "BatchesDropped",
     "BestImproved",
     "BestModelLoaded",
     "CheckpointCommitted",
@@ -87,6 +89,7 @@ __all__ = [
     "Predicted",
     "PredictionStepped",
     "Replanned",
+    "RolledBack",
     "RowSkipped",
     "SaveBegan",
     "Saved",
@@ -96,6 +99,7 @@ __all__ = [
     "StateWritten",
     "StepBegan",
     "StepEnded",
+    "StepRejected",
     "Subscription",
     "SubstepEnded",
     "TelemetryEvent",

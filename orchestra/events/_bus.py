@@ -56,7 +56,7 @@ class EventBus:
         self._handlers: dict[type, tuple[Handler, ...]] = {}
         self._listener_counts: dict[type, int] = {}
         self._waiting: deque[Callable[[], Event]] = deque()
-        self._delivering = False
+        self._delivering = self._is_withholding = False
 
     def subscribe(self, event_type: type[E], fn: Callable[[E], object]) -> Subscription:
         """Call `fn(event)` for every event of *event_type* or a subclass of it."""
@@ -104,7 +104,7 @@ class EventBus:
     def _nested(self) -> Iterator[None]:
         """Deliver at once even inside a handler, for calls whose result depends on their hooks."""
         outer = self._delivering, self._waiting
-        if self._delivering:
+        if self._delivering and not self._is_withholding:
             self._delivering, self._waiting = False, deque()
         try:
             yield
@@ -112,6 +112,18 @@ class EventBus:
             if self._waiting is not outer[1]:
                 outer[1].extend(self._waiting)
             self._delivering, self._waiting = outer
+
+    @contextmanager
+    def _withholding(self) -> Iterator[list[Event]]:
+        """Deliver none of the block's events. They are in the list once it has ended."""
+        withheld: list[Event] = []
+        self._delivering = self._is_withholding = True
+        try:
+            yield withheld
+            withheld += [make_event() for make_event in self._waiting]
+        finally:
+            self._waiting.clear()
+            self._delivering = self._is_withholding = False
 
     def _listeners(self, event_type: type) -> int:
         """Count the subscribers other than the fold and the journal."""

@@ -22,9 +22,13 @@ class AttemptStarted(Event):
 
 @builtin("run.attempt_ended", operational=True)
 class AttemptEnded(Event):
-    """`train()` is returning, or raising *error*. An attempt that was killed has no such event."""
+    """`train()` is returning, or raising *error*. An attempt that was killed has no such event.
+
+    One that left in good order has an *interruption*: a signal's name, "time limit" or "rollback".
+    """
 
     error: str | None
+    interruption: str | None = None
 
 
 @builtin("run.state_restored", operational=True)

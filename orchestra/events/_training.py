@@ -176,7 +176,10 @@ class SaveBegan(TrainingEvent):
 
 @builtin("train.saved")
 class Saved(TrainingEvent):
-    """The checkpoint folder *name* is on disk, and older ones are rotated."""
+    """The checkpoint folder *name* is on disk, and older ones are rotated.
+
+    Under `save_async` it is only sure to follow, and `CheckpointCommitted` tells when it has.
+    """
 
     step: int
     name: str

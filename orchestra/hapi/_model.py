@@ -78,6 +78,9 @@ class Model:
         resume_from_checkpoint: Resume = None,
         seed: int = 42,
         save_steps: int | None = None,
+        save_async: bool = False,
+        save_every_seconds: float | None = None,
+        time_limit_seconds: float | None = None,
     ) -> None:
         """Train for *epochs*, and evaluate after every *eval_freq* of them.
 
@@ -91,6 +94,9 @@ class Model:
             output_dir,
             resume_from_checkpoint,
             save_steps,
+            save_async=save_async,
+            save_every_seconds=save_every_seconds,
+            time_limit_seconds=time_limit_seconds,
             seed=seed,
             num_train_epochs=_checks.whole("epochs", epochs, 1),
             per_device_train_batch_size=_checks.whole("batch_size", batch_size, 1),
@@ -154,6 +160,9 @@ class Model:
         resume_from_checkpoint: Resume = None,
         seed: int = 42,
         save_steps: int | None = None,
+        save_async: bool = False,
+        save_every_seconds: float | None = None,
+        time_limit_seconds: float | None = None,
     ) -> None:
         """Run *epoch* epochs of a pipeline, one step for each of its rows, with `RunCallback`s.
 
@@ -175,6 +184,9 @@ class Model:
             output_dir,
             resume_from_checkpoint,
             save_steps,
+            save_async=save_async,
+            save_every_seconds=save_every_seconds,
+            time_limit_seconds=time_limit_seconds,
             seed=seed,
             num_train_epochs=_checks.whole("epoch", epoch, 1),
             logging_steps=_TRAIN_LOG_STEPS,

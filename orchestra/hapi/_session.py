@@ -9,7 +9,7 @@ from orchestra.callbacks import _states
 from orchestra.callbacks._flow import DefaultFlowCallback
 from orchestra.callbacks._handler import CallbackHandler
 from orchestra.core import _checks
-from orchestra.core._arguments import TrainingArguments
+from orchestra.core._arguments import OPERATIONAL_ARGUMENTS, TrainingArguments
 from orchestra.core._run_callback import RunArguments
 from orchestra.dataset import Dataset
 from orchestra.dataset._plan import Node
@@ -30,9 +30,12 @@ def arguments_for(
 ) -> TrainingArguments:
     if save_steps is not None:
         _checks.whole("save_steps", save_steps, 1)
-    if output_dir is None and (resume or save_steps):
-        name = "resume_from_checkpoint" if resume else "save_steps"
-        raise ValueError(f"{name} needs a folder for the journal and checkpoints. Give output_dir.")
+    given = {"resume_from_checkpoint": resume, "save_steps": save_steps, **others}
+    for name in ("resume_from_checkpoint", "save_steps", *OPERATIONAL_ARGUMENTS):
+        if output_dir is None and given.get(name):
+            raise ValueError(
+                f"{name} needs a folder for the journal and checkpoints. Give output_dir."
+            )
     strategy = "no" if output_dir is None else "steps" if save_steps else "epoch"
     return TrainingArguments(
         "." if output_dir is None else output_dir,  # type: ignore[arg-type]

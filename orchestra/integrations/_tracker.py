@@ -43,6 +43,7 @@ class Tracker(TrainerCallback, ABC):
     A failure is one warning, and ends the tracker's work until the next `train()`.
     """
 
+    _shows_history = True
     _run: TrackedRun
 
     def __init__(self) -> None:

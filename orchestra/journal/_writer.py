@@ -73,6 +73,7 @@ class JournalWriter:
                 self._order += MARKS[cls]
                 self._update_is_recorded = cls is events.OptimizerStepped
         else:
+            self._update_is_recorded |= cls is events.StepRejected  # as one that was left out
             fields = fields_of(event)
             self._flush()
             line = {"kind": event.kind, "version": event.version, "time": time(), "data": fields}

@@ -26,8 +26,9 @@ def marks_of(reading: Reading) -> Iterator[Mark]:
     for attempt in reading.attempts:
         if attempt.resumed_from:
             yield Mark("resume", attempt.first_step, f"Resumed from {attempt.resumed_from}")
-        if attempt.outcome in ("dead", "failed"):
-            cause = f"Failed with {clipped(attempt.error, 100)}" if attempt.error else "Killed"
+        if attempt.outcome in ("dead", "failed", "rolled back"):
+            cause = "Rolled back" if attempt.outcome == "rolled back" else "Killed"
+            cause = f"Failed with {clipped(attempt.error, 100)}" if attempt.error else cause
             lost = f"; steps lost: {attempt.lost_steps:,}" if attempt.lost_steps else ""
             yield Mark("crash", attempt.last_step, cause + lost)
 

@@ -17,7 +17,7 @@ from orchestra.journal._segments import segment_numbers, segment_path
 from orchestra.journal._skimming import Line, Segment
 from orchestra.runs._states import FOLDED_KINDS, with_last_step
 
-Status = Literal["running", "finished", "failed", "dead", "forked"]
+Status = Literal["running", "finished", "interrupted", "rolled back", "failed", "dead", "forked"]
 
 _OF_ATTEMPTS = tuple(
     cls.kind
@@ -39,6 +39,7 @@ class Attempt:
     resumed_from: str | None
     outcome: Status
     error: str | None
+    interruption: str | None
     seconds: float | None
     """In the loop, as of its last measurement."""
     data_wait_seconds: float | None
@@ -76,7 +77,7 @@ def summarize(folder: str | os.PathLike[str]) -> Summary:
     for event in with_last_step(history, skimmed.read(history), history.end):
         fold.apply(event)
     state, attempts, status = fold.state, skimmed.attempts, skimmed.status
-    if is_live and status == "dead":
+    if is_live and status in ("dead", "rolled back"):
         status = "running"
         attempts[-1:] = [attrs.evolve(each, outcome=status) for each in attempts[-1:]]
     seconds = sum(each.seconds or 0 for each in attempts)
@@ -155,13 +156,20 @@ def attempt_of(segment: Segment, lines: dict[str, Line], surviving_end: int | No
         last_step=last_step,
         lost_steps=last_step - kept_step,
         resumed_from=started["resumed_from"],
-        outcome="dead" if not ended else "failed" if ended["error"] else "finished",
+        outcome=_outcome(ended),
         error=ended.get("error"),
+        interruption=ended.get("interruption"),
         seconds=timed.get("seconds"),
         data_wait_seconds=timed.get("data_wait_seconds"),
         arguments=started["arguments"],
         environment=started["environment"],
     )
+
+
+def _outcome(ended: dict[str, Any]) -> Status:
+    if cause := ended.get("interruption"):
+        return "rolled back" if cause == "rollback" else "interrupted"
+    return "dead" if not ended else "failed" if ended["error"] else "finished"
 
 
 def _last_step(lines: Iterator[Line], default: int) -> int:

@@ -18,13 +18,18 @@ from orchestra.training._saving import Saver
 
 class ControlPolicy:
     def __init__(
-        self, job: Job, saver: Saver | None, evaluate: Callable[[], dict[str, Any]]
+        self,
+        job: Job,
+        evaluate: Callable[[], dict[str, Any]],
+        save: Callable[[], None] = lambda: None,
+        between_steps: Callable[[], None] = lambda: None,
     ) -> None:
         self._job = job
         self._bench = job.bench
         self._hooks = job.bench.hooks
-        self._saver = saver
         self._evaluate = evaluate
+        self._save = save
+        self.between_steps = between_steps
 
     def act(self) -> None:
         # Each of these runs hooks, which may replace the control.
@@ -33,8 +38,8 @@ class ControlPolicy:
         if self._hooks.control.should_evaluate:
             self._job.loop.release_gradients()
             self._judge(self._evaluate())
-        if self._hooks.control.should_save and self._saver:
-            self._saver.save()
+        if self._hooks.control.should_save:
+            self._save()
 
     def leaves_epoch(self) -> bool:
         return bool(self._hooks.control.should_epoch_stop)

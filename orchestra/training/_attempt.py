@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,9 +17,12 @@ from orchestra.journal._writer import JournalWriter
 from orchestra.training import _folder, _provenance
 from orchestra.training._acting import ControlPolicy
 from orchestra.training._evaluation import speed_metrics
+from orchestra.training._guarding import Rollback, guard_of, guarding
 from orchestra.training._job import Job
+from orchestra.training._preemption import Preemption
 from orchestra.training._resuming import Resumption
 from orchestra.training._saving import Saver
+from orchestra.training._signals import Signals
 from orchestra.training._start import AUTO, Resume, Start, check_request, choose_start
 from orchestra.training._workbench import CallbackRestoration
 
@@ -43,30 +48,37 @@ class Attempt:
         self._evaluate = evaluate
         self._load_callbacks = load_callbacks
         self._resumption: Resumption | None = None
+        self._rollbacks: list[dict[str, Any]] = []
+        self._signals = Signals()
+        self._called_at = time.monotonic()
+        self._began_at = 0.0
+        self._first_step = 0
 
     def run(self, resume: Resume) -> TrainOutput:
         bench, folder = self._bench, Path(self._bench.args.output_dir).absolute()
         check_request(resume, folder)
-        watcher = StateWatcher(bench.fold, bench.bus)
+        guard_of(self._job)
         with _folder.claimed(folder) as store:
             start = choose_start(resume, store)
             best_model = self._load(start, store, keeps_stop=resume == AUTO)
-            with _folder.making_way(store, start, bench):
+            self._first_step = bench.fold.state.global_step
+            with self._signals.deferred(), _folder.making_way(store, start, bench):
                 if best_model is not None:
                     name = Path(bench.fold.state.best_model_checkpoint or "").name
                     _folder.copy_in(store, best_model, name)
-                with _folder.journaling(store, start, bench) as journal, watcher.watching():
-                    self._introduce(start, journal, folder)
-                    saver = Saver(self._job, store, journal, start.opening.run)
-                    return self._train(saver, journal, watcher)
+                while True:
+                    try:
+                        return self._train_from(start, store)
+                    except Rollback as rollback:
+                        start = self._roll_back(rollback, store)
 
     def run_unrecorded(self) -> None:
         """Train without a folder: no journal and no checkpoints."""
         bench = self._bench
         _generators.seed_all(bench.args.seed)
-        with guarding_counters(bench.fold):
+        with guarding_counters(bench.fold), guarding(self._job, None):
             bench.bus.publish(events.TrainBegan(**self._job.plan))
-            self._job.loop.run(ControlPolicy(self._job, None, self._evaluate))
+            self._job.loop.run(ControlPolicy(self._job, self._evaluate))
             self._end_data()
             bench.bus.publish(events.TrainEnded(step=bench.fold.state.global_step))
 
@@ -84,6 +96,21 @@ class Attempt:
         )
         self._resumption.load()
         return self._resumption.best_model_to_copy(store, start.displaced)
+
+    def _roll_back(self, rollback: Rollback, store: CheckpointStore) -> Start:
+        start = choose_start(rollback.checkpoint, store)
+        self._rollbacks = rollback.rollbacks
+        self._resumption = Resumption(
+            self._job,
+            rollback.checkpoint,
+            start.record,
+            self._bench.restore_in_place,
+            keeps_stop=False,
+            is_rollback=True,
+        )
+        self._resumption.load()
+        _folder.set_aside(store, start)
+        return start
 
     def _introduce(self, start: Start, journal: JournalWriter, folder: Path) -> None:
         bench = self._bench
@@ -105,35 +132,67 @@ class Attempt:
         )
         bench.bus.publish(_provenance.sources_of(self._job.feed, folder))
 
-    def _train(self, saver: Saver, journal: JournalWriter, watcher: StateWatcher) -> TrainOutput:
+    def _train_from(self, start: Start, store: CheckpointStore) -> TrainOutput:
         job, bench = self._job, self._bench
-        started, first_step = time.perf_counter(), bench.fold.state.global_step
-        policy = ControlPolicy(job, saver, self._evaluate)
-        if self._resumption is None:
-            self._begin()
-            job.loop.run(policy)
-        elif (in_epoch := self._resumption.announce(journal, watcher, saver)) or not policy.stops():
-            job.loop.run(policy, in_epoch=in_epoch)
-        saver.leave_resume_point()
-        self._end_data()
-        output = self._summarize(started, first_step)
-        if bench.args.load_best_model_at_end:
-            policy.load_best_model(saver)
-        saver.keep_only_best()
-        bench.bus.publish(events.TrainEnded(step=output.global_step))
-        return output
+        watcher = StateWatcher(bench.fold, bench.bus)
+        with _folder.journaling(store, start, bench) as journal, ExitStack() as stack:
+            stack.enter_context(watcher.watching())
+            self._introduce(start, journal, store.folder)
+            saver = stack.enter_context(Saver(job, store, journal, start.opening.run))
+            preemption = Preemption(bench, saver, self._signals, self._called_at)
+            stack.enter_context(preemption.watching())
+            stack.enter_context(guarding(job, saver))
+            evaluate = partial(preemption.evaluate, self._evaluate)
+            policy = ControlPolicy(job, evaluate, saver.save, preemption.between_steps)
+            self._began_at = self._began_at or time.perf_counter()
+            if self._resumption is None:
+                self._begin(preemption)
+                job.loop.run(policy)
+            else:
+                in_epoch = self._resumption.announce(journal, watcher, saver)
+                self._go_on(self._resumption, policy, preemption, in_epoch=in_epoch)
+            return self._end(policy, saver)
 
-    def _begin(self) -> None:
+    def _begin(self, preemption: Preemption) -> None:
         self._bench.bus.publish(events.TrainBegan(**self._job.plan))
         self._job.check_storable()
         if self._bench.args.eval_on_start:
-            self._evaluate()
+            preemption.evaluate_unsaved(self._evaluate)
+        preemption.before_steps()
 
-    def _summarize(self, started: float, first_step: int) -> TrainOutput:
+    def _go_on(
+        self,
+        resumption: Resumption,
+        policy: ControlPolicy,
+        preemption: Preemption,
+        *,
+        in_epoch: bool,
+    ) -> None:
+        for fields in self._rollbacks[len(self._bench.fold.progress.rollbacks) :]:
+            self._bench.bus.publish(events.RolledBack(**fields))
+        preemption.before_steps()
+        if resumption.evaluation_is_pending:
+            policy.act()
+        if in_epoch or not policy.stops():
+            self._job.loop.run(policy, in_epoch=in_epoch)
+
+    def _end(self, policy: ControlPolicy, saver: Saver) -> TrainOutput:
+        saver.leave_resume_point()
+        self._end_data()
+        output = self._summarize()
+        if self._bench.args.load_best_model_at_end:
+            policy.load_best_model(saver)
+        saver.keep_only_best()
+        self._bench.bus.publish(events.TrainEnded(step=output.global_step))
+        return output
+
+    def _summarize(self) -> TrainOutput:
         fold = self._bench.fold
         step = fold.state.global_step
-        loss = fold.settled().total_loss / max(step, 1)
-        speed = speed_metrics("train", started, self._job.loop.rows_trained, step - first_step)
+        loss = fold.settled().total_loss / max(step - fold.progress.rejected_steps, 1)
+        speed = speed_metrics(
+            "train", self._began_at, self._job.loop.rows_trained, step - self._first_step
+        )
         metrics = {**speed, "total_flos": fold.state.total_flos, "train_loss": loss}
         self._bench.log(metrics, "summary")
         return TrainOutput(step, loss, metrics)

@@ -1,7 +1,7 @@
 """Turns whatever a user gives as a dataset into a plan that ends in batches."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -84,7 +84,14 @@ class Feed:
                 taken.append((self._prepare(batch), size))
         return taken
 
-    def epoch(self) -> Iterator[SizedBatch]:
+    def drop(self, epoch: int, count: int) -> bool:
+        """Pass over the next *count* batches of *epoch*, unpublished. Tell if there was one."""
+        dropped = 0
+        while dropped < count and self.executor.epoch == epoch:
+            dropped += self.executor.next_row(is_used=False) is not None
+        return dropped > 0
+
+    def epoch(self) -> Generator[SizedBatch, None, None]:
         """Read the first epoch."""
         try:
             while taken := self.take(0, 1):

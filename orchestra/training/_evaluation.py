@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,13 +70,17 @@ def apart_from_training(bench: Workbench, batches: Batches) -> Iterator[None]:
     """Draw from a stream of this step's own, so that training never notices an evaluation."""
     seed = _keys.derive_int(bench.args.seed, "evaluation", bench.fold.state.global_step, bits=32)
     bench.hooks.handler.eval_dataloader = batches
-    with (
-        bench.bus._nested(),
-        guarding_counters(bench.fold),
-        _generators.separate_stream(seed),
-        bench.backend.evaluating(seed),
-    ):
-        yield
+    bench.evaluations_under_way += 1
+    try:
+        with (
+            bench.bus._nested(),
+            guarding_counters(bench.fold),
+            _generators.separate_stream(seed),
+            bench.backend.evaluating(seed),
+        ):
+            yield
+    finally:
+        bench.evaluations_under_way -= 1
 
 
 def _run(
@@ -92,14 +96,15 @@ def _run(
     results: list[BatchResult] = []
     sizes: list[int] = []
     backend, pending = bench.backend, []
-    for index, (batch, size) in enumerate(Feed(batches).epoch()):
-        wants_loss = not predicting or backend.labels_of(batch) is not None
-        pending.append(backend.evaluate_later(batch, loss=wants_loss, outputs=keeps_outputs))
-        if len(pending) >= (bench.args.eval_accumulation_steps or 1):
-            results += [fetch() for fetch in pending]
-            pending.clear()
-        sizes.append(size)
-        bench.bus.publish(events.PredictionStepped(index=index))
+    with closing(Feed(batches).epoch()) as epoch:
+        for index, (batch, size) in enumerate(epoch):
+            wants_loss = not predicting or backend.labels_of(batch) is not None
+            pending.append(backend.evaluate_later(batch, loss=wants_loss, outputs=keeps_outputs))
+            if len(pending) >= (bench.args.eval_accumulation_steps or 1):
+                results += [fetch() for fetch in pending]
+                pending.clear()
+            sizes.append(size)
+            bench.bus.publish(events.PredictionStepped(index=index))
     results += [fetch() for fetch in pending]
     if not results:
         raise ValueError("The dataset to evaluate is empty: it gave no batch. Check its source.")

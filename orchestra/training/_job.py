@@ -10,8 +10,10 @@ from orchestra.callbacks._run_style import RunStyleAdapter
 from orchestra.checkpoint import _contents, _writing
 from orchestra.core import _generators
 from orchestra.core._arrays import is_unmaterialized
+from orchestra.core._control import stop_was_requested
 from orchestra.core._plain import is_tensor, to_plain
 from orchestra.core._run_callback import RunArguments, RunCallback
+from orchestra.core._state import is_at_limit
 from orchestra.errors import PipelineError, ResumeError, UnstorableError
 from orchestra.training._batches import Batches, Feed
 from orchestra.training._loop import Loop
@@ -90,6 +92,12 @@ class Job:
     def export_callbacks(self) -> _states.Exported:
         return _states.export(self.bench.exportables(), self.bench.hooks.control)
 
+    def stop_is_requested(self) -> bool:
+        """Tell whether a callback has asked to stop. Reaching `max_steps` is no such request."""
+        control = self.bench.hooks.control
+        is_early = control.should_training_stop and not is_at_limit(self.bench.fold.state)
+        return bool(is_early or stop_was_requested(control))
+
     def parts(self) -> dict[str, Any]:
         """Return the state that is neither weights nor plain data, by file name."""
         optimizer = {**self.optimization.state(), "model": self.bench.backend.snapshot()}
@@ -99,7 +107,8 @@ class Job:
     def check_storable(self) -> None:
         """Find out before the first step, not hours later, that a save would fail."""
         self.export_callbacks()
-        if self.bench.args.save_strategy != "no":
+        args = self.bench.args
+        if args.save_strategy != "no" or args.save_every_seconds or args.time_limit_seconds:
             weights = self.bench.backend.weights()
             extra = {name: value for name, value in weights.items() if not is_tensor(value)}
             for name, state in {**self.parts(), "model": extra}.items():

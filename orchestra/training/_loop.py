@@ -20,6 +20,9 @@ class Policy(Protocol):
     def act(self) -> None:
         """Do what is due after a step or an epoch, such as logging, evaluating and saving."""
 
+    def between_steps(self) -> None:
+        """All that was due is done, and training is about to go on. A resume could start here."""
+
     def leaves_epoch(self) -> bool:
         """Tell whether the rest of this epoch's data is given up."""
 
@@ -34,6 +37,19 @@ class Policy(Protocol):
 
     def reads_outputs(self) -> bool:
         """Tell whether any handler needs the model's outputs, so that they are kept."""
+
+
+class Guard(Protocol):
+    """Keeps bad steps from the weights."""
+
+    def before_fetch(self) -> None:
+        """Pass over the batches that are not to be trained on."""
+
+    def before_forward(self) -> None:
+        """Keep whatever running the model may spoil."""
+
+    def rejects(self, step: int, loss: float, gradient_norm: float) -> bool:
+        """Tell whether the step's update is dropped."""
 
 
 class Loop:
@@ -67,6 +83,7 @@ class Loop:
         """That of the latest step, or between its batches that of the latest batch."""
         self._batch: Any = None
         self.stopwatch = Stopwatch(bus.publish)
+        self.guard: Guard | None = None
 
     def run(self, policy: Policy, *, in_epoch: bool = False) -> None:
         """Train to the end; with *in_epoch*, from the middle of the fold's current epoch."""
@@ -74,9 +91,7 @@ class Loop:
         self.stopwatch.start()
         if in_epoch and not self._finish_epoch(policy, resumed=True):
             return
-        while fold.progress.epoch_index + 1 < fold.state.num_train_epochs and not is_at_limit(
-            fold.state
-        ):
+        while self._has_epochs_left():
             index = fold.progress.epoch_index + 1
             self._feed.executor.go_to_epoch(index)
             self._publish(events.EpochBegan(index=index))
@@ -107,6 +122,10 @@ class Loop:
             return float(self.loss)
         return self._batch if keyword == "batch" else self._backend.outputs
 
+    def _has_epochs_left(self) -> bool:
+        state, index = self._fold.state, self._fold.progress.epoch_index
+        return index + 1 < state.num_train_epochs and not is_at_limit(state)
+
     def _finish_epoch(self, policy: Policy, *, resumed: bool = False) -> bool:
         """Take the epoch's remaining steps and close it. Return whether training goes on."""
         index = self._fold.progress.epoch_index
@@ -115,7 +134,8 @@ class Loop:
         while going and (batches := self._fetch(index)):
             if self._step(batches, policy):
                 policy.act()
-            going = not (policy.leaves_epoch() or policy.stops())
+            if going := not (policy.leaves_epoch() or policy.stops()):
+                policy.between_steps()
         was_empty = going and self._fold.progress.steps_in_epoch == 0
         if was_empty:
             self._report_empty_epoch(index)
@@ -126,10 +146,14 @@ class Loop:
             self._feed.executor.leave_epoch()
         self._publish(events.EpochEnded(index=index, epoch=float(epoch), complete=complete))
         policy.act()
-        return not (was_empty or policy.stops())
+        if going := not (was_empty or policy.stops()) and self._has_epochs_left():
+            policy.between_steps()
+        return going
 
     def _fetch(self, epoch: int) -> list[SizedBatch]:
         asked_at = perf_counter()
+        if self.guard:
+            self.guard.before_fetch()
         batches = self._feed.take(epoch, self._accumulation)
         self.stopwatch.note_wait(asked_at, for_step=bool(batches))
         self.batches = batches or self.batches
@@ -142,6 +166,8 @@ class Loop:
         publish(events.StepBegan(step=step))
         backend.keeps_outputs = policy.reads_outputs()
         backend.begin_step(step)
+        if self.guard:
+            self.guard.before_forward()
         self._gradient_norm = self._gradient_norm or 0.0
         batch, rows = batches[0]
         if len(batches) == 1 and (count := backend.label_count(batch)) != 0:
@@ -161,11 +187,15 @@ class Loop:
         if is_watched:
             publish(events.GradientsReady(step=step))
         rate = self._optimization.rate()
-        was_skipped = backend.apply()
-        if is_watched:
-            publish(events.OptimizerStepped(step=step))
-        if not was_skipped:
-            self._optimization.after_step()
+        if self.guard and self._is_rejected(self.guard, step, None if is_watched else norm):
+            norm = self._gradient_norm  # a log has that of the last step which counted
+            self._optimization.after_dropped_step()
+        else:
+            was_skipped = backend.apply()
+            if is_watched:
+                publish(events.OptimizerStepped(step=step))
+            if not was_skipped:
+                self._optimization.after_step()
         backend.clear_gradients(keep=norm is None)
         self._gradient_norm = norm
         self.rows_trained += rows
@@ -196,12 +226,16 @@ class Loop:
             terms.append((share, self.loss))
         return weighted_sum(terms)
 
+    def _is_rejected(self, guard: Guard, step: int, known_norm: Number | None) -> bool:
+        norm = self._backend.gradient_norm() if known_norm is None else known_norm
+        return guard.rejects(step, float(self.loss), float(norm))
+
     def _norm_if_needed_now(self, is_watched: bool) -> Number | None:
         """Without clipping only a log needs the norm, which can cost as much as a small step.
 
         So it waits until it is asked for, as long as the gradients are sure to last that long.
         """
-        can_wait = self._gradients_last and not is_watched
+        can_wait = self._gradients_last and not (is_watched or self.guard)
         return None if can_wait else self._backend.gradient_norm()
 
     def _epoch_after_step(self) -> float:

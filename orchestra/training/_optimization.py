@@ -1,5 +1,6 @@
 """The optimiser and its schedule, whoever made them."""
 
+import warnings
 from typing import Any
 
 from orchestra.backends._protocol import Backend, optimizer_settings
@@ -48,6 +49,12 @@ class Optimization:
         if not self._follows_metric:
             self.scheduler.step()
 
+    def after_dropped_step(self) -> None:
+        """The schedule follows `global_step`, which counts this step too."""
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step\(\)` before")
+            self.after_step()
+
     def after_evaluation(self, watched_value: float | None) -> None:
         if self._follows_metric and watched_value is not None:
             self.scheduler.step(watched_value)
@@ -63,6 +70,10 @@ class Optimization:
 
     def lacks_groups_of(self, state: dict[str, Any]) -> bool:
         return len(self.optimizer.param_groups) < len(state["optimizer"].get("param_groups", ()))
+
+    def drop_groups_added_since(self, state: dict[str, Any]) -> None:
+        if groups := state["optimizer"].get("param_groups"):
+            del self.optimizer.param_groups[len(groups) :]
 
     def restore(self, state: dict[str, Any], changed_arguments: set[str]) -> None:
         """Load the saved state, but let the arguments that the user changed take effect."""

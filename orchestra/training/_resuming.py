@@ -10,6 +10,7 @@ from orchestra.callbacks import _states
 from orchestra.checkpoint import _contents, _manifest
 from orchestra.checkpoint._store import CheckpointStore, checkpoint_name
 from orchestra.core import _generators, _json
+from orchestra.core._arguments import OPERATIONAL_ARGUMENTS
 from orchestra.core._control import TrainerControl, flags_of, stop_at_limit
 from orchestra.core._logging import logger
 from orchestra.core._state import CHECKPOINT_NAME, is_at_limit
@@ -35,6 +36,7 @@ class Resumption:
         load_callbacks: Callable[[CallbackRestoration], None],
         *,
         keeps_stop: bool,
+        is_rollback: bool = False,
     ) -> None:
         self._job = job
         self._bench = job.bench
@@ -45,9 +47,13 @@ class Resumption:
         self._changes = {
             name: [record["arguments"][name], value]
             for name, value in _json.differing(job.arguments, record["arguments"]).items()
-            if name in record["arguments"]
+            if name in record["arguments"] and name not in OPERATIONAL_ARGUMENTS
         }
-        self._is_exact = self._bench.args.restore_callback_states_from_checkpoint is None
+        self._is_rollback = is_rollback
+        self._restores_as = (
+            None if is_rollback else job.bench.args.restore_callback_states_from_checkpoint
+        )
+        self._is_exact = self._restores_as is None
         self._changed_callback_arguments: _states.Arguments = {}
         self._restarts_epoch = self._optimizer_waits = False
 
@@ -62,7 +68,12 @@ class Resumption:
             )
         self._load_live_state(after_hooks=False)
         self._load_feedback()
-        logger.info(f"Resuming from {self._checkpoint}, at step {self._step}.")
+        if not self._is_rollback:
+            logger.info(f"Resuming from {self._checkpoint}, at step {self._step}.")
+
+    @property
+    def evaluation_is_pending(self) -> bool:
+        return bool(self._record.get("evaluation_is_pending"))
 
     def best_model_to_copy(self, store: CheckpointStore, displaced: list[Path]) -> Path | None:
         """Return the best checkpoint if it is not in the run folder. Raise if it will be missed."""
@@ -97,8 +108,7 @@ class Resumption:
         in_epoch = progress.in_epoch or (goes_on and not progress.epoch_complete)
         before = bench.fold.snapshot()
         with journal.muted() if self._is_exact else nullcontext():
-            plan = {name: getattr(bench.fold.state, name) for name in self._job.plan}
-            bench.bus.publish(events.TrainResumed(**plan))
+            self._begin_again()
             if in_epoch:
                 bench.bus.publish(events.EpochResumed(index=progress.epoch_index))
         if self._is_exact:
@@ -109,7 +119,7 @@ class Resumption:
         self._load_feedback()
         self._settle_flags()
         self._job.check_storable()
-        if bench.args.restore_callback_states_from_checkpoint is not False:
+        if self._restores_as is not False:
             _states.warn_of_unmatched(bench.exportables(), self._record["callbacks"])
         saver.stop_is_saved = self._record["stop_requested"]
         if self._record["save_is_pending"]:
@@ -121,6 +131,17 @@ class Resumption:
     @property
     def _step(self) -> int:
         return self._bench.fold.state.global_step
+
+    def _begin_again(self) -> None:
+        bench, handler = self._bench, self._bench.hooks.handler
+        if not self._is_rollback:
+            plan = {name: getattr(bench.fold.state, name) for name in self._job.plan}
+            bench.bus.publish(events.TrainResumed(**plan))
+            return
+        # Others' on_train_begin is not repeated in one process, since it may install things.
+        for callback in handler.callbacks:
+            if getattr(callback, "_shows_history", False):
+                callback.on_train_begin(bench.args, bench.fold.state, bench.hooks.control)
 
     def _judges_anew(self) -> bool:
         before, now = (
@@ -141,7 +162,7 @@ class Resumption:
     def _load_data(self) -> None:
         executor, saved = self._job.feed.executor, check_state(self._record["data"])
         difference = data_difference(self._record["data_identity"], self._job.data_identity)
-        if not self._bench.args.ignore_data_skip:
+        if not self._bench.args.ignore_data_skip or (self._is_rollback and not difference):
             if difference:
                 raise ResumeError(
                     f"Cannot resume from {self._checkpoint}: {difference}, so the steps would "
@@ -185,6 +206,8 @@ class Resumption:
         backend, optimization = self._bench.backend, self._job.optimization
         saved = _contents.read_part(self._checkpoint, "optimizer")
         backend.restore(saved["model"])
+        if self._is_rollback:
+            optimization.drop_groups_added_since(saved)
         # A group that a begin hook added is about to be added again, which torch would refuse.
         self._optimizer_waits = optimization.lacks_groups_of(saved) and not after_hooks
         if self._optimizer_waits:
@@ -238,7 +261,9 @@ class Resumption:
         saved = _states.saved_control(self._record["callbacks"]) or TrainerControl()
         control = hooks.control
         if not self._is_exact:
-            control.should_save = False  # on_save, which clears it, is not repeated
+            # After a checkpoint, on_save, which clears this flag, is not repeated.
+            control.should_save = self.evaluation_is_pending and saved.should_save
+            control.should_evaluate |= self.evaluation_is_pending
             control.should_epoch_stop |= saved.should_epoch_stop
         if self._is_exact or self._stays_stopped:
             control.should_training_stop = self._stays_stopped

@@ -1,19 +1,34 @@
-"""Writes a job's checkpoints, and rotates them."""
+"""Saves a job, one save at a time, and says which older saves then go."""
 
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from time import monotonic
+from typing import NamedTuple, Self
 
 from orchestra import events
 from orchestra.callbacks._states import Exported
 from orchestra.checkpoint import _manifest, _writing
 from orchestra.checkpoint._contents import WEIGHTS_NAME
+from orchestra.checkpoint._manifest import Manifest
+from orchestra.checkpoint._staging import Stager
 from orchestra.checkpoint._store import CheckpointStore, Save, checkpoint_name, resume_name
-from orchestra.checkpoint._writing import Contents
-from orchestra.core._control import stop_was_requested
+from orchestra.core._exportable import is_exportable
 from orchestra.core._logging import logger
-from orchestra.core._state import is_at_limit, located, relative
+from orchestra.core._state import located, relative
 from orchestra.journal._writer import JournalWriter
 from orchestra.training._exporting import write_extras
 from orchestra.training._job import Job
+from orchestra.training._late_hook import LateOnSave
+from orchestra.training._snapshot import Pending, Snapshot
+
+
+class _Writing(NamedTuple):
+    name: str
+    outcome: Future[None]
+    then: Callable[[], None]
 
 
 class Saver:
@@ -23,10 +38,29 @@ class Saver:
         self._store = store
         self._journal = journal
         self._run = run
+        self._stager = Stager()
+        self._late_on_save = LateOnSave(job.bench)
+        self._writing: _Writing | None = None
         self.stop_is_saved = False
         """Whether the latest save knows that a callback has asked to stop."""
+        self.saved_at = monotonic()
+        """When training last went on from a save."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        """After an error, let a background save land. What follows it is left to the resume."""
+        if (writing := self._writing) is None or error_type is KeyboardInterrupt:
+            return
+        if error := writing.outcome.exception():
+            logger.warning(f"The background save failed too. {error}")
+        else:
+            with suppress(Exception):
+                self._journal.record(events.CheckpointCommitted(name=writing.name))
 
     def save(self) -> None:
+        self.wait()
         state = self._bench.fold.state
         step, best_step = state.global_step, state.best_global_step
         best = None if best_step is None else checkpoint_name(best_step)
@@ -38,43 +72,80 @@ class Saver:
         )
         save = Save(self._store.folder / checkpoint_name(step), step)
         replaced = save.manifest() if best_step == step and save.path.exists() else None
-        self._commit(save.path.name, exported, save_is_pending=True)
-        if (
-            replaced
-            and replaced.files[WEIGHTS_NAME] != _manifest.read(save.path).files[WEIGHTS_NAME]
-        ):
-            logger.warning(
-                f"{save.path.name}, the best checkpoint, was saved again with other weights. "
-                "Unless those were evaluated too, best_metric no longer describes it."
-            )
-        self.finish_save()
+        snapshot, is_late = self.snapshot("save", exported), self._saves_in_background()
+        finish = self._finishing(is_late=is_late)
 
-    def finish_save(self, *, announce: bool = True) -> None:
-        """Do what follows the commit. A run that is resumed from that checkpoint does it again."""
-        step = self._bench.fold.state.global_step
-        if (limit := self._bench.args.save_total_limit or 0) > 0:
-            checkpoints = self._checkpoints()
-            spare = [each for each in checkpoints if each.step != step and not self._is_best(each)]
-            self._delete(spare[: max(0, len(checkpoints) - limit)])
-        saved = events.Saved(step=step, name=checkpoint_name(step))
+        def then() -> None:
+            _warn_if_best_changed(save, replaced)
+            finish()
+
+        self._commit(save.path.name, snapshot, then, in_background=is_late)
+        self._announce(is_late=is_late)
+
+    def finish_save(self, *, announce: bool) -> None:
+        """Do again what followed the commit of the checkpoint that the run is resumed from."""
+        is_late = announce and self._saves_in_background()
+        finish = self._finishing(is_late=is_late)
+        finish()
         if announce:
-            self._bench.bus.publish(saved)
+            self._announce(is_late=is_late)
         else:
-            self._journal.record(saved)
+            self._journal.record(self._saved_event())
+
+    def snapshot(self, pending: Pending = None, exported: Exported | None = None) -> Snapshot:
+        exported = exported or self._job.export_callbacks()
+        return Snapshot(self._job, self._journal.bookmark(), exported, pending)
+
+    def save_for_resume(
+        self, snapshot: Snapshot | None = None, *, in_background: bool = False
+    ) -> str:
+        """Replace the `resume-` save with one of now, or of the *snapshot*. Return its name."""
+        self.wait()
+        snapshot = snapshot or self.snapshot()
+        name = resume_name(snapshot.step)
+        then = partial(self.delete_resume_saves, but=name)
+        self._commit(name, snapshot, then, in_background=in_background)
+        return name
+
+    def is_writing(self) -> bool:
+        """Tell whether a background save is under way. One that is over is seen to first."""
+        if self._writing and self._writing.outcome.done():
+            self.wait()
+        return self._writing is not None
+
+    def wait(self) -> None:
+        """See the background save through, or raise what it failed with."""
+        if writing := self._writing:
+            wait([writing.outcome])
+            self._writing = None
+            writing.outcome.result()
+            self._committed(writing.name, writing.then)
 
     def leave_resume_point(self) -> None:
         """Make sure that a save of the last step outlives the run, so that a rerun takes none."""
-        step = self._bench.fold.state.global_step
+        self.wait()
+        step, args = self._bench.fold.state.global_step, self._bench.args
         lasting = set(self._store.saves()) - set(self._surplus_at_end())
-        args = self._bench.args
         # Only an exact resume repeats the hooks after a checkpoint, and a stop they asked for.
         is_exact = args.restore_callback_states_from_checkpoint is None
-        stop_would_be_lost = not is_exact and self._stop_is_requested() and not self.stop_is_saved
-        if args.save_strategy != "no" and (
-            stop_would_be_lost or all(s.step != step for s in lasting)
-        ):
-            self._commit(resume_name(step), self._job.export_callbacks(), save_is_pending=False)
-        self._delete([save for save in self._store.saves() if save.is_for_resume_only][:-1])
+        stop_would_be_lost = (
+            not is_exact and self._job.stop_is_requested() and not self.stop_is_saved
+        )
+        is_resumable = (
+            args.save_strategy != "no"
+            or args.save_every_seconds
+            or args.time_limit_seconds
+            or self._resume_saves()
+        )
+        if is_resumable and (stop_would_be_lost or all(s.step != step for s in lasting)):
+            self.save_for_resume()
+        self._delete(self._resume_saves()[:-1])
+
+    def delete_resume_saves(self, but: str | None = None) -> None:
+        self._delete([save for save in self._resume_saves() if save.path.name != but])
+
+    def checkpoints(self) -> list[Save]:
+        return [save for save in self._store.saves() if not save.is_for_resume_only]
 
     def locate(self, checkpoint: str) -> Path:
         """Return the path of one that the state names, whatever the working directory is now."""
@@ -84,19 +155,40 @@ class Saver:
     def keep_only_best(self) -> None:
         self._delete(self._surplus_at_end())
 
-    def _stop_is_requested(self) -> bool:
-        state, control = self._bench.fold.state, self._bench.hooks.control
-        is_early = control.should_training_stop and not is_at_limit(state)
-        return bool(is_early or stop_was_requested(control))
+    def _saves_in_background(self) -> bool:
+        """What an exportable callback does in `on_save` is state, so it cannot come later."""
+        listeners = self._bench.hooks.handler._overriding("on_save")
+        return self._bench.args.save_async and not any(map(is_exportable, listeners))
+
+    def _finishing(self, *, is_late: bool) -> Callable[[], None]:
+        """Return what follows the commit of this step's checkpoint, as it is decided now."""
+        step, limit = self._bench.fold.state.global_step, self._bench.args.save_total_limit or 0
+        others = [each for each in self.checkpoints() if each.step != step] if limit > 0 else []
+        spare = [each for each in others if not self._is_best(each)]
+        on_save = self._late_on_save.prepared() if is_late else lambda: None
+
+        def finish() -> None:
+            self._delete(spare[: max(0, len(others) + 1 - limit)])
+            on_save()
+
+        return finish
+
+    def _announce(self, *, is_late: bool) -> None:
+        self._bench.hooks.defers_on_save = is_late
+        self._bench.bus.publish(self._saved_event())
+
+    def _saved_event(self) -> events.Saved:
+        step = self._bench.fold.state.global_step
+        return events.Saved(step=step, name=checkpoint_name(step))
 
     def _surplus_at_end(self) -> list[Save]:
-        checkpoints = self._checkpoints()
+        checkpoints = self.checkpoints()
         if self._bench.args.save_total_limit == 1 and any(map(self._is_best, checkpoints)):
             return [each for each in checkpoints if not self._is_best(each)]
         return []
 
-    def _checkpoints(self) -> list[Save]:
-        return [save for save in self._store.saves() if not save.is_for_resume_only]
+    def _resume_saves(self) -> list[Save]:
+        return [save for save in self._store.saves() if save.is_for_resume_only]
 
     def _is_best(self, save: Save) -> bool:
         best = self._bench.fold.state.best_model_checkpoint
@@ -107,39 +199,37 @@ class Saver:
             self._store.delete(save)
             self._bench.bus.publish(events.CheckpointDeleted(name=save.path.name))
 
-    def _commit(self, name: str, exported: Exported, *, save_is_pending: bool) -> None:
-        job, bench = self._job, self._bench
-        state = bench.fold.state
-        job.loop.stopwatch.report()
-        # The journal reaches the disk first: a checkpoint must never be ahead of it.
-        bookmark = self._journal.bookmark()
-        self._journal.sync(bookmark)
-        snapshot = bench.fold.snapshot()
-        self.stop_is_saved = self._stop_is_requested()
-        record = {
-            "journal": bookmark.to_plain(),
-            "save_is_pending": save_is_pending,
-            "stop_requested": self.stop_is_saved,
-            "arguments": job.arguments,
-            "kinds": job.optimization.kinds(),
-            "data_identity": job.data_identity,
-            "data": job.feed.executor.state(),
-            "gradient_norm": job.loop.gradient_norm,
-            "callbacks": exported.states,
-            "callback_arguments": job.callback_arguments,
-            "fold": snapshot,
-        }
-        parts = {**job.parts(), **({"callbacks": exported.arrays} if exported.arrays else {})}
-        contents = (
-            Contents.of_weights(bench.backend.weights())
-            | Contents.of_parts(parts)
-            | Contents.of_record(record)
-        )
+    def _commit(
+        self, name: str, snapshot: Snapshot, then: Callable[[], None], *, in_background: bool
+    ) -> None:
+        self._job.loop.stopwatch.report()
+        self.stop_is_saved = snapshot.stop_is_requested
+        contents, bookmark = snapshot.contents(), snapshot.bookmark
+        if in_background:
+            contents = self._stager.staged(contents)
 
         def write(folder: Path) -> None:
-            write_extras(bench, folder)
+            # The journal reaches the disk first: a checkpoint must never be ahead of it.
+            self._journal.sync(bookmark)
             contents.write(folder)
-            _writing.seal(folder, run=self._run, step=state.global_step, seq=bookmark.seq)
+            _writing.seal(folder, run=self._run, step=snapshot.step, seq=bookmark.seq)
 
-        self._store.commit(name, write)
-        bench.bus.publish(events.CheckpointCommitted(name=name))
+        self._store.begin(name, partial(write_extras, self._bench))  # these read the live model
+        if in_background:
+            self._writing = _Writing(name, self._store.commit_in_background(name, write), then)
+        else:
+            self._store.commit(name, write)
+            self._committed(name, then)
+        self.saved_at = monotonic()
+
+    def _committed(self, name: str, then: Callable[[], None]) -> None:
+        self._bench.bus.publish(events.CheckpointCommitted(name=name))
+        then()
+
+
+def _warn_if_best_changed(save: Save, replaced: Manifest | None) -> None:
+    if replaced and replaced.files[WEIGHTS_NAME] != _manifest.read(save.path).files[WEIGHTS_NAME]:
+        logger.warning(
+            f"{save.path.name}, the best checkpoint, was saved again with other weights. "
+            "Unless those were evaluated too, best_metric no longer describes it."
+        )

@@ -23,6 +23,8 @@ class Stopwatch:
         self._has_warned = False
 
     def start(self) -> None:
+        self._waited = self._first_wait = 0.0
+        self._steps = 0
         self._started = perf_counter()
         self._next_report = self._started + _REPORT_SECONDS / 10
 

@@ -286,6 +286,7 @@ class Trainer(StepMethods):
         )
         bench.backend.configure(self.args, custom)
         bench.log_override = overridden(self, "log", Trainer)
+        bench.can_leave_evaluations = not overridden(self, "evaluate", Trainer)
         bench.collator_tokenizer = getattr(self.data_collator, "tokenizer", None)
 
     def _load_callback_state(self) -> None:

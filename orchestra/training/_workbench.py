@@ -38,6 +38,9 @@ class Workbench:
         self.log_override: Callable[[dict[str, Any]], None] | None = None
         """A subclass's own `Trainer.log`, which sees every log on its way."""
         self._log_source: LogSource = "user"
+        self.evaluations_under_way = 0
+        self.can_leave_evaluations = True
+        """False if they run inside an override, which may have swapped the weights for them."""
         self.companions: list[object] = []
         """What is checkpointed like a callback, but is not in the handler's list."""
 

@@ -16,7 +16,7 @@ from orchestra.backends._protocol import Backend, BatchResult, Customization
 from orchestra.backends._torch import device, optimizers, pretrained
 from orchestra.backends._torch.inputs import Columns, Prepared, Signature
 from orchestra.backends._torch.outputs import map_tensors, split, to_numpy
-from orchestra.backends._torch.settings import ModelSettings
+from orchestra.backends._torch.settings import ModelSettings, hold_buffers
 from orchestra.backends._torch.stepping import Stepper
 from orchestra.core._arguments import TrainingArguments
 from orchestra.core._deferred import Number, weighted_sum
@@ -161,6 +161,14 @@ class TorchBackend(Backend):
         else:
             self._optimizer.step(self._recompute)
         return False
+
+    def hold_buffers(self) -> Callable[[], None]:
+        return hold_buffers(self._model)
+
+    def drop_update(self) -> None:
+        if (scaler := self.stepper.scaler) and self._gradients():
+            self._unscale()
+            scaler.update()
 
     def apply_keeps_gradients(self) -> bool:
         optimizer = self._optimizer

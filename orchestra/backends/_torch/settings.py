@@ -1,13 +1,35 @@
 """What training changes in a torch model that its `state_dict` does not show."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from orchestra.core._arrays import is_unmaterialized
 from orchestra.core._plain import JSON_SCALARS
 
 # Transformers' note that it has installed hooks, which a new process has yet to install.
 _OF_THIS_PROCESS = ("_output_capturing_hooks_installed",)
+
+
+def hold_buffers(model: torch.nn.Module) -> Callable[[], None]:
+    """Copy the buffers, such as running means, and return what puts them back."""
+    held = [
+        (module._buffers, name, buffer, buffer.detach().clone())
+        for module in model.modules()
+        for name, buffer in module._buffers.items()
+        if buffer is not None and not (is_unmaterialized(buffer) or buffer.is_sparse)
+    ]
+
+    def put_back() -> None:
+        for buffers, name, buffer, values in held:
+            buffers[name] = buffer
+            # By value, since batch normalisation writes without raising a tensor's version.
+            if not torch.equal(buffer, values):
+                with torch.no_grad():
+                    buffer.resize_as_(values).copy_(values)
+
+    return put_back
 
 
 class ModelSettings:

@@ -9,8 +9,9 @@ import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from multiprocessing import resource_tracker
 from multiprocessing.connection import wait
 from typing import Any
 
@@ -22,6 +23,7 @@ from orchestra.dataset._workers.channel import Channel, Unsendable
 from orchestra.errors import PipelineError
 
 _PARENT_CHECK_SECONDS = 0.5
+_LEFT_TO_THE_PARENT = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 
 class WorkerDied(Exception):
@@ -47,12 +49,14 @@ class WorkerProcess:
         self._process = context.Process(
             target=_work, args=(theirs, steps, self.progress), name="orchestra-worker", daemon=True
         )
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _signals_held(context):
             # Python 3.12 warns of any fork beside a thread, and BLAS libraries always have some.
             warnings.simplefilter("ignore", DeprecationWarning)
             # So does JAX, which workers have no reason to call.
             warnings.filterwarnings("ignore", r"os\.fork\(\) was called", RuntimeWarning)
             self._process.start()
+        # At exit, multiprocessing sends its daemons a SIGTERM, and waits for them.
+        self._process.terminate = self._process.kill
         theirs.close()
         self._channel = Channel.offer(ours)
         self._reaping = threading.Lock()
@@ -98,6 +102,22 @@ def start_processes(steps: Sequence[Step], count: int) -> list[WorkerProcess]:
     return processes
 
 
+@contextmanager
+def _signals_held(context: Any) -> Iterator[None]:
+    """Start a worker with these signals blocked, since it needs a moment to set its handlers."""
+    if context.get_start_method() == "forkserver":  # it would pass the block on to others' children
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _LEFT_TO_THE_PARENT)
+    try:
+        if context.get_start_method() == "spawn":
+            resource_tracker.ensure_running()  # its first start lifts the block
+            signal.pthread_sigmask(signal.SIG_BLOCK, _LEFT_TO_THE_PARENT)
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def _pickled(steps: Sequence[Step]) -> bytes:
     from orchestra.dataset._workers.pickling import pickled
 
@@ -111,9 +131,11 @@ def _pickled(steps: Sequence[Step]) -> bytes:
 
 
 def _work(connection: Any, steps: Sequence[Step] | bytes, progress: Progress) -> None:
-    # The parent decides what Ctrl-C means, and its handlers are not for this process.
+    # These may be sent to the whole group, and the parent needs its workers to finish the step.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    for number in (signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, lambda *_: None)  # programs that are run here would inherit SIG_IGN
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _LEFT_TO_THE_PARENT)
     # A collection would touch, and so copy, every page that is shared with the parent.
     gc.freeze()
     threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()

@@ -42,7 +42,7 @@ function styled(made, style) {
 
 const note = (text) => element("p.note", text);
 const aside = (text) => element("span.note", ` ${text}`);
-const badge = (status) => element(`span.status.${status}`, status);
+const badge = (status) => element(`span.status.${status.replace(" ", "-")}`, status);
 
 function runName(run) {
   const style = { borderTopColor: run.colour, borderTopStyle: run.border };

@@ -1,0 +1,189 @@
+"""Carries out what a `LossGuardCallback` decides."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from orchestra import events
+from orchestra.callbacks._loss_guard import Action, LossGuardCallback
+from orchestra.checkpoint import _manifest
+from orchestra.checkpoint._store import Save
+from orchestra.core._logging import logger
+from orchestra.dataset._feedback.callbacks import overrides
+from orchestra.dataset._feedback.survey import waited_maps
+from orchestra.dataset._order import FILE_STRIDE
+from orchestra.dataset._positions import SOURCE_STRIDE
+from orchestra.errors import DamagedCheckpointError
+from orchestra.training._interruption import ROLLBACK, Interruption
+from orchestra.training._job import Job
+from orchestra.training._saving import Saver
+
+_ROWS_SHOWN = 8
+_FAULTS = {
+    "nan": "a loss of NaN",
+    "infinity": "an infinite loss",
+    "spike": "a spike in its loss",
+    "gradients": "gradients that are not finite",
+}
+
+
+class Rollback(Interruption):
+    """*rollbacks* has the fields of every `RolledBack` of the run, the new one included."""
+
+    def __init__(self, checkpoint: Path, rollbacks: list[dict[str, Any]]) -> None:
+        super().__init__(ROLLBACK)
+        self.checkpoint = checkpoint
+        self.rollbacks = rollbacks
+
+
+def guard_of(job: Job) -> LossGuardCallback | None:
+    """Return the job's guard, having checked that it can do its work."""
+    guards = [c for c in job.bench.hooks.handler.callbacks if isinstance(c, LossGuardCallback)]
+    if len(guards) > 1:
+        raise ValueError("There are two LossGuardCallbacks, which could disagree. Keep one.")
+    if guards and guards[0].action == "rollback":
+        if job.bench.args.save_strategy == "no":
+            raise ValueError(
+                "LossGuardCallback('rollback') returns to a checkpoint, but this run saves none. "
+                "Set a save_strategy, or Model's output_dir, or use action='skip'."
+            )
+        for waited, _ in waited_maps(job.feed.executor.plan):
+            if overrides(waited, "sync_step_begin"):
+                raise ValueError(
+                    f"{type(waited).__name__} waits for a step on each batch, and a rollback drops "
+                    "batches without one. Use LossGuardCallback('skip')."
+                )
+    return guards[0] if guards else None
+
+
+@contextmanager
+def guarding(job: Job, saver: Saver | None) -> Iterator[None]:
+    """Have the loop ask the job's guard, if it has one."""
+    with ExitStack() as stack:
+        if guard := guard_of(job):
+            job.loop.guard = own = _Guarding(guard, job, saver)
+            stack.callback(job.bench.bus.subscribe(events.BatchDelivered, own.note).remove)
+        yield
+
+
+class _Guarding:
+    def __init__(self, guard: LossGuardCallback, job: Job, saver: Saver | None) -> None:
+        self._guard = guard
+        self._job = job
+        self._bench = job.bench
+        self._saver = saver
+        self._delivered: list[events.BatchDelivered] = []
+        self._put_buffers_back: Callable[[], None] = lambda: None
+
+    def note(self, batch: events.BatchDelivered) -> None:
+        self._delivered.append(batch)
+
+    def before_fetch(self) -> None:
+        bench, progress = self._bench, self._bench.fold.progress
+        self._delivered.clear()
+        epoch = progress.epoch_index
+        dropped = {i for r in progress.rollbacks if r["epoch_index"] == epoch for i in r["dropped"]}
+        while progress.steps_in_epoch in dropped and self._job.feed.drop(
+            epoch, bench.args.gradient_accumulation_steps
+        ):
+            bench.bus.publish(
+                events.BatchesDropped(epoch_index=epoch, index=progress.steps_in_epoch)
+            )
+            self._keep_length()
+
+    def before_forward(self) -> None:
+        self._put_buffers_back = self._bench.backend.hold_buffers()
+
+    def rejects(self, step: int, loss: float, gradient_norm: float) -> bool:
+        bench = self._bench
+        # Under fp16 gradients overflow routinely, and the scaler sees to that.
+        reason = self._guard._judge(loss, bench.args.fp16 or math.isfinite(gradient_norm))
+        if reason is None:
+            return False
+        self._put_buffers_back()
+        bench.backend.drop_update()
+        found: dict[str, Any] = {"step": step, "loss": loss, "reason": reason, **self._rows()}
+        action, target, explained = self._decide()
+        rows = found["rows"]
+        shown = ", ".join(map(str, rows[:_ROWS_SHOWN])) + ", ..." * (len(rows) > _ROWS_SHOWN)
+        logger.warning(f"Step {step} has {_FAULTS[reason]}, on the rows {shown}. {explained}")
+        if target:
+            raise self._rollback(target, found)
+        bench.bus.publish(events.StepRejected(action=action, **found))
+        if action == "stop":
+            bench.hooks.request_stop("on_pre_optimizer_step")
+        return True
+
+    def _decide(self) -> tuple[Action, Save | None, str]:
+        guard, stops = self._guard, "Its update is dropped, and training stops"
+        if guard.action == "stop":
+            return "stop", None, f"{stops}."
+        if guard.action == "rollback":
+            if len(self._bench.fold.progress.rollbacks) >= guard.max_rollbacks:
+                return "stop", None, f"{stops}, since max_rollbacks is {guard.max_rollbacks}."
+            if target := self._last_checkpoint():
+                return "rollback", target, f"Rolling back to {target.path.name}."
+        if guard._faults_in_a_row > guard.max_skips:
+            return "stop", None, f"{stops}, since max_skips is {guard.max_skips}."
+        why = ", since there is no checkpoint to roll back to" * (guard.action == "rollback")
+        return "skip", None, f"Its update is dropped{why}."
+
+    def _last_checkpoint(self) -> Save | None:
+        assert self._saver
+        self._saver.wait()
+        for save in reversed(self._saver.checkpoints()):
+            try:
+                _manifest.verify(save.path)
+            except DamagedCheckpointError as error:
+                logger.warning(str(error))
+            else:
+                return save
+        return None
+
+    def _rollback(self, target: Save, found: dict[str, Any]) -> Rollback:
+        # None of this need last: after a kill, the run comes to the same step and decides again.
+        assert self._saver
+        self._saver.delete_resume_saves()
+        progress = self._bench.fold.progress
+        last = progress.steps_in_epoch
+        rollback = {
+            **found,
+            "action": "rollback",
+            "to_step": target.step,
+            "epoch_index": progress.epoch_index,
+            "dropped": list(range(max(0, last - self._guard.lookback), last + 1)),
+        }
+        return Rollback(target.path, [*progress.rollbacks, rollback])
+
+    def _keep_length(self) -> None:
+        """Allow one more epoch if the planned ones now fall short of a given `max_steps`."""
+        bench, batch_count = self._bench, self._job.feed.batches_per_epoch
+        state, progress = bench.fold.state, bench.fold.progress
+        if bench.args.max_steps <= 0 or batch_count is None:
+            return
+        per_epoch = -(-batch_count // bench.args.gradient_accumulation_steps)
+        left = (state.num_train_epochs - progress.epoch_index) * per_epoch - progress.steps_in_epoch
+        if state.global_step + left < state.max_steps:
+            epochs = state.num_train_epochs + 1
+            bench.bus.publish(events.StateWritten(name="num_train_epochs", value=epochs))
+
+    def _rows(self) -> dict[str, list[Any]]:
+        positions = [
+            position
+            for batch in self._delivered
+            for position in batch.positions or range(batch.first, batch.first + batch.count)
+        ]
+        found: dict[str, list[Any]] = {"rows": [], "sources": [], "files": []}
+        for source, own in groupby(positions, lambda position: position // SOURCE_STRIDE):
+            order = self._job.feed.executor.sources[source]
+            names = order.files.listed() if order.files else None
+            for _, index in order.locate([position % SOURCE_STRIDE for position in own]):
+                has_lines = order.files and order.files.unit
+                file, row = divmod(index, FILE_STRIDE) if has_lines else (index, index)
+                found["rows"].append(int(row))
+                found["sources"].append(source)
+                found["files"].append(names[file] if names else None)
+        return found

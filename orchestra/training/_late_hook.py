@@ -1,0 +1,52 @@
+"""Calls `on_save` for a background save, at a step that depends on the speed of the disk."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+
+from orchestra import events
+from orchestra.core import _generators, _keys
+from orchestra.core._control import TrainerControl, flags_of
+from orchestra.core._fold import Fold
+from orchestra.core._logging import logger
+from orchestra.core._state import TrainerState
+from orchestra.training._workbench import Workbench
+
+_REMEDY = "Make the callback an ExportableState, and training waits for its on_save."
+
+
+class LateOnSave:
+    """The hooks see the state as it was saved, and nothing that they do enters the history."""
+
+    def __init__(self, bench: Workbench) -> None:
+        self._bench = bench
+        self._has_warned = False
+
+    def prepared(self) -> Callable[[], None]:
+        """Return the call for the checkpoint that is being saved now."""
+        bench = self._bench
+        if not bench.hooks.handler._overriding("on_save"):
+            return lambda: None
+        saved = Fold(bench.fold.run_folder)
+        saved.restore(bench.fold.snapshot())
+        flags = {**flags_of(bench.hooks.control), "should_save": False}
+        return partial(self._call, saved.state, flags)
+
+    def _call(self, state: TrainerState, flags: dict[str, bool]) -> None:
+        bench, given = self._bench, copy.deepcopy(state)
+        seed = _keys.derive_int(bench.args.seed, "on_save", state.global_step, bits=32)
+        with bench.bus._withholding() as published, _generators.separate_stream(seed):
+            control = bench.hooks.handler.call_event(
+                "on_save", bench.args, given, TrainerControl(**flags)
+            )
+        if any(isinstance(each, events.WriteEvent | events.KnobSet) for each in published):
+            raise RuntimeError(
+                "Under save_async, an on_save hook set a knob or wrote to trainer.state, so the "
+                f"run would depend on how long a write takes. {_REMEDY}"
+            )
+        if (published or given != state or flags_of(control) != flags) and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "Under save_async, on_save runs some steps after its checkpoint, so what it "
+                f"published or wrote to the state or the control is discarded. {_REMEDY}"
+            )

@@ -1,0 +1,66 @@
+"""`Snapshot`: where a job stands, as the contents of a checkpoint."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+from orchestra.callbacks._states import Exported
+from orchestra.checkpoint._staging import Stager
+from orchestra.checkpoint._writing import Contents
+from orchestra.core._plain import to_plain
+from orchestra.journal._segments import Bookmark
+from orchestra.training._job import Job
+
+Pending = Literal["save", "evaluation"] | None
+"""What a resume has to do first: all that follows a checkpoint's commit, or an evaluation."""
+
+
+class Snapshot:
+    """It takes at once only what an evaluation can change, so that one before each is cheap."""
+
+    def __init__(self, job: Job, bookmark: Bookmark, exported: Exported, pending: Pending) -> None:
+        fold = job.bench.fold
+        self._job = job
+        self.bookmark = bookmark
+        self.step = fold.state.global_step
+        self.log_count = len(fold.state.log_history)
+        self.stop_is_requested = job.stop_is_requested()
+        self._fold = fold.snapshot(logs=False)
+        self._feedback = job.feed.executor.feedback.state()
+        self._parts = Contents.of_parts(job.parts())
+        self._callbacks = Contents.of_parts(
+            {"callbacks": exported.arrays} if exported.arrays else {}
+        )
+        self._put_buffers_back: Callable[[], None] = lambda: None
+        self._record = {
+            "journal": bookmark.to_plain(),
+            "save_is_pending": pending == "save",
+            "evaluation_is_pending": pending == "evaluation",
+            "stop_requested": self.stop_is_requested,
+            "arguments": job.arguments,
+            "kinds": job.optimization.kinds(),
+            "data_identity": job.data_identity,
+            "gradient_norm": job.loop.gradient_norm,
+            "callbacks": exported.states,
+            "callback_arguments": job.callback_arguments,
+        }
+        if pending == "evaluation":
+            self._callbacks = Stager().staged(self._callbacks)
+            self._put_buffers_back = job.bench.backend.hold_buffers()
+
+    def contents(self) -> Contents:
+        """Return the checkpoint's files. Their arrays are the job's own, until they are staged."""
+        job = self._job
+        self._put_buffers_back()
+        record = {
+            **self._record,
+            "data": {**job.feed.executor.state(), **self._feedback},
+            "fold": self.fold(),
+        }
+        weights = Contents.of_weights(job.bench.backend.weights())
+        return weights | self._parts | self._callbacks | Contents.of_record(record)
+
+    def fold(self) -> dict[str, Any]:
+        logs = to_plain(
+            self._job.bench.fold.state.log_history[: self.log_count], "state.log_history"
+        )
+        return {**self._fold, "state": {**self._fold["state"], "log_history": logs}}
