@@ -15,7 +15,7 @@ from orchestra.errors import OrchestraError
 # Each is the function of that name in the module `orchestra.cli._<name>`.
 _COMMANDS = (
     *("show", "events", "rows", "replay", "diff", "fork", "verify", "export", "report"),
-    *("plugins", "demo"),
+    *("drill", "plugins", "demo"),
 )
 
 

@@ -1,0 +1,1 @@
+"""The drill's side in the script's process."""

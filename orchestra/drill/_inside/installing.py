@@ -1,0 +1,21 @@
+"""Puts the drill to work in a process that has just imported `orchestra`."""
+
+from orchestra.core._import_hook import when_imported
+from orchestra.drill._inside import detours, services
+from orchestra.drill._inside.twins import Twins
+from orchestra.drill._orders import Orders
+
+
+def install() -> None:
+    orders = Orders.from_environment()
+    twins = Twins(orders.folder)
+    detours.install(twins)
+    services.install(orders.folder)
+
+    def watch(_: object) -> None:
+        # Only now, so that NumPy is loaded no earlier than the script would load it.
+        from orchestra.drill._inside import probe
+
+        probe.install(orders, twins)
+
+    when_imported("orchestra.training._attempt", watch)

@@ -1,0 +1,133 @@
+"""Follows each call of `train()`: records its steps, and carries out the launch's orders."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+from orchestra import events
+from orchestra.drill._inside import fingerprints, resuming
+from orchestra.drill._inside.trigger import Trigger, end_launch, end_launch_if_orphaned
+from orchestra.drill._inside.twins import Twins
+from orchestra.drill._orders import Activity, Orders
+from orchestra.drill._records import Began, Bounded, RecordWriter, Spent, Updated
+from orchestra.events._bus import Turn
+from orchestra.training._attempt import Attempt, TrainOutput
+from orchestra.training._job import Job
+from orchestra.training._start import AUTO, Resume
+
+
+def install(orders: Orders, twins: Twins) -> None:
+    run = Attempt.run
+
+    def probed(attempt: Attempt, resume: Resume) -> TrainOutput:
+        with closing(RecordWriter(orders.folder, orders.launch)) as records:
+            probe = _Probe(attempt._job, orders, twins, records)
+            return probe.follow(lambda resume: run(attempt, resume), resume)
+
+    Attempt.run = probed  # type: ignore[method-assign,assignment]
+
+
+class _BoundReached(BaseException):
+    """Leaves the loop, which the schedule and the history do not show as a stop would."""
+
+
+class _Probe:
+    def __init__(self, job: Job, orders: Orders, twins: Twins, records: RecordWriter) -> None:
+        self._job = job
+        self._orders = orders
+        self._twins = twins
+        self._records = records
+        self._folder = Path(job.bench.args.output_dir)
+        self._trigger = Trigger(orders.kill, records)
+        self._was_made_to_resume = self._had_time_limit = False
+        self._busy_with: tuple[int, Activity] | None = None
+        self._busy_since = 0.0
+
+    def follow(self, run: Callable[[Resume], TrainOutput], resume: Resume) -> TrainOutput:
+        resume = resuming.in_scratch(resume, self._folder, self._twins)
+        if self._records.call in self._orders.resumable:
+            self._was_made_to_resume = resuming.would_start_over(resume, self._folder)
+        try:
+            with self._setting_timers(), self._listening():
+                return run(AUTO if self._was_made_to_resume else resume)
+        except _BoundReached:
+            self._records.keep_history(self._folder)
+            self._records.write(Bounded())
+            end_launch()  # the rest of the script is not to take this model for trained
+            raise
+        finally:
+            self._trigger.leave()
+            self._records.keep_history(self._folder)
+
+    @contextmanager
+    def _setting_timers(self) -> Iterator[None]:
+        """The job has recorded its arguments by now, so the history does not show these."""
+        args: Any = self._job.bench.args
+        limit, interval = args.time_limit_seconds, args.save_every_seconds
+        self._had_time_limit = limit is not None
+        args.time_limit_seconds = None
+        args.save_every_seconds = self._orders.save_intervals.get(self._records.call, interval)
+        try:
+            yield
+        finally:
+            args.time_limit_seconds, args.save_every_seconds = limit, interval
+
+    @contextmanager
+    def _listening(self) -> Iterator[None]:
+        # In the journal's turn a listener comes before the hooks, and the loop does not count it.
+        listeners: list[tuple[type, Callable[[Any], None], Turn]] = [
+            (events.AttemptStarted, self._record_start, Turn.JOURNAL),
+            (events.StepBegan, self._enter_step, Turn.JOURNAL),
+            (events.StepBegan, self._record_inputs, Turn.HANDLE),
+            (events.StepEnded, self._record_update, Turn.JOURNAL),
+            (events.PredictionStepped, lambda _: self._enter(Activity.EVALUATION), Turn.JOURNAL),
+            (events.SaveBegan, lambda _: self._enter(Activity.SAVE), Turn.JOURNAL),
+            (events.TrainEnded, lambda _: self._leave(), Turn.JOURNAL),
+            (events.TrainEnded, self._record_end, Turn.HANDLE),
+        ]
+        with ExitStack() as stack:
+            for listener in listeners:
+                stack.callback(self._job.bench.bus._subscribe(*listener).remove)
+            yield
+
+    def _record_start(self, event: events.AttemptStarted) -> None:
+        began = Began(
+            output_dir=self._twins.original(str(self._folder)),
+            step=event.step,
+            checkpoint=event.resumed_from,
+            was_made_to_resume=self._was_made_to_resume,
+            had_time_limit=self._had_time_limit,
+            hooks=fingerprints.hooks_of(self._job),
+        )
+        self._records.write(began)
+
+    def _enter_step(self, event: events.StepBegan) -> None:
+        end_launch_if_orphaned(self._orders.drill_pid)
+        self._enter(Activity.STEP, event.step)
+
+    def _record_inputs(self, event: events.StepBegan) -> None:
+        batches = [batch for batch, _ in self._job.loop.batches]
+        self._records.write(fingerprints.inputs_of(self._job, event.step, batches))
+        if self._orders.max_steps is not None and event.step > self._orders.max_steps:
+            raise _BoundReached
+
+    def _record_update(self, event: events.StepEnded) -> None:
+        self._records.write(Updated(event.step, fingerprints.weights_of(self._job)))
+
+    def _record_end(self, event: events.TrainEnded) -> None:
+        self._records.write(fingerprints.inputs_of(self._job, event.step + 1, []))
+
+    def _enter(self, activity: Activity, step: int | None = None) -> None:
+        place = (step or self._job.bench.fold.state.global_step, activity)
+        if place != self._busy_with:
+            self._leave()
+            self._busy_with, self._busy_since = place, perf_counter()
+            self._trigger.enter(*place)
+
+    def _leave(self) -> None:
+        self._trigger.leave()
+        if self._busy_with:
+            self._records.write(Spent(*self._busy_with, perf_counter() - self._busy_since))
+        self._busy_with = None

@@ -1,0 +1,50 @@
+"""What the drill tells one launch of the script."""
+
+import os
+from enum import StrEnum
+from pathlib import Path
+
+import msgspec
+
+VARIABLE = "ORCHESTRA_DRILL"
+
+
+class Activity(StrEnum):
+    """What the loop is busy with. Each lasts until the next begins."""
+
+    STEP = "step"
+    EVALUATION = "evaluation"
+    SAVE = "save"
+
+
+class Kill(msgspec.Struct, frozen=True):
+    """Die *delay* seconds into an activity. *call* counts the script's calls of `train()`."""
+
+    call: int
+    step: int
+    activity: Activity
+    delay: float
+
+
+class Orders(msgspec.Struct, frozen=True, kw_only=True):
+    drill_pid: int
+    scratch: str
+    """Where this launch may write."""
+    launch: int
+    max_steps: int | None
+    kill: Kill | None = None
+    save_intervals: dict[int, float] = {}
+    """For each call that needs `resume-` saves from the drill, the seconds between them."""
+    resumable: frozenset[int] = frozenset()
+    """The calls that have an output_dir to themselves, so that any save in it is theirs."""
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.scratch)
+
+    def to_environment(self) -> dict[str, str]:
+        return {VARIABLE: msgspec.json.encode(self).decode()}
+
+    @classmethod
+    def from_environment(cls) -> "Orders":
+        return msgspec.json.decode(os.environ[VARIABLE], type=cls)

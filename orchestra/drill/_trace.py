@@ -1,0 +1,44 @@
+"""Folds the records of a run's launches into what each call of `train()` came to."""
+
+from collections import defaultdict
+
+import attrs
+
+from orchestra.drill._records import Began, Inputs, Record, Spent, Updated
+
+
+@attrs.define
+class Trace:
+    """One call of `train()`, over all launches. Of a step taken twice, the later one counts."""
+
+    attempts: list[Began] = attrs.Factory(list)
+    inputs: dict[int, Inputs] = attrs.Factory(dict)
+    updated: dict[int, str] = attrs.Factory(dict)
+    spent: list[Spent] = attrs.Factory(list)
+
+    def add(self, record: Record) -> None:
+        match record:
+            case Began():
+                self.attempts.append(record)
+            case Inputs(step=step):
+                self._forget_from(step)
+                self.inputs[step] = record
+            case Updated(step=step, weights=weights):
+                self.updated[step] = weights
+            case Spent():
+                self.spent.append(record)
+
+    @property
+    def resumes(self) -> list[int]:
+        """The steps of the checkpoints from which training went on."""
+        starts = (attempt.step for attempt in self.attempts if attempt.checkpoint)
+        return [step for step in starts if step + 1 in self.updated]
+
+    def _forget_from(self, step: int) -> None:
+        for by_step in (self.inputs, self.updated):
+            while by_step and next(reversed(by_step)) >= step:
+                by_step.popitem()
+
+
+Traces = defaultdict[int, Trace]
+"""By the number of the call."""

@@ -1,0 +1,213 @@
+"""The drill on real scripts, in real processes. Launches are dear, so few tests kill twice."""
+
+import fcntl
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from orchestra import Run
+from tests.cli.commands import COMMAND, cli, contents, strict
+from tests.support.toys import make_trainer
+
+SCRIPT = Path(__file__).with_name("train.py")
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path, monkeypatch):
+    """The folder in which drills make their scratch folders."""
+    (folder := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    monkeypatch.setenv("TMPDIR", str(folder))
+    monkeypatch.setenv("PYTHONPATH", str(SCRIPT.parent))
+    return folder
+
+
+def python(source):
+    Path("script.py").write_text(textwrap.dedent(source))
+    return sys.executable, "script.py"
+
+
+def drill(*command, code=0, kills=1, options=()):
+    done = cli("drill", "--json", "--kills", kills, *options, "--", *command, code=code)
+    return strict(done.stdout)
+
+
+def test_a_clean_script_passes_with_kills_in_steps_saves_and_evaluations(scratch):
+    settings = ["dataloader_num_workers=2", "eval_strategy='epoch'", "time_limit_seconds=1e-6"]
+    verdict = drill(sys.executable, SCRIPT, *settings, kills=3)
+
+    assert (verdict["identical"], verdict["steps"]) == (True, 24)
+    assert {kill["in"] for kill in verdict["kills"]} == {"step", "evaluation", "save"}
+    assert [(kill["step"] - 1) // 8 for kill in verdict["kills"]] == [0, 1, 2]
+    assert verdict["kills"][-1]["resumed_from"].startswith("checkpoint-")
+    assert verdict["notes"] == ["The drill ignored time_limit_seconds."]
+    assert os.listdir() == ["scratch"]
+    assert os.listdir(scratch) == []
+
+
+def test_an_unexported_counter_is_named_and_the_runs_are_kept(scratch):
+    printed = cli("drill", "--kills", 1, sys.executable, SCRIPT, "counter", code=1).stdout
+
+    assert "The runs differ at step 20, in a callback: Impatient.steps_seen.\n" in printed
+    assert "ExportableState" in printed
+    [kept] = scratch.iterdir()
+    assert f"kept in      {kept}\n" in printed
+    suggested = printed.partition("see also")[2].split()[1:]
+    assert "part at step 20" in cli(*suggested, code=1).stdout
+    [run] = kept.glob("killed/files/**/runs/real")
+    assert len(list(Run(run).events("run.attempt_started"))) == 2
+    assert len(list(Run(run).events("run.attempt_ended"))) == 1
+
+
+@pytest.mark.parametrize(
+    ("fault", "part", "cause"),
+    [
+        ("clock", "batch contents", "clock"),
+        ("private-in-transform", "batch contents", "unseeded generator"),
+        ("private-in-model", "weights", "unseeded generator"),
+    ],
+)
+def test_a_planted_fault_is_named(fault, part, cause):
+    found = drill(sys.executable, SCRIPT, fault, "max_steps=8", code=1)["difference"]
+    assert (found["step"], found["part"], found["names"]) == (1, part, [])
+    assert cause in found["cause"]
+
+
+def test_nothing_real_is_touched_however_the_script_names_it(monkeypatch):
+    make_trainer("runs/real", save_steps=4, report_to=["csv"]).train()
+    Path("runs/real/notes.txt").write_text("real")
+    Path("runs/real/input.txt").write_text("given")
+    Path("site").mkdir()
+    Path("site/sitecustomize.py").write_text("import builtins; builtins.CUSTOMIZED = True")
+    Path("site/wandb.py").write_text("run = None\ndef init(mode=None): assert mode == 'disabled'")
+    monkeypatch.setenv("PYTHONPATH", f"{SCRIPT.parent}{os.pathsep}site")
+    command = python("""
+        import glob, os, pathlib, shutil
+        import orchestra, train, wandb
+
+        assert CUSTOMIZED
+        wandb.init(mode="online")
+        train.SETTINGS.update(report_to="['csv', 'wandb']", max_steps="8")
+        newest = max(glob.glob("runs/real/checkpoint-*"))
+        trainer = train.build("runs/other")
+        trainer.args.output_dir = os.path.abspath("runs/real")
+        result = trainer.train(newest)
+        trainer.save_model("runs/real")
+        trainer.save_model("models/final")
+        trainer.save_state()
+        trainer.save_metrics("train", result.metrics)
+        assert orchestra.Run("runs/real").metrics() == trainer.state.log_history
+
+        os.makedirs("runs/real/plots", exist_ok=True)
+        shutil.copy2("models/final/model.safetensors", "runs/real/plots")
+        shutil.rmtree("runs/real/plots")
+        pathlib.Path("runs/real/notes.tmp").write_text(open("runs/real/input.txt").read())
+        os.replace("runs/real/notes.tmp", "runs/real/notes.txt")
+        assert open("runs/real/notes.txt").read() == "given"
+    """)
+    before = contents("runs"), sorted(Path("runs").rglob("*")), os.listdir()
+
+    assert drill("sh", "-c", '"$@"; exit $?', "wrapper", *command)["identical"]
+    assert (contents("runs"), sorted(Path("runs").rglob("*")), os.listdir()) == before
+
+
+def test_a_long_fit_without_saves_or_a_resume_is_still_put_to_the_test():
+    command = python("""
+        import numpy as np
+        import orchestra
+
+        network = orchestra.NumpyModel(
+            {"w": np.zeros(1)}, lambda params, batch, rng: (params["w"][0], {"w": rng.random(1)})
+        )
+        model = orchestra.hapi.Model(network)
+        model.prepare(orchestra.SGD(network.params, lr=0.1))
+        model.save("models/initial")
+        model.load("models/initial")
+        model.fit([(1.0, 2.0)] * 100_000, output_dir="runs/real", save_dir="models", verbose=0)
+        open("finished", "w")
+    """)
+    verdict = drill(*command, options=["--max-steps", 8])
+
+    assert verdict["steps"] == 8
+    assert verdict["kills"][0]["resumed_from"].startswith("resume-")
+    for words in ("would start over", "its own saves", "after step 8"):
+        assert words in " ".join(verdict["notes"])
+    assert sorted(os.listdir()) == ["scratch", "script.py"]
+
+
+def test_each_call_of_train_is_killed_and_compared():
+    command = python("""
+        import train
+
+        train.SETTINGS["max_steps"] = "8"
+        train.build("runs/first").train("auto")
+        second = train.build("runs/second")
+        second.model.params["w"] += train.private.random()
+        second.train("auto")
+    """)
+    verdict = drill(*command, kills=2, code=1)
+
+    assert [kill["call"] for kill in verdict["kills"]] == [1, 2]
+    found = verdict["difference"]
+    assert (found["call"], found["step"], found["part"]) == (2, 1, "weights")
+    assert "set_seed" in found["remedy"]
+
+
+def test_runs_that_agree_without_any_resume_are_no_pass():
+    command = python("""
+        import os, train
+
+        train.SETTINGS["max_steps"] = "8"
+        train.build(f"runs/{os.getpid()}").train("auto")
+    """)
+    assert "another output_dir" in drill(*command, code=2)["error"]
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        (["sh", "-c", r"printf 'bar\rred\033[31m\n'; exit 3"], "code 3. Its output ends with:\n"
+         "  | red\\x1b[31m\n"),
+        (["sh", "-c", "kill -9 $$"], "was ended by signal 9"),
+        (["sh", "-c", "echo usage"], "took no step"),
+        (["./absent"], "Cannot start ./absent"),
+        ([sys.executable, "-u", "-I", SCRIPT], "-I` drops"),
+        (["env", "PYTHONPATH=src", sys.executable, SCRIPT], "`PYTHONPATH=src` drops"),
+    ],
+)  # fmt: skip
+def test_a_command_that_does_not_train_has_no_verdict(command, words, scratch):
+    assert words in cli("drill", *command, code=2).stderr
+    assert os.listdir(scratch) == []
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
+def test_no_process_outlives_a_drill_that_is_ended(number, scratch):
+    os.mkfifo("ready")
+    command = python("""
+        import fcntl, orchestra, train
+
+        # Workers inherit the lock, so it is free only when all of them are gone.
+        fcntl.flock(lock := open("lock", "w"), fcntl.LOCK_EX)
+        train.SETTINGS.update(max_steps="1_000_000_000", dataloader_num_workers="2")
+        trainer = train.build()
+        ready = lambda event: event.step > 1 or open("ready", "w").close()
+        trainer.bus.subscribe(orchestra.events.StepEnded, ready)
+        trainer.train()
+    """)
+    with subprocess.Popen(
+        [*COMMAND, "drill", *command],
+        stderr=subprocess.DEVNULL,
+    ) as process:
+        Path("ready").read_text()
+        process.send_signal(number)
+
+    with Path("lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+    if number == signal.SIGTERM:
+        assert (process.returncode, os.listdir(scratch)) == (143, [])
