@@ -1,29 +1,87 @@
 """Reads the files of a checkpoint folder."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
-from orchestra.checkpoint import _tensors
-from orchestra.core import _json
+import msgspec
+from safetensors import SafetensorError
+
+from orchestra.checkpoint import _manifest, _tensors
+from orchestra.checkpoint._manifest import RECORD_NAME as RECORD_NAME
+from orchestra.checkpoint._manifest import WEIGHTS_NAME as WEIGHTS_NAME
+from orchestra.core import _json, _untrusted
 from orchestra.core._packing import unpack
+from orchestra.errors import OrchestraError, ResumeError
+from orchestra.journal._segments import Bookmark
+from orchestra.journal._shapes import check_snapshot
 
-WEIGHTS_NAME = "model.safetensors"
 EXTRA_STATE = "model_extra"
-RECORD_NAME = "resume.json"
+
+# Beside the usual errors, torch and JAX answer senseless state with these.
+_REFUSALS = (*_untrusted.MALFORMED, RuntimeError, AssertionError)
+
+
+class _Record(TypedDict):
+    """Other keys are optional, and their readers check them."""
+
+    journal: dict[str, Any]
+    fold: dict[str, Any]
+    save_is_pending: bool
+    stop_requested: bool
+    arguments: dict[str, Any]
+    kinds: dict[str, Any]
+    data_identity: dict[str, Any]
+    data: dict[str, Any]
+    gradient_norm: float | None
+    callbacks: dict[str, dict[str, Any] | list[dict[str, Any]]]
+    callback_arguments: dict[str, list[dict[str, Any] | None]]
 
 
 def read_weights(folder: Path) -> dict[str, Any]:
     has_extra = (folder / f"{EXTRA_STATE}.json").exists()
     extra = read_part(folder, EXTRA_STATE) if has_extra else {}
-    return {**_tensors.load(folder / WEIGHTS_NAME), **extra}
+    with _reading(folder, WEIGHTS_NAME):
+        return {**_tensors.load(folder / WEIGHTS_NAME), **extra}
 
 
 def read_part(folder: Path, name: str) -> Any:
-    arrays = folder / f"{name}.safetensors"
-    packed = _json.decode((folder / f"{name}.json").read_bytes())
-    return unpack(packed, _tensors.load(arrays) if arrays.exists() else {})
+    with _reading(folder, f"{name}.safetensors") as path:
+        arrays = _tensors.load(path) if path.exists() else {}
+    with _reading(folder, f"{name}.json") as path:
+        return unpack(_json.decode(_untrusted.read_text(path)), arrays)
 
 
 def read_record(folder: Path) -> dict[str, Any]:
-    record: dict[str, Any] = _json.decode((folder / RECORD_NAME).read_bytes())
-    return record
+    manifest = _manifest.read(folder)
+    with _reading(folder, RECORD_NAME) as path:
+        record: dict[str, Any] = _json.decode(_untrusted.read_text(path))
+        msgspec.convert(record, _Record)
+        check_snapshot(record["fold"])
+        place = record["fold"]["state"]["global_step"], Bookmark.from_plain(record["journal"]).seq
+        if place != (manifest.step, manifest.seq):
+            raise ValueError("it is of another place in the run than the manifest")
+        return record
+
+
+@contextmanager
+def restoring(folder: Path) -> Iterator[None]:
+    """Name the checkpoint if a part of the job cannot take the state that it is given."""
+    try:
+        yield
+    except OrchestraError:
+        raise
+    except _REFUSALS as error:
+        raise ResumeError(
+            f"Cannot resume from {folder}: its state does not fit this job ({error!r:.300}). "
+            "Build the job as it was, or give an earlier checkpoint."
+        ) from error
+
+
+@contextmanager
+def _reading(folder: Path, name: str) -> Iterator[Path]:
+    try:
+        yield folder / name
+    except (*_REFUSALS, OSError, SafetensorError) as error:
+        raise _manifest.damaged(folder, f"{name} cannot be read ({error!s:.300})") from error

@@ -6,8 +6,12 @@ from typing import Any
 
 import msgspec
 
+from orchestra.errors import UnstorableError
+
 _FLOAT = "$float"
 _LITERAL = "$literal"
+# Copying and comparing recurse, and Python's stack has room for about twice as many levels.
+_DEEPEST = 200
 
 encode_finite = msgspec.json.Encoder().encode
 """The fast path, only for data known to hold no NaN or infinity: msgspec writes those as null."""
@@ -16,9 +20,12 @@ encode_finite = msgspec.json.Encoder().encode
 def encode(plain: Any) -> bytes:
     tagged = _tagged(plain)
     try:
-        return encode_finite(tagged)
+        text = encode_finite(tagged)
     except UnicodeEncodeError:  # a lone surrogate, as in an undecodable file name
-        return json.dumps(tagged, separators=(",", ":")).encode()
+        text = json.dumps(tagged, separators=(",", ":")).encode()
+    if _is_too_deep(tagged, text):
+        raise UnstorableError(f"Cannot store data that nests over {_DEEPEST} levels. Flatten it.")
+    return text
 
 
 def decode(text: bytes) -> Any:
@@ -28,8 +35,10 @@ def decode(text: bytes) -> Any:
             tagged = msgspec.json.decode(text)
         except msgspec.DecodeError:
             tagged = json.loads(text)
+        if _is_too_deep(tagged, text):
+            raise ValueError(f"it nests over {_DEEPEST} levels")
         return _untagged(tagged) if b'{"$' in text else tagged
-    except (RecursionError, TypeError) as error:
+    except (RecursionError, TypeError, OverflowError) as error:
         raise ValueError(f"malformed JSON: {error}") from error
 
 
@@ -40,6 +49,17 @@ def differing(new: dict[str, Any], old: dict[str, Any]) -> dict[str, Any]:
         for key, value in new.items()
         if key not in old or (value != old[key] and encode(value) != encode(old[key]))
     }
+
+
+def _is_too_deep(value: Any, text: bytes) -> bool:
+    if len(text) <= 2 * _DEEPEST or text.count(b"[") + text.count(b"{") <= _DEEPEST:
+        return False
+    level: list[Any] = [[value]]
+    for _ in range(_DEEPEST + 1):
+        parts = (each.values() if type(each) is dict else each for each in level)
+        if not (level := [item for part in parts for item in part if type(item) in (list, dict)]):
+            return False
+    return True
 
 
 def _tagged(value: Any) -> Any:

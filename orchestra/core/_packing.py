@@ -5,6 +5,7 @@ Plain data stays as it is. Anything else becomes a dict whose one key is a tag, 
 """
 
 import base64
+import math
 from collections import Counter, OrderedDict, deque
 from collections.abc import Mapping
 from enum import Enum
@@ -133,9 +134,14 @@ def unpack(packed: Any, arrays: Mapping[str, Any] | None = None) -> Any:
 def _unpack_array(described: dict[str, Any], arrays: Mapping[str, Any]) -> Any:
     dtype = described["dtype"]
     if "data" in described:
-        array = from_raw_bytes(base64.b64decode(described["data"]), dtype, described["shape"])
+        data, shape = base64.b64decode(described["data"]), described["shape"]
+        if not all(type(length) is int for length in shape) or math.prod(shape) > len(data):
+            raise ValueError(f"{len(data)} bytes are no array of shape {shape}")
+        array = from_raw_bytes(data, dtype, shape)
     elif described["key"] in arrays:
         array = arrays[described["key"]]
+        if list(array.shape) != described["shape"]:
+            raise ValueError(f"an array of shape {described['shape']} is stored with another one")
         if is_tensor(array) and not dtype.startswith("torch."):
             array = array.numpy()
         if dtype.isidentifier():

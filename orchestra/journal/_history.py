@@ -22,8 +22,13 @@ class Place(NamedTuple):
 class History:
     """A view of the journal as it is when this is made."""
 
-    def __init__(self, run_folder: Path, *, from_snapshot: bool = False) -> None:
-        """With *from_snapshot*, start at the last segment that opens with the fold so far."""
+    def __init__(
+        self, run_folder: Path, *, from_snapshot: bool = False, from_step: int | None = None
+    ) -> None:
+        """With *from_snapshot*, start at the last segment that opens with the fold so far.
+
+        With *from_step*, start at the one that has this step. Damage before it then does no harm.
+        """
         reader = JournalReader(run_folder)
         self.folder = run_folder
         self.segments: list[Segment] = []
@@ -33,7 +38,13 @@ class History:
                 deque(read_segment(segment.path, end), maxlen=0)
             if end is not None:
                 segment.cut_at(end)
-            self.segments.append(segment)
+            else:
+                segment.check_tail()
+            self.segments.insert(0, segment)
+            if from_step is not None:
+                first = next(filter(ends_step, segment.forward()), None)
+                if first and (first.step or 0) <= from_step:
+                    break
 
     @property
     def end(self) -> Place:

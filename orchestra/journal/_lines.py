@@ -12,11 +12,13 @@ from orchestra.core import _json
 from orchestra.core._plain import to_plain
 from orchestra.errors import NewerFormatError
 from orchestra.events._base import class_of, is_builtin
+from orchestra.journal._shapes import check_line
 
 FORMAT_VERSION = 1
 
 _CLOSING = b',"checksum":"%08x"}\n'
 CLOSING_LENGTH = len(_CLOSING % 0)
+_OPENING = b'{"seq":'
 
 
 def seal(json_object: bytes) -> bytes:
@@ -34,6 +36,25 @@ def unseal(line: bytes) -> dict[str, Any]:
         raise ValueError("its checksum does not match")
     record: dict[str, Any] = _json.decode(line)
     return record
+
+
+def record_in(line: bytes) -> dict[str, Any]:
+    """Like `unseal`, for any line but a header, and having checked its fields."""
+    record = unseal(line)
+    check_line(record)
+    return record
+
+
+def check_torn(tail: bytes) -> None:
+    """Raise ValueError unless an interrupted write can leave this after the last newline.
+
+    That is the start of a line, and after a power loss perhaps zeros.
+    """
+    written = tail.partition(b"\0")[0]
+    if not _OPENING.startswith(written[: len(_OPENING)]):
+        raise ValueError("it is not the start of a line")
+    if is_sealed(written[:-1] + b"\n"):
+        raise ValueError("it has another byte in place of its newline")
 
 
 def fields_of(event: events.Event) -> dict[str, Any]:

@@ -1,12 +1,15 @@
 """The names of a source's files. They can be many, so they lie beside the segments, once a run."""
 
 import json
+import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
+import msgspec
 import xxhash
 
-from orchestra.core import _files, _json
+from orchestra.core import _files, _json, _untrusted
 from orchestra.errors import JournalError
 from orchestra.journal._segments import JOURNAL_NAME
 
@@ -18,29 +21,46 @@ def store(run_folder: Path, names: list[str]) -> str:
     text = json.dumps(names).encode()
     checksum = xxhash.xxh3_64_hexdigest(text)
     path = _path(run_folder, checksum)
-    with _files.writing(path):
-        if not path.exists() or _files.checksum(path, len(text) + 1) != checksum:
-            with _files.scratch(path.with_name(".names")) as aside:
-                _files.write(aside, text)
-                _files.sync(aside, len(text), checksum)
-                _files.rename(aside, path)
+    with suppress(JournalError):
+        _text(run_folder, checksum)
+        return checksum
+    with _files.writing(path), _files.scratch(path.with_name(".names")) as aside:
+        for leftover in (aside, path):
+            if os.path.lexists(leftover):
+                _files.remove_tree(leftover)
+        _files.write(aside, text)
+        _files.sync(aside, len(text), checksum)
+        _files.rename(aside, path)
     return checksum
 
 
 def load(run_folder: Path, checksum: str) -> list[str]:
+    try:
+        return msgspec.convert(_json.decode(_text(run_folder, checksum)), list[str])
+    except ValueError as error:
+        raise JournalError(
+            f"{_path(run_folder, checksum)} is no list of names. Restore the journal from a copy."
+        ) from error
+
+
+def copy(source_run: Path, target_run: Path) -> None:
+    for path in sorted((source_run / JOURNAL_NAME).glob("names-*.json")):
+        if _CHECKSUM.fullmatch(checksum := path.stem.removeprefix("names-")):
+            _files.write(target := _path(target_run, checksum), _text(source_run, checksum))
+            _files.sync(target)
+
+
+def _text(run_folder: Path, checksum: str) -> bytes:
     path = _path(run_folder, checksum if _CHECKSUM.fullmatch(checksum) else "")
     try:
-        text = path.read_bytes()
+        text = _untrusted.read_text(path)
     except OSError as error:
-        raise JournalError(f"Cannot read the file names in {path}: {error.strerror}.") from error
+        raise JournalError(
+            f"Cannot read the file names in {path}: {error.strerror}. A resume writes it again."
+        ) from error
     if xxhash.xxh3_64_hexdigest(text) != checksum:
         raise JournalError(f"{path} does not match its checksum. A resume writes it again.")
-    names: list[str] = _json.decode(text)
-    return names
-
-
-def files_in(run_folder: Path) -> list[Path]:
-    return sorted((run_folder / JOURNAL_NAME).glob("names-*.json"))
+    return text
 
 
 def _path(run_folder: Path, checksum: str) -> Path:

@@ -5,17 +5,16 @@ that are not step lines are found by a byte which those never have.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from io import BufferedReader
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from orchestra import events
+from orchestra.core._untrusted import MALFORMED
 from orchestra.errors import JournalError
 from orchestra.events._base import STEP_LINE_KIND
 from orchestra.journal import _step_line
-from orchestra.journal._lines import event_from, unseal
-from orchestra.journal._segments import damaged, unreadable
+from orchestra.journal._lines import check_torn, event_from, record_in
+from orchestra.journal._segments import damaged, opened, read_header
 
 _BLOCK_BYTES = 1 << 20
 _SKIM_BYTES = 1 << 18  # small enough to stay in the processor's cache
@@ -52,17 +51,35 @@ class Segment:
     def __init__(self, number: int, path: Path) -> None:
         self.number = number
         self.path = path
-        with self._opened() as file:
+        self.first_seq = read_header(path).seq + 1
+        with opened(self.path) as file:
             self.start = len(file.readline())
-            self.stop = max(self.start, file.seek(0, 2))
-        self.stop = next(self._raw_backward(self.stop, torn=True), (self.start, b""))[0]
+            self.stop = self._size = max(self.start, file.seek(0, 2))
+            while self.stop > self.start:
+                size = min(_NEARBY_BYTES, self.stop - self.start)
+                file.seek(self.stop - size)
+                whole = file.read(size).rfind(b"\n") + 1
+                self.stop -= size - whole
+                if whole:
+                    break
+
+    def check_tail(self) -> None:
+        """Raise if what follows the last line is not what a kill leaves."""
+        with opened(self.path) as file:
+            file.seek(self.stop)
+            tail = file.read(self._size - self.stop)
+        try:
+            check_torn(tail)
+        except ValueError as error:
+            raise self.damage(self.stop, error) from error
 
     def cut_at(self, seq: int) -> None:
         """Leave out the events from this number on, which a resume has superseded."""
         self.stop = self.bisect(lambda line: line.seq >= seq)
         last = next(self.backward(), None)
-        if last and last.seq + len(last.events()) < seq:
-            raise self.damage(last.offset, f"it stops there, short of event {seq - 1}")
+        if (last.seq + len(last.events()) if last else self.first_seq) < seq:
+            offset = last.offset if last else 0
+            raise self.damage(offset, f"it stops there, short of event {seq - 1}")
 
     def bisect(self, is_past: Callable[[Line], bool | None]) -> int:
         """Return the offset of the first line that *is_past*, which gives None if it can't tell."""
@@ -84,7 +101,7 @@ class Segment:
     def forward(self, start: int | None = None, before: int | None = None) -> Iterator[Line]:
         """Yield the lines that begin from *start* on, and before the offset *before*."""
         offset = self.start if start is None else start
-        with self._opened() as file:
+        with opened(self.path) as file:
             file.seek(offset)
             while offset < min(self.stop, self.stop if before is None else before):
                 if not (text := file.readline()):
@@ -101,7 +118,7 @@ class Segment:
         wanted = tuple(kind.encode() for kind in kinds)
         stop = self.stop if before is None else before
         offset, buffer = self.start, bytearray(_SKIM_BYTES)
-        with self._opened() as file:
+        with opened(self.path) as file:
             while offset < stop:
                 file.seek(offset)
                 size = min(file.readinto(buffer), stop - offset)
@@ -119,7 +136,7 @@ class Segment:
     def blocks(self) -> Iterator[tuple[int, bytes]]:
         """Yield runs of whole lines, each with its offset."""
         offset, stop = self.start, self.stop
-        with self._opened() as file:
+        with opened(self.path) as file:
             file.seek(offset)
             while offset < stop:
                 block = file.read(min(_BLOCK_BYTES, stop - offset))
@@ -131,27 +148,26 @@ class Segment:
 
     def parse(self, offset: int, text: bytes) -> Line:
         try:
-            record = unseal(text)
+            record = record_in(text)
             return Line(self.number, offset, record["seq"], record["kind"], record["time"], record)
-        except (ValueError, LookupError, TypeError) as error:
+        except MALFORMED as error:
             raise self.damage(offset, error) from error
 
     def damage(self, offset: int, reason: object) -> JournalError:
         newlines = 0
-        with self._opened() as file:
+        with opened(self.path) as file:
             while block := file.read(min(_BLOCK_BYTES, offset - file.tell())):
                 newlines += block.count(b"\n")
         return damaged(self.path, newlines + 1, reason)
 
     def _line_start_from(self, offset: int) -> int:
-        with self._opened() as file:
+        with opened(self.path) as file:
             file.seek(offset - 1)
             return offset - 1 + len(file.readline())
 
-    def _raw_backward(self, before: int, *, torn: bool = False) -> Iterator[tuple[int, bytes]]:
-        """With *torn*, the first is what follows the last newline, which is usually nothing."""
-        rest, offset, size = b"\n" * torn, before, _NEARBY_BYTES
-        with self._opened() as file:
+    def _raw_backward(self, before: int) -> Iterator[tuple[int, bytes]]:
+        rest, offset, size = b"", before, _NEARBY_BYTES
+        with opened(self.path) as file:
             while offset > self.start:
                 size = min(2 * size, _BLOCK_BYTES, offset - self.start)
                 file.seek(offset := offset - size)
@@ -164,11 +180,3 @@ class Segment:
                     yield offset + begin, rest[begin:end]
                     end = begin
                 rest = rest[:end]
-
-    @contextmanager
-    def _opened(self) -> Iterator[BufferedReader]:
-        try:
-            with self.path.open("rb") as file:
-                yield file
-        except OSError as error:
-            raise unreadable(self.path, error) from error

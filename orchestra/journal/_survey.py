@@ -1,5 +1,6 @@
 """What a starting attempt asks of the journal in its folder. Damage never stops an answer."""
 
+import os
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
@@ -8,15 +9,15 @@ from pathlib import Path
 from orchestra import events
 from orchestra.core import _files
 from orchestra.errors import JournalError
-from orchestra.journal._reader import JournalReader, read_segment
+from orchestra.journal import _endings
+from orchestra.journal._reader import JournalReader, check_ending, read_segment
 from orchestra.journal._segments import Bookmark, read_header, segment_numbers, segment_path
 
 
 def run_id(run_folder: Path) -> str | None:
     for number in reversed(segment_numbers(run_folder)):
         with suppress(JournalError):
-            if header := read_header(segment_path(run_folder, number)):
-                return header.run
+            return read_header(segment_path(run_folder, number)).run
     return None
 
 
@@ -31,17 +32,29 @@ def holds_origin_of(run_folder: Path, bookmark: Bookmark) -> bool:
     """Tell whether the bookmark's history starts in this journal."""
     first = segment_path(run_folder, bookmark.spans[0].segment)
     try:
-        header = read_header(first)
+        return read_header(first).origin == bookmark.origin
     except JournalError:
-        return first.exists()
-    return header is not None and header.origin == bookmark.origin
+        return os.path.lexists(first)
+
+
+def lost_end(run_folder: Path) -> str | None:
+    """Say so if the newest segment is gone, or does not end as its attempt left it."""
+    if endings := _endings.known(run_folder):
+        path = segment_path(run_folder, newest := max(endings))
+        try:
+            read_header(path)
+            check_ending(path, endings[newest])
+        except JournalError as error:
+            return str(error)
+    return None
 
 
 def damage_before(run_folder: Path, bookmark: Bookmark) -> str | None:
     """Say what is wrong with the journal up to the bookmark, if anything is."""
     for span in bookmark.spans:
         path = segment_path(run_folder, span.segment)
-        with suppress(OSError):
+        with suppress(OSError, JournalError):
+            read_header(path)  # refuses a pipe, on which the checksum would wait
             if _files.checksum(path, span.size) == span.checksum:
                 continue
         try:

@@ -1,7 +1,7 @@
 """Why two runs differ."""
 
 from collections.abc import Iterator
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +9,12 @@ import attrs
 
 from orchestra import events
 from orchestra.core import _json
+from orchestra.core._fold import Fold
 from orchestra.events._comparing import comparable
 from orchestra.journal._history import History, ends_step
 from orchestra.journal._lines import fields_of
 from orchestra.journal._reader import JournalReader
+from orchestra.journal._segments import interpreting
 from orchestra.journal._steps import Step, steps_of
 from orchestra.runs._rows import RowTracer
 
@@ -49,8 +51,9 @@ def diff(one: Path, other: Path) -> Diff:
         _differing(*(_last_start(history).get(name, {}) for history in histories))
         for name in ("arguments", "environment")
     )
-    partings = _partings(histories)
-    event = _first_other_event(one, other)
+    with interpreting(f"{one} or {other}"):
+        partings = _partings(histories)
+        event = _first_other_event(one, other)
     return Diff(
         same_history=event is None,
         arguments=arguments,
@@ -116,17 +119,38 @@ def _other_rows(tracers: list[RowTracer], pair: tuple[Step, Step]) -> Pair | Non
 
 
 def _first_other_event(one: Path, other: Path) -> Parting | None:
-    step = 0
-    histories = (
-        (event for event in JournalReader(folder).surviving() if not event.operational)
-        for folder in (one, other)
-    )
-    for first, second in zip_longest(*histories):
+    step = max(map(_first_step, (one, other)))
+    histories = [JournalReader(folder).surviving() for folder in (one, other)]
+    if step:
+        (first_sum, histories[0]), (second_sum, histories[1]) = (_after(h, step) for h in histories)
+        if comparable(first_sum) != comparable(second_sum):
+            return Parting(step, (next(histories[0], None), next(histories[1], None)))
+    of_history = ((event for event in each if not event.operational) for each in histories)
+    for first, second in zip_longest(*of_history):
         if type(first) is events.StepBegan:
             step = first.step
         if first != second and not _alike(first, second):
             return Parting(step + (type(first) is events.BatchDelivered), (first, second))
     return None
+
+
+def _first_step(folder: Path) -> int:
+    """Return the step of the checkpoint at which the journal starts, or 0."""
+    opening = next(JournalReader(folder).surviving(), None)
+    if isinstance(opening, events.StateRestored):
+        return int(opening.snapshot["state"]["global_step"])
+    return 0
+
+
+def _after(history: Iterator[events.Event], step: int) -> tuple[list[Any], Iterator[events.Event]]:
+    """Return what sums up the steps up to *step*, and the events from the next one's batches on."""
+    fold, rest = Fold(""), history
+    for event in history:
+        if fold.state.global_step >= step and isinstance(event, events.BatchDelivered):
+            rest = chain([event], history)
+            break
+        fold.apply(event)
+    return [fold.state.global_step, fold.settled().total_loss], rest
 
 
 def _alike(one: Any, other: Any) -> bool:

@@ -8,7 +8,7 @@ import attrs
 
 from orchestra.errors import JournalError
 from orchestra.journal import _lock
-from orchestra.journal._segments import segment_numbers, segment_path
+from orchestra.journal._segments import opened, read_header, segment_numbers, segment_path
 from orchestra.runs._ranges import Cursor, Entry, Selection, cursor_for, ends_of, selected
 
 
@@ -55,10 +55,11 @@ def follow(
 
 def _opening_of(folder: Path) -> bytes | None:
     """Return the journal's first line, which tells it even from another of the same run."""
-    with suppress(FileNotFoundError):
+    with suppress(FileNotFoundError, JournalError):
         for number in segment_numbers(folder)[:1]:
-            with segment_path(folder, number).open("rb") as file:
-                return line if (line := file.readline()).endswith(b"\n") else None
+            read_header(path := segment_path(folder, number))
+            with opened(path) as file:
+                return file.readline()
     return None
 
 
@@ -71,7 +72,7 @@ class _Follower:
         self._ends: dict[int, int | None] = {}
 
     def news(self) -> Iterator[Entry | Superseded]:
-        before, self._ends = self._ends, ends_of(self._folder)
+        before, self._ends = self._ends, ends_of(self._folder, self._selection)
         for number, old in before.items():
             if (new := self._ends.get(number, old)) != old:
                 yield from self._reconsidered(number, old, new)

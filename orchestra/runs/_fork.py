@@ -12,7 +12,7 @@ from orchestra.core import _files
 from orchestra.core._logging import logger
 from orchestra.core._state import CHECKPOINT_NAME
 from orchestra.errors import JournalError
-from orchestra.journal import _names, _survey
+from orchestra.journal import _endings, _names, _survey
 from orchestra.journal._segments import JOURNAL_NAME, Bookmark, segment_path
 from orchestra.journal._writer import JournalWriter, Opening
 
@@ -55,12 +55,12 @@ def _fill(folder: Path, parent: Path, checkpoint: Path, run: str) -> None:
         _files.copy(
             segment_path(parent, span.segment), segment_path(folder, span.segment), span.size
         )
-    for names in _names.files_in(parent):
-        _files.copy(names, folder / JOURNAL_NAME / names.name)
+    _names.copy(parent, folder)
     _copy_checkpoint(checkpoint, folder, run)
     best = record["fold"]["state"]["best_model_checkpoint"]
     if best and best != checkpoint.name and CHECKPOINT_NAME.fullmatch(best):
         if (parent / best).is_dir():
+            _manifest.verify(parent / best)
             _copy_checkpoint(parent / best, folder, run)
         else:
             logger.warning(
@@ -75,15 +75,24 @@ def _fill(folder: Path, parent: Path, checkpoint: Path, run: str) -> None:
         journal.sync()
     finally:
         journal.close()
+    _endings.note(folder)
+
+
+def _not_its_own(folder: str, names: list[str]) -> list[str]:
+    """Name the links, pipes and devices, whose contents are no part of the run."""
+    paths = (Path(folder, name) for name in names)
+    return [p.name for p in paths if p.is_symlink() or not (p.is_file() or p.is_dir())]
 
 
 def _copy_checkpoint(source: Path, folder: Path, run: str) -> None:
-    copy = Path(shutil.copytree(source, folder / source.name, copy_function=shutil.copyfile))
+    copy = folder / source.name
+    shutil.copytree(source, copy, ignore=_not_its_own, copy_function=shutil.copyfile)
     # The copy is what is checked, since a live parent may have replaced the original meanwhile.
     manifest = _manifest.verify(copy)
     record = _contents.read_record(copy)
     if adapter := record["callbacks"].get("FitAdapter"):  # `fit` keeps a stop for the epoch's end
-        adapter["attributes"]["stop_is_pending"] = False
+        with _contents.restoring(source):
+            adapter["attributes"]["stop_is_pending"] = False
     _writing.Contents({_contents.RECORD_NAME: {**record, "stop_requested": False}}).write(copy)
     (copy / _manifest.MANIFEST_NAME).unlink()
     _writing.seal(copy, run=run, step=manifest.step, seq=manifest.seq)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import attrs
 
 from orchestra import events
+from orchestra.core._untrusted import MALFORMED
 from orchestra.events._base import class_of
 from orchestra.journal._history import ends_step
 from orchestra.journal._reader import JournalReader
@@ -94,6 +95,8 @@ class Cursor:
             self._offset, self.seq = line.offset, line.seq + len(found)
             for seq, event in enumerate(found, line.seq):
                 yield Entry(event, self._step_of(event), seq, self._number, line.time)
+        if not self._is_past(last_step, end):
+            segment.check_tail()
         if end and not self._is_past(last_step, end):
             raise segment.damage(self._offset or 0, f"it stops there, short of event {end - 1}")
 
@@ -104,10 +107,11 @@ class Cursor:
 
     def _events_of(self, segment: Segment, line: Line) -> list[events.Event]:
         try:
-            if self.seq not in (None, line.seq):
-                raise ValueError(f"it has event {line.seq} where {self.seq} should follow")
+            expected = segment.first_seq if self._offset is None else self.seq
+            if expected not in (None, line.seq):
+                raise ValueError(f"it has event {line.seq} where {expected} should follow")
             return line.events()
-        except (ValueError, LookupError, TypeError, RuntimeError) as error:
+        except MALFORMED as error:
             raise segment.damage(line.offset, error) from error
 
     def _step_of(self, event: events.Event) -> int:
@@ -129,16 +133,19 @@ class Cursor:
 
 
 def select(folder: Path, selection: Selection) -> Iterator[Entry]:
-    for number, end in ends_of(folder).items():
+    for number, end in ends_of(folder, selection).items():
         yield from selected(cursor_for(folder, number, selection), selection, end)
 
 
-def ends_of(folder: Path) -> dict[int, int | None]:
-    """Map every segment to its first superseded event: 0 for all, and None for none."""
-    ends = JournalReader(folder).ends
-    # One that has appeared since the reader was made is left for the next look.
-    older = (number for number in segment_numbers(folder) if number < max(ends))
-    return {number: ends.get(number, 0) for number in sorted({*older, *ends})}
+def ends_of(folder: Path, selection: Selection) -> dict[int, int | None]:
+    """Map each segment that matters to its first superseded event: 0 for all, and None for none."""
+    reader = JournalReader(folder)
+    history = set(reader.numbers())
+    if selection.needs_abandoned_lines():
+        for number in reader.all_numbers():
+            reader.check_ending(number)
+    present = {*history, *segment_numbers(folder)}
+    return {n: reader.ends.get(n, 0) for n in reader.all_numbers() if n in present}
 
 
 def cursor_for(folder: Path, number: int, selection: Selection) -> Cursor:

@@ -21,6 +21,7 @@ from orchestra.core._state import TrainerState, is_at_limit
 from orchestra.core._watching import guarding_counters
 from orchestra.errors import ReplayError
 from orchestra.journal._reader import JournalReader
+from orchestra.journal._segments import interpreting
 
 _STOP = "should_training_stop"
 _NESTABLE = (events.Logged, events.PredictionStepped, events.Evaluated, events.Predicted)
@@ -107,9 +108,10 @@ class _Replayer:
         hook, cleared = HOOKS[type(event)]
         recorded, state = self._recorded, self.fold.state
         vars(recorded).update(dict.fromkeys(cleared, False))
-        control = self._flow.call_event(
-            hook, self._args, state, TrainerControl(**flags_of(recorded))
-        )
+        with interpreting(self.fold.run_folder):
+            control = self._flow.call_event(
+                hook, self._args, state, TrainerControl(**flags_of(recorded))
+            )
         before = {**flags_of(control), **self._steering()}
         keyword = VALUES_KEYWORD.get(hook)
         values = {keyword: copy.deepcopy(getattr(event, keyword))} if keyword else {}
@@ -144,27 +146,31 @@ class _Replayer:
         )
 
     def _apply(self, recorded: Iterable[events.Event]) -> None:
-        for event in recorded:
-            match event:
-                case events.StateRestored() if not self.fold.progress.planned:
-                    raise ReplayError(
-                        f"The journal of {self.fold.run_folder} starts at a checkpoint, so "
-                        "callbacks would miss the steps before it. Replay the whole run's folder."
-                    )
-                case events.AttemptStarted():
-                    self._args = _arguments(event.arguments, self._scratch)
-                    self._resumed_after_stop |= self._recorded.should_training_stop
-                case events.ControlWritten():
-                    vars(self._recorded).update(event.flags)
-                case events.Replanned() | events.StepBegan():
-                    # A stop holds until here only if the run was resumed past it.
-                    self._recorded.should_training_stop = False
-                    self._loss = _Absent("loss before on_step_end")
-                case events.StepEnded():
-                    self._loss = event.loss
-                case events.Evaluated():
-                    self._metrics = event.metrics
-            self.fold.apply(event)
+        with interpreting(self.fold.run_folder):
+            for event in recorded:
+                self._apply_one(event)
+
+    def _apply_one(self, event: events.Event) -> None:
+        match event:
+            case events.StateRestored() if not self.fold.progress.planned:
+                raise ReplayError(
+                    f"The journal of {self.fold.run_folder} starts at a checkpoint, so "
+                    "callbacks would miss the steps before it. Replay the whole run's folder."
+                )
+            case events.AttemptStarted():
+                self._args = _arguments(event.arguments, self._scratch)
+                self._resumed_after_stop |= self._recorded.should_training_stop
+            case events.ControlWritten():
+                vars(self._recorded).update(event.flags)
+            case events.Replanned() | events.StepBegan():
+                # A stop holds until here only if the run was resumed past it.
+                self._recorded.should_training_stop = False
+                self._loss = _Absent("loss before on_step_end")
+            case events.StepEnded():
+                self._loss = event.loss
+            case events.Evaluated():
+                self._metrics = event.metrics
+        self.fold.apply(event)
 
     def _steering(self) -> dict[str, Any]:
         return {name: getattr(self.fold.state, name) for name in _STEERING_FIELDS}

@@ -1,6 +1,6 @@
 """Which source rows made a step, and which steps saw a row."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache, cached_property, lru_cache
 from itertools import groupby
 from pathlib import Path
@@ -14,9 +14,12 @@ from orchestra.dataset._positions import SOURCE_STRIDE
 from orchestra.errors import JournalError
 from orchestra.journal import _names
 from orchestra.journal._history import History
-from orchestra.journal._steps import steps_of
+from orchestra.journal._segments import interpreting
+from orchestra.journal._steps import Step, steps_of
 
 _CHUNK = 1 << 16
+# A few digits in a line stand for a batch of any size, and its rows cost memory and time.
+_MOST_ROWS, _MOST_PASSES = 1 << 22, 1 << 14
 Batch = Sequence[Any]
 """`first`, `count`, and `positions` if it has those."""
 
@@ -43,36 +46,47 @@ class _Source:
         self.number = number
         self._folder = folder
         self._described = described
+        _check_places(described)
         self._order = SourceOrder.described_by(described)
         self._has_lines = described["names"] is not None and not described["rows_are_files"]
 
     def rows(self, positions: Sequence[int]) -> list[SourceRow]:
-        return [self._row(index) for _, index in self._order.locate(positions)]
+        stride = self._order.stride
+        self._check_passes(len(positions))
+        passes = (list(each) for _, each in groupby(positions, lambda at: at // stride))
+        return [self._row(index) for each in passes for _, index in self._order.locate(each)]
 
     def finder(self, row: int, file: str | None) -> Any:
         """Return a function that tells whether a run of positions has the row."""
         stride = self._order.stride
+        # A shard's chunk is picked from among the rows of all shards.
+        width = max(1, _CHUNK // self._described["shard"][0])
 
         @lru_cache(maxsize=4096)
         def offsets_in(pass_index: int, chunk: int) -> list[int]:
-            start = chunk * _CHUNK
-            indices = self._order.indices(pass_index, start, min(start + _CHUNK, stride))
+            start = chunk * width
+            indices = self._order.indices(pass_index, start, min(start + width, stride))
             if isinstance(indices, range):
                 indices = np.arange(indices.start, indices.stop, indices.step)
             found = np.flatnonzero((indices % FILE_STRIDE if self._has_lines else indices) == row)
             return [start + int(at) for at in found if self._is_in(int(indices[at]), file)]
 
         def has_row(first: int, count: int) -> bool:
+            self._check_passes(count)
             while count:
                 pass_index, offset = divmod(first, stride)
-                length = min(count, stride - offset, _CHUNK - offset % _CHUNK)
-                for at in offsets_in(pass_index, offset // _CHUNK):
+                length = min(count, stride - offset, width - offset % width)
+                for at in offsets_in(pass_index, offset // width):
                     if offset <= at < offset + length:
                         return True
                 first, count = first + length, count - length
             return False
 
         return has_row
+
+    def _check_passes(self, count: int) -> None:
+        if count > _MOST_PASSES * self._order.stride:
+            raise _too_many(self._folder, count)
 
     @cached_property
     def _files(self) -> list[str]:
@@ -120,29 +134,39 @@ class RowTracer:
         return self.rows_of(segment, batches[::-1])
 
     def rows_of(self, segment: int, batches: Iterable[Batch]) -> list[SourceRow]:
-        sources = self._sources(segment)
-        return [
-            row
-            for batch in batches
-            for number, positions in groupby(_positions(batch), lambda p: p // SOURCE_STRIDE)
-            for row in sources[number].rows([each % SOURCE_STRIDE for each in positions])
-        ]
+        with interpreting(self._history.folder):
+            sources, batches = self._sources(segment), list(batches)
+            if (count := sum(abs(batch[1]) for batch in batches)) > _MOST_ROWS:
+                raise _too_many(self._history.folder, count)
+            return [
+                row
+                for batch in batches
+                for number, positions in groupby(_positions(batch), lambda p: p // SOURCE_STRIDE)
+                for row in sources[number].rows([each % SOURCE_STRIDE for each in positions])
+            ]
 
-    def steps_with(self, row: int, source: int | None, file: str | None) -> Iterator[int]:
+    def steps_with(self, row: int, source: int | None, file: str | None) -> list[int]:
         @cache
         def finders(segment: int) -> dict[int, Any]:
             sources = self._sources(segment)
-            if source is not None and source >= len(sources):
-                raise ValueError(f"There is no source {source}: the data has {len(sources)}.")
+            source_counts.add(len(sources))
             return {s.number: s.finder(row, file) for s in sources if source in (None, s.number)}
 
-        for step in steps_of(self._history):
-            by_source = finders(step.segment)
-            for first, count in (run for batch in step.batches for run in _runs(batch)):
-                number, position = divmod(first, SOURCE_STRIDE)
-                if number in by_source and by_source[number](position, count):
-                    yield step.step
-                    break
+        source_counts: set[int] = set()
+        with interpreting(self._history.folder):
+            steps = [s.step for s in steps_of(self._history) if self._has(s, finders(s.segment))]
+        if source is not None and source_counts and source >= min(source_counts):
+            raise ValueError(f"There is no source {source}: the data has {min(source_counts)}.")
+        return steps
+
+    def _has(self, step: Step, finders: dict[int, Any]) -> bool:
+        for first, count in (run for batch in step.batches for run in _runs(batch)):
+            if not 0 <= count <= _MOST_ROWS:
+                raise _too_many(self._history.folder, count)
+            number, position = divmod(first, SOURCE_STRIDE)
+            if number in finders and finders[number](position, count):
+                return True
+        return False
 
     def _described(self, segment: int) -> list[dict[str, Any]]:
         [part] = [each for each in self._history.segments if each.number == segment]
@@ -154,6 +178,27 @@ class RowTracer:
     def _open_sources(self, segment: int) -> list[_Source]:
         folder = self._history.folder
         return [_Source(folder, *each) for each in enumerate(self.described(segment))]
+
+
+def _check_places(described: dict[str, Any]) -> None:
+    """A permutation that is asked for a place beyond its size may search for ever."""
+    shards, shard = described["shard"]
+    last = (described["stride"] - 1) * shards + shard
+    whole = 0, described["size"], described["seed"]
+    parts = [(start, total, seed) for total, start, _, seed in reversed(described["subsets"])]
+    for start, size, seed in [whole, *parts]:
+        last += start
+        if seed is not None and size:
+            if last >= size:
+                raise ValueError("a source has more places than rows")
+            last = size - 1
+
+
+def _too_many(folder: Path, count: int) -> JournalError:
+    return JournalError(
+        f"A step in the journal of {folder} has {count} rows, which are too many to trace. "
+        "Unless its batches were that large, restore the journal from a copy."
+    )
 
 
 def _positions(batch: Batch) -> Sequence[int]:

@@ -7,10 +7,12 @@ from typing import Any
 
 from orchestra.core import _checks, _plugins
 from orchestra.core._state import TrainerState
+from orchestra.errors import JournalError
 from orchestra.events import Event
 from orchestra.events._base import class_of
 from orchestra.journal._history import History
 from orchestra.journal._reader import JournalReader
+from orchestra.journal._segments import segment_numbers
 from orchestra.runs._diff import Diff, diff
 from orchestra.runs._fork import fork
 from orchestra.runs._replay import Replay, replay
@@ -26,7 +28,12 @@ class Run:
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self._folder = os.fspath(folder)
-        self._journal()
+        try:
+            self._journal()
+        except JournalError:
+            # A damaged run still opens, so that `verify` can say what is wrong with it.
+            if not segment_numbers(Path(folder)):
+                raise
 
     def __repr__(self) -> str:
         return f"Run({self._folder!r})"
@@ -62,14 +69,14 @@ class Run:
 
         Each is an int, its index in the source, and also has `source` and `file`.
         """
-        tracer = RowTracer(History(Path(self._folder)))
-        return tracer.rows_of_step(_checks.whole("step", step, 1))
+        step = _checks.whole("step", step, 1)
+        return RowTracer(History(Path(self._folder), from_step=step)).rows_of_step(step)
 
     def steps_with(self, row: int, source: int | None = None, file: str | None = None) -> list[int]:
         """Return the steps that saw a row. *source* and the end of a *file*'s path narrow it."""
         source = None if source is None else _checks.whole("source", source, 0)
         tracer = RowTracer(History(Path(self._folder)))
-        return list(tracer.steps_with(_checks.whole("row", row, 0), source, file))
+        return tracer.steps_with(_checks.whole("row", row, 0), source, file)
 
     def replay(self, callbacks: Iterable[Any]) -> Replay:
         """Call the hooks of new callbacks as the run did, up to the first decision that differs."""

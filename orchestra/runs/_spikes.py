@@ -6,6 +6,7 @@ import attrs
 import numpy as np
 
 from orchestra.journal._history import History
+from orchestra.journal._segments import interpreting
 from orchestra.journal._steps import steps_of
 from orchestra.runs._outliers import outliers_of
 from orchestra.runs._rows import RowTracer, SourceRow
@@ -23,7 +24,8 @@ class Spike:
 def worst_steps(history: History, count: int) -> list[Spike]:
     """Return up to *count* spikes, worst first."""
     numbers = (number for step in steps_of(history) for number in (step.step, step.loss))
-    table = np.fromiter(numbers, np.float64).reshape(-1, 2)
+    with interpreting(history.folder):
+        table = np.fromiter(numbers, np.float64).reshape(-1, 2)
     tracer, spikes = RowTracer(history), []
     for outlier in outliers_of(table[:, 1], count):
         step, loss = int(table[outlier.at, 0]), float(table[outlier.at, 1])

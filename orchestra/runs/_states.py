@@ -7,6 +7,7 @@ from orchestra.core._fold import Fold
 from orchestra.core._state import TrainerState
 from orchestra.events import Event
 from orchestra.journal._history import History, Place, ends_step
+from orchestra.journal._segments import interpreting
 from orchestra.journal._skimming import Line
 
 FOLDED_KINDS = tuple(each.kind for each in Fold.event_types())
@@ -27,8 +28,9 @@ def state_at(folder: str, step: int | None) -> TrainerState:
 def folded(history: History, folder: str, step: int | None) -> TrainerState:
     before = history.end if step is None else history.place_after(step)
     fold = Fold(folder)
-    for event in with_last_step(history, history.sparse(*FOLDED_KINDS, before=before), before):
-        fold.apply(event)
+    with interpreting(folder):
+        for event in with_last_step(history, history.sparse(*FOLDED_KINDS, before=before), before):
+            fold.apply(event)
     return fold.state
 
 

@@ -1,15 +1,15 @@
 """Checks every line of a journal, and every byte of the checkpoints beside it."""
 
+from collections import deque
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 from orchestra import events
 from orchestra.checkpoint import _contents, _manifest
 from orchestra.checkpoint._store import CheckpointStore, Save
 from orchestra.errors import DamagedCheckpointError, JournalError
-from orchestra.journal import _names, _survey
-from orchestra.journal._reader import JournalReader, read_segment
+from orchestra.journal import _endings, _names, _survey
+from orchestra.journal._reader import JournalReader, check_ending, read_segment
 from orchestra.journal._segments import Bookmark, segment_numbers, segment_path
 
 
@@ -19,18 +19,27 @@ def problems_of(folder: Path) -> list[str]:
         JournalReader(folder)  # raises, with the remedy
     operational: list[events.Event] = []
     found = list(_journal_problems(folder, operational))
+    missing = [*_missing_saves(folder, operational), *_missing_names(folder, operational)]
     for save in CheckpointStore(folder).saves():
         # A journal that is damaged is named once, and not again for each checkpoint.
         if problem := _save_problem(save, checks_journal=not found):
             found.append(problem)
-    return list(dict.fromkeys([*found, *_missing(folder, operational)]))
+    return list(dict.fromkeys([*found, *missing]))
 
 
 def _journal_problems(folder: Path, operational: list[events.Event]) -> Iterator[str]:
     ends: dict[int, int | None] = {}
-    with suppress(JournalError):  # its damaged header is found again below
-        ends = JournalReader(folder).ends
-    for number in sorted({*segment_numbers(folder), *ends}):
+    endings: _endings.Endings = {}
+    try:
+        endings = _endings.read(folder)
+    except JournalError as error:
+        yield str(error)
+    try:
+        ends = (reader := JournalReader(folder)).ends
+        deque(reader.numbers(), maxlen=0)
+    except JournalError as error:
+        yield str(error)
+    for number in sorted({*endings, *segment_numbers(folder), *ends}):
         path, reached = segment_path(folder, number), -1
         try:
             for reached, event in read_segment(path):  # noqa: B007
@@ -38,6 +47,8 @@ def _journal_problems(folder: Path, operational: list[events.Event]) -> Iterator
                     operational.append(event)
             if (end := ends.get(number)) is not None and reached + 1 < end:
                 yield f"{path} ends before event {end - 1}, from which a later attempt went on."
+            else:
+                check_ending(path, endings.get(number))
         except JournalError as error:
             yield str(error)
 
@@ -60,27 +71,54 @@ def _save_problem(save: Save, *, checks_journal: bool) -> str | None:
     return None
 
 
-def _missing(folder: Path, operational: list[events.Event]) -> Iterator[str]:
-    committed: set[str] = set()
-    checksums: set[str] = set()
+def _missing_saves(folder: Path, operational: list[events.Event]) -> Iterator[str]:
+    present = CheckpointStore(folder).saves()
+    set_aside = {path.name for path in folder.glob("previous/*/*")}
+    expected, perhaps_rotated = _committed(operational)
+    for name in sorted(expected - set_aside - {save.path.name for save in present}):
+        has_successor = any(save.step >= _step_of(name) for save in present)
+        if not (name in perhaps_rotated and has_successor):
+            yield f"{folder / name} is missing. It was saved, and Orchestra did not delete it."
+
+
+def _committed(operational: list[events.Event]) -> tuple[set[str], set[str]]:
+    """Return the saves that should be there, and those that may have gone without an event.
+
+    An attempt that is live, or did not end well, can be between a deletion and its event.
+    """
+    expected: set[str] = set()
+    perhaps_rotated: set[str] = set()
+    at_risk: set[str] = set()
+    has_limit = False
     for event in operational:
         match event:
             case events.Forked():
-                committed.clear()
+                expected.clear()
+            case events.AttemptStarted():
+                perhaps_rotated |= at_risk
+                has_limit = bool(event.arguments.get("save_total_limit"))
+                expected = {name for name in expected if _step_of(name) <= event.step}
             case events.CheckpointCommitted():
-                committed.add(event.name)
+                expected.add(event.name)
+                perhaps_rotated.discard(event.name)
             case events.CheckpointDeleted():
-                committed.discard(event.name)
-            case events.SourcesDescribed():
-                checksums.update(each["names"] for each in event.sources if each["names"])
-    set_aside = {path.name for path in folder.glob("previous/*/*")}
-    # A live run, or a kill, can come between a deletion and its event.
-    is_settled = bool(operational) and isinstance(operational[-1], events.AttemptEnded)
-    newest = max(committed, key=lambda name: int(name.rpartition("-")[2]), default=None)
-    for name in sorted(committed - set_aside):
-        if not (folder / name).exists() and (is_settled or name == newest):
-            yield f"{folder / name} is missing. It was saved, and Orchestra did not delete it."
-    for checksum in sorted(checksums):
+                expected.discard(event.name)
+            case events.AttemptEnded(error=None):
+                at_risk = set()
+                continue
+            case _:
+                continue
+        at_risk = {name for name in expected if has_limit or name.startswith("resume-")}
+    return expected, perhaps_rotated | at_risk
+
+
+def _step_of(name: str) -> int:
+    return int(name.rpartition("-")[2])
+
+
+def _missing_names(folder: Path, operational: list[events.Event]) -> Iterator[str]:
+    described = (event for event in operational if isinstance(event, events.SourcesDescribed))
+    for checksum in sorted({each["names"] or "" for e in described for each in e.sources} - {""}):
         try:
             _names.load(folder, checksum)
         except JournalError as error:

@@ -53,7 +53,7 @@ def choose_start(resume: Resume, store: CheckpointStore) -> Start:
     if resume is None or resume is False:
         return _new_run(store)
     if resume is not True and resume != AUTO:
-        return _from_checkpoint(store, Path(resume), _verified(Path(resume)))
+        return _from_checkpoint(store, Path(resume), *_verified(Path(resume)))
     run = _survey.run_id(store.folder)
     if newest := _newest_intact(store, run):
         return _from_checkpoint(store, *newest)
@@ -87,9 +87,10 @@ def _from_step_zero(store: CheckpointStore, run: str) -> Start:
     )
 
 
-def _from_checkpoint(store: CheckpointStore, path: Path, manifest: Manifest) -> Start:
-    folder, record = store.folder, _contents.read_record(path)
-    bookmark = Bookmark.from_plain(record["journal"])
+def _from_checkpoint(
+    store: CheckpointStore, path: Path, manifest: Manifest, record: dict[str, Any]
+) -> Start:
+    folder, bookmark = store.folder, Bookmark.from_plain(record["journal"])
     journal_run = _survey.run_id(folder)
     is_local = any(save.path.samefile(path) for save in store.saves())
     # Every save in a run folder lies on that folder's history. One from elsewhere may not.
@@ -98,8 +99,9 @@ def _from_checkpoint(store: CheckpointStore, path: Path, manifest: Manifest) -> 
     displaced = [s.path for s in store.saves() if not (belongs and _leads_to(s, manifest))]
     snapshot = record["fold"]
     if keeps_journal and _survey.holds_origin_of(folder, bookmark):
-        if damage := _survey.damage_before(folder, bookmark):
-            logger.warning(f"Resuming in spite of damage to the journal. {damage}")
+        damage = _survey.damage_before(folder, bookmark)
+        if noticed := damage or _survey.lost_end(folder):
+            logger.warning(f"Resuming in spite of damage to the journal. {noticed}")
         origin, follows = bookmark.origin, bookmark.spans
         snapshot = snapshot if damage else None
     else:
@@ -122,7 +124,9 @@ def _leads_to(save: Save, resumed: Manifest) -> bool:
     return manifest.run == resumed.run and manifest.seq <= resumed.seq
 
 
-def _newest_intact(store: CheckpointStore, run: str | None) -> tuple[Path, Manifest] | None:
+def _newest_intact(
+    store: CheckpointStore, run: str | None
+) -> tuple[Path, Manifest, dict[str, Any]] | None:
     manifests = {save: save.manifest() for save in store.saves()}
     own = [
         (save.step, manifest.seq if manifest else 0, save.path)
@@ -132,13 +136,13 @@ def _newest_intact(store: CheckpointStore, run: str | None) -> tuple[Path, Manif
     problems: list[str] = []
     for _, _, path in sorted(own, reverse=True):
         try:
-            manifest = _manifest.verify(path)
+            manifest, record = _manifest.verify(path), _contents.read_record(path)
         except DamagedCheckpointError as error:
             problems.append(str(error))
             continue
         if problems:
             logger.warning(f"{' '.join(problems)} Falling back to {path.name}.")
-        return path, manifest
+        return path, manifest, record
     if problems:
         raise DamagedCheckpointError(
             f"Cannot resume: every checkpoint is damaged. {' '.join(problems)} Restore one from "
@@ -147,14 +151,14 @@ def _newest_intact(store: CheckpointStore, run: str | None) -> tuple[Path, Manif
     return None
 
 
-def _verified(path: Path) -> Manifest:
+def _verified(path: Path) -> tuple[Manifest, dict[str, Any]]:
     if saves := CheckpointStore(path).saves():
         raise ResumeError(
             f"Cannot resume from {path}: it is a run folder, not a checkpoint. Give one of its "
             f'checkpoints, such as {saves[-1].path}, or make it the output_dir and use "auto".'
         )
     try:
-        return _manifest.verify(path)
+        return _manifest.verify(path), _contents.read_record(path)
     except DamagedCheckpointError as error:
         raise DamagedCheckpointError(
             f'Cannot resume: {error} Give another checkpoint\'s folder, or "auto" for the newest '
@@ -164,7 +168,7 @@ def _verified(path: Path) -> Manifest:
 
 def _journal_if_any(store: CheckpointStore) -> list[Path]:
     journal = store.folder / JOURNAL_NAME
-    return [journal] if journal.exists() else []
+    return [journal] if os.path.lexists(journal) else []
 
 
 def _no_checkpoint(run_folder: Path) -> ResumeError:
