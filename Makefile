@@ -1,16 +1,20 @@
 PYTHON ?= python3
 DEV := .venv
 DEMO := .venv-demo
+PIP_OPTIONS ?=
 
-.PHONY: demo test lint format bench
+# Tests start hundreds of processes, which would each compile whatever has no bytecode yet.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo dev test lint format bench
 
 demo: $(DEMO)/.installed
 	$(DEMO)/bin/orchestra demo
 
-# Tests start hundreds of processes, which would each compile Orchestra if Python writes no bytecode.
+dev: $(DEV)/.installed
+
 test: $(DEV)/.installed
-	$(DEV)/bin/python -m compileall -q orchestra
-	$(DEV)/bin/pytest -q -n auto --maxprocesses 4
+	$(DEV)/bin/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 lint: $(DEV)/.installed
 	$(DEV)/bin/ruff check .
@@ -31,7 +35,7 @@ bench: $(DEV)/.installed
 
 $(DEV)/.installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(DEV)
-	$(DEV)/bin/pip install --quiet -r requirements-dev.txt
+	$(DEV)/bin/pip install --quiet $(PIP_OPTIONS) -r requirements-dev.txt
 	touch $@
 
 $(DEMO)/.installed: pyproject.toml

@@ -1,5 +1,7 @@
+import gc
 import logging
 import os
+from pathlib import Path
 
 # Tests run in parallel processes, which would otherwise each start a thread for every core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -12,11 +14,32 @@ from hypothesis import HealthCheck, settings
 from orchestra.dataset import config
 from orchestra.dataset._tuning.ownership import OWNERSHIP, Ownership
 
+_STARTUP = str(Path(__file__).parent / "startup")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), _STARTUP]))
+
 # HYPOTHESIS_PROFILE=thorough draws fresh examples, and many more of them.
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", derandomize=True, max_examples=50, **_COMMON)
 settings.register_profile("thorough", derandomize=False, max_examples=3000, **_COMMON)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+# These take seconds each. Left to the end, they would keep one core busy while the others idle.
+_SLOWEST = ("tests/test_demo.py", "tests/test_docs.py", "tests/resume/", "tests/pretrained/")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collecting imports a million lasting objects, which no garbage collection needs to visit."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: [not item.nodeid.startswith(each) for each in _SLOWEST])
 
 
 @pytest.fixture(autouse=True)

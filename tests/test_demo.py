@@ -47,7 +47,8 @@ def test_an_unwritable_folder_gives_one_line():
 
 @pytest.mark.packaging
 def test_the_demo_runs_without_torch_from_a_wheel_and_from_a_git_url(tmp_path):
-    source, pip, command = tmp_path / "source", "venv/bin/pip", "venv/bin/orchestra"
+    source, command = tmp_path / "source", "venv/bin/orchestra"
+    pip = [sys.executable, "-m", "pip", "--python", "venv/bin/python"]
     shutil.copytree(ROOT / "orchestra", source / "orchestra")
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, source)
@@ -55,17 +56,17 @@ def test_the_demo_runs_without_torch_from_a_wheel_and_from_a_git_url(tmp_path):
     for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Source"]):
         run(*git, *arguments)
     run(sys.executable, "-m", "build", "--outdir", "dist", source)
-    run(sys.executable, "-m", "venv", "venv")
+    run(sys.executable, "-m", "venv", "--without-pip", "venv")
     [wheel] = Path("dist").glob("*.whl")
 
-    run(pip, "install", "--no-compile", wheel)
+    run(*pip, "install", "--no-compile", wheel)
     assert "pip install scikit-learn" in run(command, "demo", check=False).stderr
     assert list(Path("venv").glob("lib/*/site-packages/orchestra/py.typed"))
 
-    run(pip, "install", "--no-compile", f"{wheel}[demo]")
+    run(*pip, "install", "--no-compile", f"{wheel}[demo]")
     assert_demo_succeeded(run(command, "demo").stdout)
 
-    run(pip, "uninstall", "--yes", "orchestra-train")
-    run(pip, "install", f"git+{source.as_uri()}")
+    run(*pip, "uninstall", "--yes", "orchestra-train")
+    run(*pip, "install", f"git+{source.as_uri()}")
     assert_demo_succeeded(run(command, "demo").stdout)
     assert not list(Path("venv").glob("lib/*/site-packages/torch"))
