@@ -16,6 +16,7 @@ def test_every_public_name_loads_and_nothing_else_does():
 def test_all_public_names_together_load_no_optional_library():
     script = (
         "import sys; from orchestra import *\n"
-        "assert not {'torch', 'jax', 'PIL', 'pyarrow', 'transformers'} & set(sys.modules)"
+        "optional = {'torch', 'jax', 'PIL', 'pyarrow', 'transformers', 'hypothesis'}\n"
+        "assert not optional & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

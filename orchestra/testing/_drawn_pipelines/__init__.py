@@ -1,0 +1,1 @@
+"""Pipelines that are drawn as plain data, and the code that builds them."""
