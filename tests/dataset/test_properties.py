@@ -10,19 +10,12 @@ from hypothesis import strategies as st
 
 import orchestra
 from orchestra import events
-from tests.dataset import parts, reference
+from orchestra.testing._drawn_pipelines import parts
+from orchestra.testing._drawn_pipelines.building import OPERATIONS, SERIAL, SOURCES, build
+from orchestra.testing._drawn_pipelines.drawing import INDEXED, batch_sizes
+from tests.dataset import reference
 from tests.dataset.helpers import END, listed, read, stored
-from tests.dataset.strategies import (
-    INDEXED,
-    OPERATIONS,
-    SERIAL,
-    SOURCES,
-    batch_sizes,
-    build,
-    iterate,
-    pipelines,
-    worker_settings,
-)
+from tests.dataset.strategies import iterate, pipelines, worker_settings
 
 
 def share_of_examples(share):
@@ -89,12 +82,12 @@ def test_a_resume_after_any_rows_gives_the_rest_of_the_rows_and_events(kind, dat
 
 
 # Only indexed sources let a prefetch have its thread.
-@pytest.mark.parametrize("kinds", [tuple(SOURCES), tuple(INDEXED)], ids=["any", "indexed"])
+@pytest.mark.parametrize("kinds", [SOURCES, INDEXED], ids=["any", "indexed"])
 @share_of_examples(0.3)
 @given(data=st.data(), read_ahead=st.sampled_from([2**28, 2**28, 4000]))
 def test_rows_and_events_are_the_same_under_any_workers_and_resumes(kinds, data, read_ahead):
     orchestra.dataset.config.set_read_ahead_bytes(read_ahead)
-    check_resumes(data.draw(pipelines(kinds), label="spec"), data, worker_settings)
+    check_resumes(data.draw(pipelines(kinds=kinds), label="spec"), data, worker_settings)
 
 
 @given(spec=pipelines(), data=st.data())
@@ -150,7 +143,11 @@ def test_the_caller_draws_the_same_with_and_without_a_map_in_between(name):
 
 
 @given(
-    spec=pipelines(operations=["shuffle", "repeat", "map", "batch", "filter", "take"], plain=True)
+    spec=pipelines(
+        operations=["shuffle", "repeat", "map", "batch", "filter", "take"],
+        bad_rows=False,
+        splits=False,
+    )
 )
 def test_events_name_the_source_rows_of_each_delivery(spec):
     bus, seen = listening_bus(events.DataEvent)

@@ -1,14 +1,21 @@
 """What the journal's files hold, and what a reader makes of broken ones."""
 
+import copy
 import math
+import tempfile
 from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import orchestra
 from orchestra import events
+from orchestra.core._fold import Fold
 from orchestra.errors import JournalError, NewerFormatError
+from orchestra.journal._writer import JournalWriter, Opening
+from orchestra.testing.strategies import event_histories
 from tests.journal.helpers import SEGMENT, lines, records, sealed, trained
 from tests.support.toys import make_trainer, on
 
@@ -45,6 +52,27 @@ def test_a_loss_that_is_not_finite_survives_in_strict_json(value):
     logged = [log["loss"] for log in run.metrics() if "loss" in log]
     np.testing.assert_equal([losses, logged], [[value] * 3] * 2)
     assert len(records()) == len(lines())
+
+
+@given(history=event_histories(), lost=st.integers(0, 30))
+def test_any_history_is_read_back_and_folds_to_the_live_state_at_every_step(history, lost):
+    """It may end at any event, as that of a killed run does."""
+    history = history[: max(1, len(history) - lost)]
+    with tempfile.TemporaryDirectory() as folder:
+        writer = JournalWriter(Path(folder), Opening(run="run", origin="origin"))
+        live, before_step = Fold(folder), {}
+        for event in history:
+            if isinstance(event, events.StepBegan):
+                before_step[event.step - 1] = copy.deepcopy(live.state)
+            live.apply(event)
+            writer.record(event)
+        writer.sync()
+        writer.close()
+
+        run = orchestra.Run(folder)
+        assert list(run.events()) == history
+        assert run.state() == live.state
+        assert {step: run.state(step) for step in before_step} == before_step
 
 
 def test_a_journal_cut_anywhere_after_its_header_reads_as_the_whole_lines_before_the_cut():

@@ -19,6 +19,7 @@ import orchestra.dataset as ds
 from orchestra import EarlyStoppingCallback, ExportableState, TrainerCallback
 from orchestra.core._arrays import fingerprint
 from orchestra.events._comparing import comparable
+from orchestra.testing.strategies import training_arguments
 from tests.support.toys import Poke
 
 
@@ -369,48 +370,19 @@ def jobs(draw, backend):
     def one_of(*values):
         return draw(st.sampled_from(values))
 
-    def up_to(most):
-        return draw(st.integers(1, most))
-
     data = one_of(
         *("list", "getitem", "pipeline", "batched", "stream", "stateful stream", "workers"),
         *("endless", "knob", "knob, shuffled", "knobs of a stream", "callback", "waited"),
     )
     has_length = "stream" not in data and data != "endless"
-    rows, batch_size = draw(st.integers(3, 14)), up_to(3)
-    args = {
-        "seed": up_to(1000),
-        "per_device_train_batch_size": batch_size,
-        "per_device_eval_batch_size": up_to(5),
-        "gradient_accumulation_steps": up_to(3),
-        "dataloader_drop_last": one_of(False, True),
-        "max_grad_norm": one_of(1.0, 0),
-        "lr_scheduler_type": one_of("linear", "constant"),
-        "warmup_steps": one_of(0, 2),
-        "logging_strategy": one_of("steps", "epoch", "no"),
-        "logging_steps": one_of(1, 2, 3, 0.4),
-        "eval_strategy": one_of("steps", "epoch", "no"),
-        "eval_steps": up_to(3),
-        "eval_on_start": one_of(False, True),
-        "save_strategy": one_of("steps", "steps", "epoch", "no"),
-        "save_steps": up_to(4),
-        "save_total_limit": one_of(None, 1, 2),
-    }
+    args = draw(training_arguments(**{} if has_length else {"max_steps": st.integers(2, 14)}))
+    rows = draw(st.integers(3, 14))
     if data == "waited" and args["dataloader_drop_last"]:
-        rows -= rows % batch_size  # a wait at a dropped row would take the next epoch's signal
-    if has_length and one_of(False, True):
-        args["num_train_epochs"] = one_of(1, 1.5, 2)
-    else:
-        args["max_steps"] = draw(st.integers(2, 14))
+        # A wait at a dropped row would take the next epoch's signal.
+        rows -= rows % args["per_device_train_batch_size"]
     patience = None
-    if args["eval_strategy"] != "no" and one_of(True, False):
-        args.update(
-            metric_for_best_model=one_of("loss", "error"),
-            greater_is_better=one_of(False, True),
-            load_best_model_at_end=True,
-            save_strategy=one_of(args["eval_strategy"], "best"),
-            save_steps=args["eval_steps"] * up_to(2),
-        )
+    if "metric_for_best_model" in args:
+        args["metric_for_best_model"] = one_of("loss", "error")
         patience = one_of(2, 3, None)
     pokes = st.tuples(
         st.sampled_from(
