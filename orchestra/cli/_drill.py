@@ -2,21 +2,22 @@
 
 import shlex
 import signal
-import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NoReturn
 
 import click
 
-from orchestra.cli._output import WIDTH, counted, json_option, note, say, say_json
-from orchestra.drill._conducting import Drill, DrillError, Interruption, Verdict
+from orchestra.cli._output import counted, json_option, note, say, say_field, say_json
+from orchestra.drill._conducting import Drill, FallenKill, Verdict
 from orchestra.drill._difference import Difference, Part
+from orchestra.drill._judging import Mismatch
 from orchestra.drill._orders import Activity
+from orchestra.drill._rehearsal import DrillError
 from orchestra.errors import OrchestraError
 
 _DIFFERENT, _NO_VERDICT = 1, 2
-_LABEL_WIDTH = 13
 _PLACES = {
     Activity.STEP: "in step",
     Activity.EVALUATION: "in the evaluation of step",
@@ -55,13 +56,13 @@ def drill(
         note(f"Running unbroken: {shlex.join(command)}")
         try:
             verdict = exercise.run(kills, seed)
-        except (OrchestraError, OSError) as error:
-            _fail(error, exercise, as_json)
+        except (OrchestraError, OSError, ValueError) as error:
+            _fail(error, exercise.kept, as_json)
     if as_json:
-        say_json(_plain(verdict, _kept(exercise)))
+        say_json(_plain(verdict, exercise.kept))
     else:
-        _say_verdict(verdict, _kept(exercise))
-    if verdict.difference:
+        _say_verdict(verdict, exercise.kept)
+    if verdict.mismatch:
         raise SystemExit(_DIFFERENT)
 
 
@@ -86,55 +87,52 @@ def _announce(steps: int, kills: int) -> None:
     note(f"It took {counted(steps, 'step')}. Running it again with {counted(kills, 'kill')}.")
 
 
-def _report(kill: Interruption) -> None:
+def _report(kill: FallenKill) -> None:
     call = f" of call {kill.call + 1}" if kill.call else ""
     start = kill.resumed_from or "the start"
     note(f"  killed {_PLACES[kill.activity]} {kill.step}{call}; went on from {start}")
 
 
-def _kept(exercise: Drill) -> str | None:
-    return str(exercise.scratch) if exercise.keeps_scratch else None
-
-
-def _fail(error: Exception, exercise: Drill, as_json: bool) -> NoReturn:
-    output, scratch = error.output if isinstance(error, DrillError) else [], _kept(exercise)
+def _fail(error: Exception, kept: Path | None, as_json: bool) -> NoReturn:
+    output = error.output if isinstance(error, DrillError) else []
     if as_json:
+        scratch = kept and str(kept)
         say_json({"identical": None, "error": str(error), "output": output, "scratch": scratch})
     else:
         note(f"Error: {error}{' Its output ends with:' if output else ''}")
         for line in output:
             note(f"  | {line}")
-        if scratch:
-            note(f"The runs and their output are kept in {scratch}.")
+        if kept:
+            note(f"The runs and their output are kept in {kept}.")
     raise SystemExit(_NO_VERDICT)
 
 
-def _plain(verdict: Verdict, scratch: str | None) -> dict[str, Any]:
-    found = verdict.difference
+def _plain(verdict: Verdict, kept: Path | None) -> dict[str, Any]:
+    kills = [
+        {"call": k.call + 1, "step": k.step, "in": k.activity, "resumed_from": k.resumed_from}
+        for k in verdict.kills
+    ]
     return {
-        "identical": found is None,
+        "identical": verdict.mismatch is None,
         "steps": verdict.steps,
-        "kills": [
-            {"call": k.call + 1, "step": k.step, "in": k.activity, "resumed_from": k.resumed_from}
-            for k in verdict.kills
-        ],
-        "difference": found
-        and {
-            "call": (verdict.call or 0) + 1,
-            "step": found.step,
-            **found.finding._asdict(),
-            "names": found.names,
-            "evidence": found.evidence,
-        },
+        "kills": kills,
+        "difference": verdict.mismatch and _plain_mismatch(verdict.mismatch),
         "notes": verdict.notes,
-        "scratch": scratch,
+        "scratch": kept and str(kept),
     }
 
 
-def _say_verdict(verdict: Verdict, scratch: str | None) -> None:
+def _plain_mismatch(mismatch: Mismatch) -> dict[str, Any]:
+    found = mismatch.difference
+    place = {"call": mismatch.call + 1, "step": found.step}
+    return {**place, **found.finding._asdict(), "names": found.names, "evidence": found.evidence}
+
+
+def _say_verdict(verdict: Verdict, kept: Path | None) -> None:
     say()
-    if found := verdict.difference:
-        call = f" of call {(verdict.call or 0) + 1} of train()" if verdict.calls > 1 else ""
+    if mismatch := verdict.mismatch:
+        found = mismatch.difference
+        call = f" of call {mismatch.call + 1} of train()" if verdict.calls > 1 else ""
         say(f"The runs differ at step {found.step}{call}, in {_subject(found)}.")
         _say_paragraphs("evidence", *found.evidence)
         _say_paragraphs("likely cause", found.finding.cause)
@@ -144,10 +142,10 @@ def _say_verdict(verdict: Verdict, scratch: str | None) -> None:
         say(f"The weights and the history are identical, over {steps} and {kills}.")
     for text in verdict.notes:
         _say_paragraphs("note", text)
-    if scratch:
-        say(f"{'kept in':<{_LABEL_WIDTH}}{scratch}")
-    if verdict.histories:
-        say(f"{'see also':<{_LABEL_WIDTH}}orchestra diff {shlex.join(map(str, verdict.histories))}")
+    if kept:
+        say_field("kept in", [str(kept)])
+    if mismatch and mismatch.histories:
+        say_field("see also", [shlex.join(["orchestra", "diff", *map(str, mismatch.histories)])])
 
 
 def _subject(found: Difference) -> str:
@@ -158,6 +156,5 @@ def _subject(found: Difference) -> str:
 
 def _say_paragraphs(label: str, *paragraphs: str) -> None:
     for paragraph in paragraphs:
-        for line in textwrap.wrap(paragraph, WIDTH - _LABEL_WIDTH, break_on_hyphens=False):
-            say(f"{label:<{_LABEL_WIDTH}}{line}")
-            label = ""
+        say_field(label, paragraph.split(" "), " ")
+        label = ""

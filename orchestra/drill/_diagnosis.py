@@ -13,7 +13,7 @@ import attrs
 from orchestra import events
 from orchestra.core import _json
 from orchestra.drill import _difference as found
-from orchestra.drill._difference import Difference, Finding
+from orchestra.drill._difference import Difference, Finding, Part
 from orchestra.drill._records import Inputs
 from orchestra.drill._trace import Trace
 from orchestra.drill._wording import described
@@ -61,7 +61,7 @@ class _Comparison:
         self._parting = parting
         self._events: tuple[Any, ...] = parting.values if parting else ()
         self._steps = sorted(unbroken.inputs.keys() & killed.inputs.keys())
-        self._steps_after_resumes = {each.step + 1 for each in killed.attempts if each.checkpoint}
+        self._steps_after_resumes = {step + 1 for step in killed.resumes}
 
     def difference(self) -> Difference | None:
         if not (effects := list(self._effects())):
@@ -108,18 +108,18 @@ class _Comparison:
         return attrs.evolve(blamed, evidence=(evidence, *blamed.evidence))
 
     def _of_update(self, step: int) -> Difference:
+        rate = self._other_rate(step)
         causes = [self._other_batch(step), self._other_draws(step), self._lost_state(step, step)]
-        if blamed := _latest(causes):
+        blamed = _latest(causes)
+        if blamed and blamed.finding.part == Part.CALLBACK:
+            doubt = "The update differs. If the callback has no say in that, the model has state."
+            return attrs.evolve(blamed, evidence=(*blamed.evidence, *(rate or (doubt,))))
+        if blamed:
             return blamed
-        is_in_event = self._parting is not None and self._parting.step == step
-        if is_in_event and self._both_are(events.StepEnded):
-            ours, theirs = (event.learning_rate for event in self._events)
-            if ours != theirs:
-                return Difference(step, found.OTHER_RATE, evidence=self._both_events())
+        if rate:
+            return Difference(step, found.OTHER_RATE, evidence=rate)
         finding = self._by_timing(step, found.MODEL_REMEMBERS, found.MODEL_VARIES)
-        same = (
-            "The rows, the batch, the random state and the weights were the same before the step."
-        )
+        same = "The rows, the batch, the random state and the weights were the same before it."
         return Difference(step, finding, evidence=(same, *self._timing(step)))
 
     def _of_event(self, step: int) -> Difference:
@@ -133,6 +133,12 @@ class _Comparison:
             blamed = lost[1] if lost else self._other_callbacks(step)
         blamed = blamed or Difference(step, found.OTHER_EVENTS)
         return attrs.evolve(blamed, evidence=(*self._both_events(), *blamed.evidence))
+
+    def _other_rate(self, step: int) -> tuple[str, ...]:
+        if not (self._parting and self._parting.step == step and self._both_are(events.StepEnded)):
+            return ()
+        ours, theirs = (event.learning_rate for event in self._events)
+        return () if ours == theirs else (f"The learning rate is {theirs!r}, and not {ours!r}.",)
 
     def _other_batch(self, step: int) -> tuple[int, Difference] | None:
         if (since := self._since(step, lambda inputs: inputs.batch)) is None:

@@ -1,9 +1,11 @@
 """Decides, from the unbroken run, where the kills fall and which calls need saves for them."""
 
+import math
 import random
 import statistics
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from itertools import pairwise
 
 from orchestra.drill._orders import Activity, Kill
 from orchestra.drill._records import Spent
@@ -62,9 +64,9 @@ def _shares(traces: Mapping[int, Trace], count: int) -> Counter[int]:
 def _stretches(trace: Trace, count: int) -> Iterator[list[Spent]]:
     """Cut the call into *count* equal ranges of steps."""
     steps = list(trace.updated)
-    for index in range(count):
-        first, last = index * len(steps) // count, (index + 1) * len(steps) // count - 1
-        stretch = [each for each in trace.spent if steps[first] <= each.step <= steps[last]]
+    cuts = [math.ceil(index * len(steps) / count) for index in range(count + 1)]
+    for index, (start, end) in enumerate(pairwise(cuts)):
+        stretch = [each for each in trace.spent if steps[start] <= each.step <= steps[end - 1]]
         if index == count // 2:
             # One kill is sure to have a save behind it and a step ahead.
             middle = _middle(trace)

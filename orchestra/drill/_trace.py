@@ -1,7 +1,5 @@
 """Folds the records of a run's launches into what each call of `train()` came to."""
 
-from collections import defaultdict
-
 import attrs
 
 from orchestra.drill._records import Began, Inputs, Record, Spent, Updated
@@ -30,15 +28,15 @@ class Trace:
 
     @property
     def resumes(self) -> list[int]:
-        """The steps of the checkpoints from which training went on."""
-        starts = (attempt.step for attempt in self.attempts if attempt.checkpoint)
-        return [step for step in starts if step + 1 in self.updated]
+        """The steps of the saves by which one launch took over from another."""
+        return [each.step for each in self.attempts if each.step > self.attempts[0].step]
+
+    @property
+    def has_trained_on(self) -> bool:
+        """Whether a step followed any of the resumes."""
+        return any(step + 1 in self.updated for step in self.resumes)
 
     def _forget_from(self, step: int) -> None:
         for by_step in (self.inputs, self.updated):
             while by_step and next(reversed(by_step)) >= step:
                 by_step.popitem()
-
-
-Traces = defaultdict[int, Trace]
-"""By the number of the call."""

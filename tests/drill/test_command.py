@@ -1,6 +1,5 @@
 """The drill on real scripts, in real processes. Launches are dear, so few tests kill twice."""
 
-import fcntl
 import os
 import signal
 import subprocess
@@ -159,6 +158,22 @@ def test_each_call_of_train_is_killed_and_compared():
     assert "set_seed" in found["remedy"]
 
 
+def test_a_difference_that_makes_the_resume_fail_is_named():
+    command = python("""
+        import train
+
+        trainer = train.build()
+        trainer.train_dataset = train.ds.GeneratorDataset(
+            lambda: ((train.private.random(2), 1.0) for _ in range(200)), ["x", "labels"]
+        )
+        trainer.train("auto")
+    """)
+    verdict = drill(*command, code=1)
+
+    assert (verdict["difference"]["step"], verdict["difference"]["part"]) == (1, "batch contents")
+    assert "ResumeError" in verdict["notes"][-1]
+
+
 def test_runs_that_agree_without_any_resume_are_no_pass():
     command = python("""
         import os, train
@@ -188,26 +203,26 @@ def test_a_command_that_does_not_train_has_no_verdict(command, words, scratch):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
 def test_no_process_outlives_a_drill_that_is_ended(number, scratch):
-    os.mkfifo("ready")
     command = python("""
-        import fcntl, orchestra, train
+        import os, orchestra, train
 
-        # Workers inherit the lock, so it is free only when all of them are gone.
-        fcntl.flock(lock := open("lock", "w"), fcntl.LOCK_EX)
         train.SETTINGS.update(max_steps="1_000_000_000", dataloader_num_workers="2")
         trainer = train.build()
-        ready = lambda event: event.step > 1 or open("ready", "w").close()
-        trainer.bus.subscribe(orchestra.events.StepEnded, ready)
+        trainer.bus.subscribe(orchestra.events.StepEnded, lambda e: e.step > 1 or os.write(9, b"!"))
         trainer.train()
     """)
-    with subprocess.Popen(
-        [*COMMAND, "drill", *command],
-        stderr=subprocess.DEVNULL,
-    ) as process:
-        Path("ready").read_text()
+    # The script and its workers inherit the pipe, so it ends only when all of them are gone.
+    os.mkfifo("pipe")
+    wrapper = ["sh", "-c", 'exec 9>pipe; "$@"; touch went-on', "wrapper"]
+    with (
+        subprocess.Popen([*COMMAND, "drill", *wrapper, *command]) as process,
+        open("pipe", "rb") as pipe,
+    ):
+        assert pipe.read(1) == b"!"
         process.send_signal(number)
+        process.wait()
+        assert pipe.read() == b""
 
-    with Path("lock").open() as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    assert not Path("went-on").exists()
     if number == signal.SIGTERM:
         assert (process.returncode, os.listdir(scratch)) == (143, [])

@@ -18,7 +18,7 @@ Lead = Callable[[str], str]
 def install(twins: Twins) -> None:
     _lead_orchestra(twins)
     _lead_python(twins)
-    _lead_native_writers(twins)
+    _lead_libraries(twins)
 
 
 def _lead_orchestra(twins: Twins) -> None:
@@ -92,10 +92,14 @@ def _lead_python(twins: Twins) -> None:
     )
 
 
-def _lead_native_writers(twins: Twins) -> None:
-    """These are how scripts usually save a model, and they open files without Python."""
-    safetensors = {"serialize_file": _path(1, "filename", twins.for_writing)}
+def _lead_libraries(twins: Twins) -> None:
+    """These are how scripts usually save and load a model, and they open files without Python."""
+    safetensors = {
+        "serialize_file": _path(1, "filename", twins.for_writing),
+        "safe_open": _path(0, "filename", twins.for_reading),
+    }
     saves = _path(1, "save_directory", twins.for_writing)
+    loads = _path(1, "pretrained_model_name_or_path", twins.for_reading)
     wrap(
         {
             "torch.serialization": {
@@ -103,8 +107,10 @@ def _lead_native_writers(twins: Twins) -> None:
             },
             "safetensors.numpy": safetensors,
             "safetensors.torch": safetensors,
+            "transformers.modeling_utils": {"PreTrainedModel.from_pretrained": loads},
             "transformers.tokenization_utils_base": {
-                "PreTrainedTokenizerBase.save_pretrained": saves
+                "PreTrainedTokenizerBase.save_pretrained": saves,
+                "PreTrainedTokenizerBase.from_pretrained": loads,
             },
         }
     )

@@ -50,7 +50,7 @@ class _Probe:
         if self._records.call in self._orders.resumable:
             self._was_made_to_resume = resuming.would_start_over(resume, self._folder)
         try:
-            with self._setting_timers(), self._listening():
+            with self._overriding_arguments(), self._listening():
                 return run(AUTO if self._was_made_to_resume else resume)
         except _BoundReached:
             self._records.keep_history(self._folder)
@@ -62,17 +62,20 @@ class _Probe:
             self._records.keep_history(self._folder)
 
     @contextmanager
-    def _setting_timers(self) -> Iterator[None]:
+    def _overriding_arguments(self) -> Iterator[None]:
         """The job has recorded its arguments by now, so the history does not show these."""
-        args: Any = self._job.bench.args
-        limit, interval = args.time_limit_seconds, args.save_every_seconds
-        self._had_time_limit = limit is not None
-        args.time_limit_seconds = None
-        args.save_every_seconds = self._orders.save_intervals.get(self._records.call, interval)
+        args = self._job.bench.args
+        self._had_time_limit = args.time_limit_seconds is not None
+        overrides: dict[str, Any] = {"time_limit_seconds": None}
+        if interval := self._orders.save_intervals.get(self._records.call):
+            # A short run could reach its kill before a background save is on the disk.
+            overrides |= {"save_every_seconds": interval, "save_async": False}
+        given = {name: getattr(args, name) for name in overrides}
+        vars(args).update(overrides)
         try:
             yield
         finally:
-            args.time_limit_seconds, args.save_every_seconds = limit, interval
+            vars(args).update(given)
 
     @contextmanager
     def _listening(self) -> Iterator[None]:

@@ -47,7 +47,9 @@ def end_launch() -> None:
 
 
 def end_launch_if_orphaned(drill_pid: int) -> None:
+    """Do what the drill could not: it was killed, or a wrapper kept this process from it."""
     try:
-        os.kill(drill_pid, 0)
+        for pid in (drill_pid, os.getsid(0)):
+            os.kill(pid, 0)
     except ProcessLookupError:
         end_launch()

@@ -1,6 +1,7 @@
 """Changes what functions are given, without loading their modules any sooner."""
 
 import functools
+import inspect
 import os
 from collections.abc import Callable, Mapping
 from types import ModuleType
@@ -37,11 +38,17 @@ def _wrap_in(wrappers: Mapping[str, Wrapper], module: ModuleType) -> None:
     for name, wrapper in wrappers.items():
         class_name, _, attribute = name.rpartition(".")
         owner = getattr(module, class_name, None) if class_name else module
-        if (function := getattr(owner, attribute, None)) is None:
-            continue  # another platform, or another release of that library
-        wrapped = functools.wraps(function)(wrapper(function))
-        setattr(owner, attribute, wrapped)
-        # shutil asks these sets what a function of `os` can do.
-        for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
-            if function in able:
-                able.add(wrapped)
+        # Another platform, or another release of a library, may lack it.
+        if function := inspect.getattr_static(owner, attribute, None):
+            setattr(owner, attribute, _wrapped(function, wrapper))
+
+
+def _wrapped(function: Any, wrapper: Wrapper) -> Any:
+    if isinstance(function, classmethod):
+        return classmethod(_wrapped(function.__func__, wrapper))
+    wrapped = functools.wraps(function)(wrapper(function))
+    # shutil asks these sets what a function of `os` can do.
+    for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+        if function in able:
+            able.add(wrapped)
+    return wrapped

@@ -1,0 +1,80 @@
+"""Compares a drill's two runs, and says what the comparison is worth."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import attrs
+
+from orchestra.drill import _diagnosis, _planning
+from orchestra.drill._difference import OTHER_CALLS, Difference
+from orchestra.drill._rehearsal import DrillError, Rehearsal
+from orchestra.journal._segments import JOURNAL_NAME
+from orchestra.runs._diff import diff
+
+
+@attrs.frozen
+class Mismatch:
+    """The first call of `train()` that differs. *histories* is None if only one run made it."""
+
+    call: int
+    difference: Difference
+    histories: tuple[Path, Path] | None
+
+
+def first_mismatch(unbroken: Rehearsal, killed: Rehearsal, *, finished: bool) -> Mismatch | None:
+    """Unless the killed run has *finished*, what it merely lacks is no mismatch."""
+    for call in sorted(unbroken.traces.keys() | killed.traces.keys()):
+        histories = unbroken.history(call), killed.history(call)
+        is_in_both = call in unbroken.traces and call in killed.traces
+        if not is_in_both or not all((folder / JOURNAL_NAME).is_dir() for folder in histories):
+            return Mismatch(call, Difference(0, OTHER_CALLS), None) if finished else None
+        parting = diff(*histories).event
+        if parting and parting.values[1] is None and not finished:
+            parting = None
+        if difference := _diagnosis.diagnose(unbroken.traces[call], killed.traces[call], parting):
+            return Mismatch(call, difference, histories)
+    return None
+
+
+def require_a_resume(unbroken: Rehearsal, killed: Rehearsal) -> None:
+    traces = killed.traces.values()
+    if any(trace.has_trained_on for trace in traces):
+        return
+    if any(len({each.output_dir for each in trace.attempts}) > 1 for trace in traces):
+        why = "Each launch had another output_dir. Keep the time and the process id out of it."
+    elif len(_planning.resumable_calls(unbroken.traces)) < len(unbroken.traces):
+        why = 'Give each call of train() its own output_dir, and resume_from_checkpoint="auto".'
+    else:
+        why = "Train for more steps, and see that the script does not empty its output_dir."
+    raise DrillError(
+        "The runs are the same, but that proves nothing: no launch trained on from a "
+        f"checkpoint. {why}"
+    )
+
+
+def caveats(killed: Rehearsal, *, gave_saves: bool) -> Iterator[str]:
+    """Yield each way in which the drill was not the script as it would really run."""
+    attempts = [attempt for trace in killed.traces.values() for attempt in trace.attempts]
+    if any(attempt.was_made_to_resume for attempt in attempts):
+        yield (
+            "Run again, this script would start over. The drill resumed it with "
+            'resume_from_checkpoint="auto": pass that yourself.'
+        )
+    if gave_saves:
+        yield (
+            "The first half of training had no checkpoint, so the drill added its own saves. "
+            "To lose less to a real kill, lower save_steps or set save_every_seconds."
+        )
+    if any(attempt.had_time_limit for attempt in attempts):
+        yield "The drill ignored time_limit_seconds."
+    if killed.was_bounded:
+        yield f"Nothing after step {killed.max_steps} was run."
+
+
+def reservations(unbroken: Rehearsal, killed: Rehearsal) -> Iterator[str]:
+    """Of runs that came out the same, yield what might yet make longer ones differ."""
+    for call, trace in killed.traces.items():
+        if trace.updated and not trace.has_trained_on:
+            yield f"No resume was tested in call {call + 1} of train()."
+        for name, step in _diagnosis.harmless_differences(unbroken.traces[call], trace):
+            yield f"The {name} differed from step {step}, with no effect on this run."
