@@ -161,8 +161,8 @@ def differences(one: Snapshot, other: Snapshot, path: str) -> Iterator[Differenc
         return
     if isinstance(one, dict) and isinstance(other, dict):
         for key in one | other:
-            sides = (side.get(key, Special.MISSING) for side in (one, other))
-            yield from differences(next(sides), next(sides), path + key)
+            mine, theirs = (side.get(key, Special.MISSING) for side in (one, other))
+            yield from differences(mine, theirs, path + key)
     elif isinstance(one, list) and isinstance(other, list) and len(one) == len(other):
         for index, (mine, theirs) in enumerate(zip(one, other, strict=True)):
             yield from differences(mine, theirs, f"{path}[{index}]")
