@@ -33,7 +33,7 @@ class Difference:
     evidence: tuple[str, ...] = ()
 
 
-_EXPORT = 'Make the callback an orchestra.ExportableState, with it in the "attributes" of state().'
+_EXPORT = 'Make it an orchestra.ExportableState, with this in the "attributes" of state().'
 _USE_RNG = "Give the function a keyword-only `rng` parameter, and draw from that."
 
 OTHER_ROWS = Finding(
