@@ -73,6 +73,6 @@ def _numbered(bench: Workbench, batches: Batches) -> Generator[tuple[int, Any, i
     step = -1
     for step, (batch, rows) in enumerate(Feed(batches).epoch()):
         yield step, batch, rows
-        bench.bus.publish(events.PredictionStepped(index=step))
+        bench.end_evaluated_batch(step)
     if step < 0:
         raise ValueError("The data is empty: it gave no batch. Check its source.")

@@ -71,9 +71,8 @@ class JournalWriter:
                 self._end_step(event)
             else:
                 self._order += MARKS[cls]
-                self._update_is_recorded = cls is events.OptimizerStepped
+                self._update_is_recorded = MARKS[cls] in UPDATE
         else:
-            self._update_is_recorded |= cls is events.StepRejected  # as one that was left out
             fields = fields_of(event)
             self._flush()
             line = {"kind": event.kind, "version": event.version, "time": time(), "data": fields}

@@ -1,10 +1,10 @@
 """One call of `train()`, from taking the folder's lock to the summary."""
 
-import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from time import monotonic, perf_counter
 from typing import Any, NamedTuple
 
 from orchestra import events
@@ -50,7 +50,7 @@ class Attempt:
         self._resumption: Resumption | None = None
         self._rollbacks: list[dict[str, Any]] = []
         self._signals = Signals()
-        self._called_at = time.monotonic()
+        self._called_at = monotonic()
         self._began_at = 0.0
         self._first_step = 0
 
@@ -144,7 +144,7 @@ class Attempt:
             stack.enter_context(guarding(job, saver))
             evaluate = partial(preemption.evaluate, self._evaluate)
             policy = ControlPolicy(job, evaluate, saver.save, preemption.between_steps)
-            self._began_at = self._began_at or time.perf_counter()
+            self._began_at = self._began_at or perf_counter()
             if self._resumption is None:
                 self._begin(preemption)
                 job.loop.run(policy)

@@ -104,7 +104,7 @@ def _run(
                 results += [fetch() for fetch in pending]
                 pending.clear()
             sizes.append(size)
-            bench.bus.publish(events.PredictionStepped(index=index))
+            bench.end_evaluated_batch(index)
     results += [fetch() for fetch in pending]
     if not results:
         raise ValueError("The dataset to evaluate is empty: it gave no batch. Check its source.")

@@ -181,13 +181,13 @@ class Loop:
             return False
         self.loss = loss
         clipped_from: Any = backend.clip(self._max_grad_norm) if self._max_grad_norm else None
-        is_watched = policy.touches_gradients()
+        is_watched = policy.touches_gradients() or self.guard is not None
         norm = self._norm_if_needed_now(is_watched) if clipped_from is None else clipped_from
         # The end of a step implies these two events, so the journal has them either way.
         if is_watched:
             publish(events.GradientsReady(step=step))
         rate = self._optimization.rate()
-        if self.guard and self._is_rejected(self.guard, step, None if is_watched else norm):
+        if self.guard and self._is_rejected(self.guard, step, policy, norm):
             norm = self._gradient_norm  # a log has that of the last step which counted
             self._optimization.after_dropped_step()
         else:
@@ -226,8 +226,9 @@ class Loop:
             terms.append((share, self.loss))
         return weighted_sum(terms)
 
-    def _is_rejected(self, guard: Guard, step: int, known_norm: Number | None) -> bool:
-        norm = self._backend.gradient_norm() if known_norm is None else known_norm
+    def _is_rejected(self, guard: Guard, step: int, policy: Policy, norm: Number | None) -> bool:
+        if norm is None or policy.touches_gradients():
+            norm = self._backend.gradient_norm()
         return guard.rejects(step, float(self.loss), float(norm))
 
     def _norm_if_needed_now(self, is_watched: bool) -> Number | None:
@@ -235,7 +236,7 @@ class Loop:
 
         So it waits until it is asked for, as long as the gradients are sure to last that long.
         """
-        can_wait = self._gradients_last and not (is_watched or self.guard)
+        can_wait = self._gradients_last and not is_watched
         return None if can_wait else self._backend.gradient_norm()
 
     def _epoch_after_step(self) -> float:

@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from time import monotonic
 from typing import Any, NoReturn
 
 from orchestra import events
 from orchestra.core._logging import logger
 from orchestra.errors import UnstorableError
-from orchestra.events._bus import Turn
 from orchestra.training._interruption import TIME_LIMIT, Interruption
 from orchestra.training._saving import Saver
 from orchestra.training._signals import Signals
@@ -33,14 +32,14 @@ class Preemption:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        handlers: dict[type, Callable[[Any], None]] = {
-            events.PredictionStepped: self._after_evaluated_batch,
-            events.LogHistoryWritten: self._after_log_edit,
-        }
-        with ExitStack() as stack:
-            for event_type, handler in handlers.items():
-                stack.callback(self._bench.bus._subscribe(event_type, handler, Turn.HANDLE).remove)
+        bench, idle = self._bench, self._bench.between_evaluated_batches
+        edits = bench.bus.subscribe(events.LogHistoryWritten, self._after_log_edit)
+        bench.between_evaluated_batches = self._after_evaluated_batch
+        try:
             yield
+        finally:
+            bench.between_evaluated_batches = idle
+            edits.remove()
 
     def before_steps(self) -> None:
         """Leave if a signal has come already. There is nothing new to save."""
@@ -79,7 +78,7 @@ class Preemption:
     def _cause(self) -> str:
         return self._signals.received[0].name if self._signals.received else TIME_LIMIT
 
-    def _after_evaluated_batch(self, _: events.PredictionStepped) -> None:
+    def _after_evaluated_batch(self) -> None:
         # A hook that evaluates on its own account may have swapped the weights for that.
         if not self._can_leave_evaluation or self._bench.evaluations_under_way > 1:
             return

@@ -31,8 +31,10 @@ class Workbench:
         self.backend = backend
         self.bus = handler.bus = events.EventBus()
         self.fold = Fold(args.output_dir)
-        for event_type in self.fold.event_types():
-            self.bus._subscribe(event_type, self.fold.apply, Turn.FOLD)
+        folded = self.fold.event_types()
+        for event_type in folded:
+            if event_type.__base__ not in folded:  # or its base's subscription brings it
+                self.bus._subscribe(event_type, self.fold.apply, Turn.FOLD)
         self.hooks = HookAdapter(self.bus, handler, args, self.fold)
         self.collator_tokenizer: Any = None
         self.log_override: Callable[[dict[str, Any]], None] | None = None
@@ -41,6 +43,7 @@ class Workbench:
         self.evaluations_under_way = 0
         self.can_leave_evaluations = True
         """False if they run inside an override, which may have swapped the weights for them."""
+        self.between_evaluated_batches: Callable[[], None] = lambda: None
         self.companions: list[object] = []
         """What is checkpointed like a callback, but is not in the handler's list."""
 
@@ -61,6 +64,10 @@ class Workbench:
             self.backend.weights().values(),
         )
         self.hooks.set_control(_states.saved_control(states) or self.hooks.control)
+
+    def end_evaluated_batch(self, index: int) -> None:
+        self.bus.publish(events.PredictionStepped(index=index))
+        self.between_evaluated_batches()
 
     def log(self, logs: dict[str, Any], source: LogSource) -> None:
         """Add *logs* to the history. It gains the epoch, and whatever `on_log` writes to it."""

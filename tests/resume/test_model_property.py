@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from orchestra import Run
 from tests.resume.model_jobs import jobs, run
 from tests.support.toys import Crash
+from tests.survival.helpers import handler_for
 
 ROOT = Path(__file__).parents[2]
 FEWER = settings(max_examples=settings.default.max_examples * 3 // 10)
@@ -24,12 +25,14 @@ def ignore(event):
     pass
 
 
-def crash_at(number):
+def interrupt_at(number, by_signal):
     numbers = itertools.count()
 
     def handle(event):
         if next(numbers) == number:
-            raise Crash
+            if not by_signal:
+                raise Crash
+            signal.raise_signal(signal.SIGTERM)
 
     return handle
 
@@ -42,8 +45,8 @@ def check_that_interruptions_change_nothing(job, data):
         # Uniform, because Hypothesis favours small numbers, which come before any checkpoint.
         uniform = data.draw(st.randoms(use_true_random=True), label="interruptions")
         for _ in range(uniform.randint(1, 3)):
-            with suppress(Crash):
-                run(job, broken, crash_at(uniform.randrange(len(seen))))
+            with handler_for(signal.SIGTERM), suppress(Crash, SystemExit):
+                run(job, broken, interrupt_at(uniform.randrange(len(seen)), uniform.random() < 0.5))
         found = run(job, broken, ignore)
 
         assert list(Run(broken).events()) == list(Run(unbroken).events())

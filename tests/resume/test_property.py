@@ -1,6 +1,7 @@
 """The promise, for drawn jobs that are interrupted at drawn events."""
 
 import copy
+import signal
 import tempfile
 from contextlib import nullcontext, suppress
 
@@ -10,20 +11,45 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import orchestra
-from orchestra import Run, TrainerCallback
+from orchestra import LossGuardCallback, Run, TrainerCallback
 from orchestra.callbacks._base import HOOK_NAMES
 from tests.resume.jobs import at_event, build, jobs, outcome
 from tests.support.toys import Crash
 from tests.support.tuning import restless_autotune
+from tests.survival.helpers import handler_for
 
 
 def crash():
     raise Crash
 
 
+def preempt():
+    signal.raise_signal(signal.SIGTERM)
+
+
+def with_drawn_safeguards(job, data):
+    """Return what builds the job, perhaps with background saves and with a jumpy guard."""
+    # A late on_save may not set knobs, and a rollback needs checkpoints and drops batches unseen.
+    is_async = "knob" not in job["data"] and data.draw(st.booleans(), label="save_async")
+    can_roll_back = job["args"]["save_strategy"] != "no" and job["data"] != "waited"
+    actions = [None, "skip", "stop", *["rollback"] * 2 * can_roll_back]
+    action = data.draw(st.sampled_from(actions), label="guard")
+
+    def build_in(folder, **arguments):
+        trainer = build(
+            {**job, "args": {**job["args"], "save_async": is_async, **arguments}}, folder
+        )
+        if action:
+            trainer.add_callback(LossGuardCallback(action, spike_factor=1, window=5, lookback=1))
+        return trainer
+
+    return build_in
+
+
 def check_that_interruptions_change_nothing(job, data):
-    with tempfile.TemporaryDirectory() as folder:
-        unbroken, seen = build(job, f"{folder}/unbroken"), []
+    build_in = with_drawn_safeguards(job, data)
+    with tempfile.TemporaryDirectory() as folder, handler_for(signal.SIGTERM):
+        unbroken, seen = build_in(f"{folder}/unbroken"), []
         unbroken.bus.subscribe(orchestra.Event, seen.append)
         unbroken.train()
         expected = outcome(unbroken)
@@ -32,11 +58,14 @@ def check_that_interruptions_change_nothing(job, data):
         uniform = data.draw(st.randoms(use_true_random=True), label="interruptions")
         with restless_autotune(uniform.random()) if job["autotune"] else nullcontext():
             for _ in range(uniform.randint(1, 3)):
-                interrupted = build(job, f"{folder}/broken")
-                at_event(interrupted, uniform.randrange(len(seen)), crash)
-                with suppress(Crash):
+                timer = uniform.choice([None, None, 1e-9])
+                interrupted = build_in(f"{folder}/broken", save_every_seconds=timer)
+                at_event(
+                    interrupted, uniform.randrange(len(seen)), uniform.choice([crash, preempt])
+                )
+                with suppress(Crash, SystemExit):
                     interrupted.train(resume_from_checkpoint="auto")
-            resumed = build(job, f"{folder}/broken")
+            resumed = build_in(f"{folder}/broken")
             resumed.train(resume_from_checkpoint="auto")
 
         assert list(Run(f"{folder}/broken").events()) == list(Run(f"{folder}/unbroken").events())

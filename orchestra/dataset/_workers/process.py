@@ -1,6 +1,7 @@
 """A worker process, from both sides."""
 
 import gc
+import mmap
 import multiprocessing
 import os
 import pickle
@@ -43,7 +44,7 @@ class WorkerProcess:
     """The parent's side. One thread at a time calls `run`."""
 
     def __init__(self, context: Any, steps: Sequence[Step] | bytes) -> None:
-        self.progress: Progress = context.RawArray("q", 2)
+        self.progress: Progress = _shared_progress(context)
         self._owner = os.getpid()
         ours, theirs = context.Pipe()
         self._process = context.Process(
@@ -100,6 +101,12 @@ def start_processes(steps: Sequence[Step], count: int) -> list[WorkerProcess]:
             process.end()
         raise
     return processes
+
+
+def _shared_progress(context: Any) -> Any:
+    if context.get_start_method() == "fork":
+        return memoryview(mmap.mmap(-1, 16)).cast("q")
+    return context.RawArray("q", 2)  # for an instant this has a name, which a kill would leave
 
 
 @contextmanager
