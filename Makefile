@@ -6,7 +6,7 @@ PIP_OPTIONS ?=
 # Tests start hundreds of processes, which would each compile whatever has no bytecode yet.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo dev test lint format bench
+.PHONY: demo dev test lint format soak bench
 
 demo: $(DEMO)/.installed
 	$(DEMO)/bin/orchestra demo
@@ -26,8 +26,12 @@ format: $(DEV)/.installed
 	$(DEV)/bin/ruff check --fix-only .
 	$(DEV)/bin/ruff format .
 
+soak: $(DEV)/.installed
+	$(DEV)/bin/python -m tests.survival.soak
+
 bench: $(DEV)/.installed
 	$(DEV)/bin/python benchmarks/loop.py
+	$(DEV)/bin/python benchmarks/saves.py
 	$(DEV)/bin/python benchmarks/data.py
 	$(DEV)/bin/python benchmarks/files.py
 	$(DEV)/bin/python benchmarks/tuning.py

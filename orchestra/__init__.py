@@ -2,10 +2,11 @@
 same weights and history, bit for bit.
 
 The public names are those in `__all__` here and in `orchestra.dataset`, `orchestra.errors`,
-`orchestra.events` and `orchestra.hapi`.
+`orchestra.events`, `orchestra.hapi` and `orchestra.testing`.
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from orchestra import errors, events
@@ -16,6 +17,7 @@ from orchestra.events import Event, EventBus, event
 
 if TYPE_CHECKING:
     from orchestra import dataset, hapi
+    from orchestra import testing as testing
     from orchestra.backends._jax.model import JaxModel
     from orchestra.backends._numpy import NumpyModel
     from orchestra.backends._numpy_optimizers import SGD, AdamW
@@ -81,7 +83,7 @@ __all__ = [
 ]
 
 # These load on first use, so that a command which only reads a run starts quickly.
-_SUBPACKAGES = ("dataset", "hapi")
+_SUBPACKAGES = ("dataset", "hapi", "testing")
 _NAMES_BY_MODULE = {
     "backends._jax.model": ("JaxModel",),
     "backends._numpy": ("NumpyModel",),
@@ -120,3 +122,7 @@ if not TYPE_CHECKING:  # or type checkers would accept any name
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})
+
+
+if "ORCHESTRA_DRILL" in os.environ:
+    importlib.import_module("orchestra.drill._inside.installing").install()

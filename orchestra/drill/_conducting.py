@@ -7,7 +7,7 @@ from pathlib import Path
 
 import attrs
 
-from orchestra.drill import _judging, _launching, _planning
+from orchestra.drill import _judging, _planning
 from orchestra.drill._judging import Mismatch
 from orchestra.drill._orders import Activity, Kill
 from orchestra.drill._rehearsal import DrillError, Rehearsal
@@ -52,11 +52,6 @@ class Drill:
         """The scratch folder, if it is left for the user to look into."""
 
     def run(self, kills: int, seed: int) -> Verdict:
-        if words := _launching.way_around_drill(self._command):
-            raise DrillError(
-                f"The drill reaches the script through PYTHONPATH, which `{words}` drops. Leave "
-                "that out, and set any PYTHONPATH of your own before `orchestra drill`."
-            )
         scratch = Path(tempfile.mkdtemp(prefix="orchestra-drill-")).resolve()
         try:
             unbroken = self._run_unbroken(scratch)
@@ -74,7 +69,7 @@ class Drill:
             raise DrillError(
                 "The command took no step that the drill could see. It has to call "
                 "Trainer.train(), or Model.fit() or Model.train() with an output_dir, in a Python "
-                "that reads the PYTHONPATH that it inherits.",
+                "that inherits the environment.",
                 unbroken.output(),
             )
         unbroken.put_away("unbroken")

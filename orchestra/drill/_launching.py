@@ -1,7 +1,6 @@
 """Runs the user's command once, and leaves none of its processes behind."""
 
 import os
-import re
 import signal
 import subprocess
 from collections.abc import Sequence
@@ -11,25 +10,14 @@ from pathlib import Path
 
 from orchestra.drill._orders import Orders
 
-_BOOT = Path(__file__).absolute().with_name("_boot")
-_DROPS_PYTHON_PATH = re.compile(
-    r"\bpython[0-9.]*(?: -[a-zA-Z]+)*? -[a-zA-Z]*[EIS][a-zA-Z]*\b|\bPYTHONPATH=(?!\S*PYTHONPATH)\S*"
-)
 _SECONDS_TO_DIE = 10
 _TAIL_BYTES = 16_384
 _TAIL_LINES = 20
 
 
-def way_around_drill(command: Sequence[str]) -> str | None:
-    """Return the words, if any, by which the command would train unseen, in its real folder."""
-    match = _DROPS_PYTHON_PATH.search(" ".join(command))
-    return match[0] if match else None
-
-
 def launch(command: Sequence[str], orders: Orders, log: Path) -> int:
     """Return the exit code, which is minus the number of a fatal signal."""
-    python_path = os.pathsep.join(filter(None, [str(_BOOT), os.environ.get("PYTHONPATH")]))
-    environment = {**os.environ, **orders.to_environment(), "PYTHONPATH": python_path}
+    environment = {**os.environ, **orders.to_environment()}
     environment["PYTHONUNBUFFERED"] = "1"  # a kill would take the last lines with it
     # The command's processes inherit one end, so the other tells when they are all gone.
     ours, theirs = os.pipe()

@@ -40,9 +40,10 @@ class StateRestored(Event):
 
 @builtin("run.checkpoint_committed", operational=True)
 class CheckpointCommitted(Event):
-    """The folder *name* is whole and on disk."""
+    """The folder *name* is whole and on disk. In the background, it cost training *stall* s."""
 
     name: str
+    stall: float | None = None
 
 
 @builtin("run.checkpoint_deleted", operational=True)

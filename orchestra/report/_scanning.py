@@ -19,8 +19,7 @@ from orchestra.core import _json
 from orchestra.events._base import STEP_LINE_KIND
 from orchestra.journal._lines import CLOSING_LENGTH
 from orchestra.journal._skimming import Line, Segment
-from orchestra.journal._steps import StepData
-from orchestra.journal._steps import StepLine as StepLine
+from orchestra.journal._steps import StepData, StepLine
 
 _BEFORE_KIND = b'"kind":"'
 _KEY_BYTES = 14  # enough for the whole of each kind that is decoded in bulk, with its closing quote

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from orchestra.journal._step_line import BATCH, END
-from orchestra.report._scanning import StepLine
+from orchestra.journal._steps import StepLine
 from orchestra.report._thinning import Floats
 
 

@@ -23,8 +23,12 @@ class Timing:
     def note(self, line: Line) -> None:
         # A checkpoint is committed just after the place in the journal that it resumes from.
         if line.kind == events.CheckpointCommitted.kind and line.seq <= self._end:
-            self._saving += line.time - self._start_of_save(line)
-            self._save_began, self._busy_until = None, line.time
+            if (stall := line.record["data"].get("stall")) is not None:
+                self._saving += stall
+            else:
+                self._saving += line.time - self._start_of_save(line)
+                self._busy_until = line.time
+            self._save_began = None
         elif line.seq >= self._end:
             return
         elif line.kind == events.SaveBegan.kind:

@@ -26,7 +26,7 @@ from orchestra.training._snapshot import Pending, Snapshot
 
 
 class _Writing(NamedTuple):
-    name: str
+    committed: events.CheckpointCommitted
     outcome: Future[None]
     then: Callable[[], None]
 
@@ -57,7 +57,7 @@ class Saver:
             logger.warning(f"The background save failed too. {error}")
         else:
             with suppress(Exception):
-                self._journal.record(events.CheckpointCommitted(name=writing.name))
+                self._journal.record(writing.committed)
 
     def save(self) -> None:
         self.wait()
@@ -93,6 +93,8 @@ class Saver:
             self._journal.record(self._saved_event())
 
     def snapshot(self, pending: Pending = None, exported: Exported | None = None) -> Snapshot:
+        if pending != "evaluation":
+            self._job.loop.stopwatch.report()
         exported = exported or self._job.export_callbacks()
         return Snapshot(self._job, self._journal.bookmark(), exported, pending)
 
@@ -119,7 +121,7 @@ class Saver:
             wait([writing.outcome])
             self._writing = None
             writing.outcome.result()
-            self._committed(writing.name, writing.then)
+            self._committed(writing.committed, writing.then)
 
     def leave_resume_point(self) -> None:
         """Make sure that a save of the last step outlives the run, so that a rerun takes none."""
@@ -202,7 +204,7 @@ class Saver:
     def _commit(
         self, name: str, snapshot: Snapshot, then: Callable[[], None], *, in_background: bool
     ) -> None:
-        self._job.loop.stopwatch.report()
+        began = monotonic()
         self.stop_is_saved = snapshot.stop_is_requested
         contents, bookmark = snapshot.contents(), snapshot.bookmark
         if in_background:
@@ -216,14 +218,15 @@ class Saver:
 
         self._store.begin(name, partial(write_extras, self._bench))  # these read the live model
         if in_background:
-            self._writing = _Writing(name, self._store.commit_in_background(name, write), then)
+            committed = events.CheckpointCommitted(name=name, stall=monotonic() - began)
+            self._writing = _Writing(committed, self._store.commit_in_background(name, write), then)
         else:
             self._store.commit(name, write)
-            self._committed(name, then)
+            self._committed(events.CheckpointCommitted(name=name), then)
         self.saved_at = monotonic()
 
-    def _committed(self, name: str, then: Callable[[], None]) -> None:
-        self._bench.bus.publish(events.CheckpointCommitted(name=name))
+    def _committed(self, event: events.CheckpointCommitted, then: Callable[[], None]) -> None:
+        self._bench.bus.publish(event)
         then()
 
 

@@ -16,7 +16,7 @@ import torch
 
 from orchestra.core._keys import derive, derive_int, generator
 from orchestra.dataset._permutation import Permutation, splitmix64
-from tests.dataset import parts
+from orchestra.testing._drawn_pipelines import parts
 
 ROWS_PER_SEEDING = 64
 STREAM_STRIDE = 2**40

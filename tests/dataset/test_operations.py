@@ -3,7 +3,7 @@
 import pytest
 
 import orchestra.dataset as ds
-from tests.dataset import parts
+from orchestra.testing._drawn_pipelines import parts
 from tests.dataset.helpers import first_items, firsts, numbers, stream, table
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import orchestra.dataset as ds
 from orchestra.dataset._permutation import Permutation
-from tests.dataset import parts
+from orchestra.testing._drawn_pipelines import parts
 from tests.dataset.helpers import firsts, numbers, stream
 
 SHUFFLED = pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 import orchestra
 import orchestra.dataset as ds
 from orchestra.errors import NewerFormatError, ResumeError, UnstorableError
-from tests.dataset import parts
+from orchestra.testing._drawn_pipelines import parts
 from tests.dataset.helpers import END, firsts, numbers, read, resumed, stored, stream
 
 STATEFUL = [parts.ResetsAtItsEnd, parts.LoadsForNextIter]

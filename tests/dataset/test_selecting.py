@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import orchestra.dataset as ds
-from tests.dataset import parts
+from orchestra.testing._drawn_pipelines import parts
 from tests.dataset.helpers import first_items, firsts, numbers, resumed, stream, table
 
 

@@ -13,7 +13,7 @@ import orchestra.dataset as ds
 from orchestra import ResumeError
 from orchestra.dataset._workers.pickling import pickled
 from orchestra.errors import PipelineError
-from tests.dataset import parts
+from orchestra.testing._drawn_pipelines import parts
 
 
 def firsts(rows):

@@ -83,14 +83,12 @@ def test_nothing_real_is_touched_however_the_script_names_it(monkeypatch):
     Path("runs/real/notes.txt").write_text("real")
     Path("runs/real/input.txt").write_text("given")
     Path("site").mkdir()
-    Path("site/sitecustomize.py").write_text("import builtins; builtins.CUSTOMIZED = True")
     Path("site/wandb.py").write_text("run = None\ndef init(mode=None): assert mode == 'disabled'")
     monkeypatch.setenv("PYTHONPATH", f"{SCRIPT.parent}{os.pathsep}site")
     command = python("""
         import glob, os, pathlib, shutil
         import orchestra, train, wandb
 
-        assert CUSTOMIZED
         wandb.init(mode="online")
         train.SETTINGS.update(report_to="['csv', 'wandb']", max_steps="8")
         newest = max(glob.glob("runs/real/checkpoint-*"))
@@ -192,8 +190,6 @@ def test_runs_that_agree_without_any_resume_are_no_pass():
         (["sh", "-c", "kill -9 $$"], "was ended by signal 9"),
         (["sh", "-c", "echo usage"], "took no step"),
         (["./absent"], "Cannot start ./absent"),
-        ([sys.executable, "-u", "-I", SCRIPT], "-I` drops"),
-        (["env", "PYTHONPATH=src", sys.executable, SCRIPT], "`PYTHONPATH=src` drops"),
     ],
 )  # fmt: skip
 def test_a_command_that_does_not_train_has_no_verdict(command, words, scratch):

@@ -89,6 +89,14 @@ def test_time_goes_to_what_took_it(monkeypatch):
     assert seconds["steps"] + seconds["wait"] == pytest.approx(20)
 
 
+def test_a_background_save_takes_only_the_time_for_which_it_held_training_up():
+    make_trainer(save_steps=5, save_async=True).train()
+
+    stalls = [event.stall for event in orchestra.Run("run").events("run.checkpoint_committed")]
+    assert len(stalls) == 3
+    assert reported()["seconds"]["saves"] == pytest.approx(sum(stalls), abs=1e-3)
+
+
 def test_evaluations_take_the_time_that_they_logged():
     eventful("run")
     logged = [each.get("eval_runtime", 0) for each in orchestra.Run("run").metrics()]

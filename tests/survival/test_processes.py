@@ -1,6 +1,7 @@
 """Real processes that get real signals, or run out of room."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -138,6 +139,8 @@ def test_a_checkpoint_of_1_mb_with_half_of_that_free_fails_cleanly_and_resumes_l
         import resource
         def run_out_of_room(state, control, **keywords):
             if state.global_step == 5 and "full" in sys.argv:
+                for thread in set(threading.enumerate()) - {threading.current_thread()}:
+                    thread.join()  # the first checkpoint is still to fit
                 resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, 500_000))
         trainer = make_trainer(
             sys.argv[1],
@@ -147,10 +150,6 @@ def test_a_checkpoint_of_1_mb_with_half_of_that_free_fails_cleanly_and_resumes_l
             optim="sgd",
         )
         trainer.model.params["large"] = np.zeros(125_000)
-        if "background" in sys.argv:  # so that the first checkpoint is there by step 5
-            trainer.add_callback(on("on_step_begin", lambda *_, **__: [
-                thread.join() for thread in threading.enumerate() if thread.name == "orchestra-save"
-            ] and None or None))
         trainer.train("auto")
     """
     status, errors = finished(body, "run", mode, "full")
@@ -161,6 +160,17 @@ def test_a_checkpoint_of_1_mb_with_half_of_that_free_fails_cleanly_and_resumes_l
     assert Run("run").verify() == []
     assert finished(body, "run", mode)[0] == finished(body, "unbroken")[0] == 0
     assert Run("run").diff("unbroken").same_history
+
+
+def test_the_slurm_script_requeues_only_a_job_that_has_run_out_of_time():
+    page = (ROOT / "docs/surviving.md").read_text()
+    [script] = re.findall(r"^```sh\n(#!.*?)^```", page, re.DOTALL | re.MULTILINE)
+    stand_ins = 'srun() { return "$STATUS"; }; scontrol() { echo "$@"; }; SLURM_JOB_ID=7\n'
+
+    for status, requeues in [(138, True), (124, True), (143, False), (1, False), (0, False)]:
+        command = ["bash", "-c", f"STATUS={status}; {stand_ins}{script}"]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        assert (done.returncode, done.stdout) == (status, "requeue 7\n" * requeues)
 
 
 def test_a_short_soak_of_kills_at_random_instants(tmp_path):

@@ -68,17 +68,17 @@ function showWorst() {
 }
 
 function profileParts({ stages, verdict, data_wait_share: waited }) {
-  const longest = Math.max(...stages.map((stage) => stage.elapsed_seconds)) || 1;
+  const longest = Math.max(...stages.map((stage) => stage.held_seconds)) || 1;
   const rows = stages.map((stage) => [
     stage.stage,
-    element("div.stack.meter", styled(element("span.part-steps"), { width: `${(100 * stage.elapsed_seconds) / longest}%` })),
+    element("div.stack.meter", styled(element("span.part-steps"), { width: `${(100 * stage.held_seconds) / longest}%` })),
     whole(stage.rows),
     whole(stage.workers),
     duration(stage.busy_seconds),
     duration(stage.waiting_seconds),
     stage.queue_fill === null ? "–" : percent(stage.queue_fill),
   ]);
-  const heads = ["Stage", "Busy, per worker", "Rows", "Workers", "Busy", "Waiting", "Queue fill"];
+  const heads = ["Stage", "Held up training", "Rows", "Workers", "Busy", "Waiting", "Queue fill"];
   const summary = element("p", `${verdict} Training waited for data for ${percent(waited)} of the time.`);
   return [summary, table(heads, rows, [2, 3, 4, 5, 6])];
 }
