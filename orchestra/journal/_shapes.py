@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import Annotated, Any, NotRequired, TypedDict
+from typing import Annotated, Any, TypedDict
 
 import attrs
 import msgspec
 from msgspec import Meta
 
 from orchestra import events
+from orchestra.core._fold import Progress
 from orchestra.core._state import CHECKPOINT_NAME, FIELD_NAMES
 from orchestra.core._untrusted import Count
 from orchestra.events._base import STEP_LINE_KIND, class_of, is_builtin
@@ -21,29 +22,22 @@ _LETTERS = BATCH + "".join(MARKS.values())
 
 
 class _State(TypedDict):
-    """A callback may write anything to the other fields."""
+    """A callback may write anything to the other fields, and training goes on."""
 
     global_step: Count
     epoch: float
     max_steps: float
+    num_train_epochs: float
+    logging_steps: float | None
+    eval_steps: float | None
+    save_steps: float | None
     log_history: list[Any]
     best_model_checkpoint: str | None
 
 
-class _Progress(TypedDict):
-    planned: dict[str, Any]
-    epoch_index: int
-    steps_in_epoch: Count
-    total_loss: float
-    unlogged_loss: float
-    unlogged_steps: Count
-
-
-class Snapshot(TypedDict):
-    """That of a fold."""
-
+class _Snapshot(TypedDict):
     state: _State
-    progress: _Progress
+    progress: Progress
 
 
 class _Source(TypedDict):
@@ -54,7 +48,7 @@ class _Source(TypedDict):
     shard: tuple[Annotated[int, Meta(ge=1, lt=1 << 62)], Count]
     unit: str
     names: str | None
-    rows_are_files: NotRequired[bool]
+    rows_are_files: bool
 
 
 class _Batch(msgspec.Struct, array_like=True, forbid_unknown_fields=True, gc=False):
@@ -89,7 +83,6 @@ class _EventLine(msgspec.Struct, gc=False):
 
 # Where a reader needs more, or a run gives less, than the event's annotation says.
 _FIELD_TYPES: dict[tuple[type, str], Any] = {
-    (events.StateRestored, "snapshot"): Snapshot,
     (events.SourcesDescribed, "sources"): list[_Source],
     (events.CheckpointCommitted, "name"): _SaveName,
     (events.CheckpointDeleted, "name"): _SaveName,
@@ -116,7 +109,9 @@ def check_line(record: Any) -> None:
 
 
 def check_snapshot(snapshot: Any) -> None:
-    msgspec.convert(snapshot, Snapshot)
+    """Raise ValueError unless a fold can go on from it."""
+    planned = msgspec.convert(snapshot, _Snapshot)["progress"].planned
+    msgspec.convert(planned, events.TrainBegan)
     if lacking := set(FIELD_NAMES) - snapshot["state"].keys():
         raise ValueError(f"its state lacks {min(lacking)}")
 

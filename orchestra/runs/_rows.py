@@ -46,19 +46,18 @@ class _Source:
         self.number = number
         self._folder = folder
         self._described = described
-        _check_places(described)
-        self._order = SourceOrder.described_by(described)
+        self._stride: int = described["stride"]
         self._has_lines = described["names"] is not None and not described["rows_are_files"]
 
     def rows(self, positions: Sequence[int]) -> list[SourceRow]:
-        stride = self._order.stride
+        stride = self._stride
         self._check_passes(len(positions))
         passes = (list(each) for _, each in groupby(positions, lambda at: at // stride))
         return [self._row(index) for each in passes for _, index in self._order.locate(each)]
 
     def finder(self, row: int, file: str | None) -> Any:
         """Return a function that tells whether a run of positions has the row."""
-        stride = self._order.stride
+        stride = self._stride
         # A shard's chunk is picked from among the rows of all shards.
         width = max(1, _CHUNK // self._described["shard"][0])
 
@@ -85,8 +84,14 @@ class _Source:
         return has_row
 
     def _check_passes(self, count: int) -> None:
-        if count > _MOST_PASSES * self._order.stride:
+        if count > _MOST_PASSES * self._stride:
             raise _too_many(self._folder, count)
+
+    @cached_property
+    def _order(self) -> SourceOrder:
+        """Not asked for by a source without rows, whose one place lies beyond them."""
+        _check_places(self._described)
+        return SourceOrder.described_by(self._described)
 
     @cached_property
     def _files(self) -> list[str]:
