@@ -111,5 +111,10 @@ def history_folder(scratch: Path, call: int) -> Path:
     return scratch / f"train-{call + 1}"
 
 
+def refusal_path(scratch: Path) -> Path:
+    """Return where a launch that cannot be drilled says why, in a line for each process."""
+    return scratch / "refusal"
+
+
 def _records_path(scratch: Path, launch: int, call: int) -> Path:
     return history_folder(scratch, call) / f"launch-{launch}.jsonl"

@@ -10,7 +10,7 @@ from typing import Any
 
 from orchestra.drill import _launching
 from orchestra.drill._orders import Orders
-from orchestra.drill._records import Bounded, Killed, history_folder, read_launch
+from orchestra.drill._records import Bounded, Killed, history_folder, read_launch, refusal_path
 from orchestra.drill._trace import Trace
 from orchestra.errors import OrchestraError
 
@@ -55,6 +55,8 @@ class Rehearsal:
         except OSError as error:
             name = shlex.quote(self._command[0])
             raise DrillError(f"Cannot start {name}: {error.strerror or error}.") from error
+        if (refusal := refusal_path(self._folder)).exists():
+            raise DrillError(refusal.read_text().partition("\n")[0])
         kill = None
         for call, record in read_launch(self._folder, self._launches):
             self.traces[call].add(record)

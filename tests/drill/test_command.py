@@ -1,6 +1,7 @@
 """The drill on real scripts, in real processes. Launches are dear, so few tests kill twice."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -80,18 +81,22 @@ def test_a_planted_fault_is_named(fault, part, cause):
 
 def test_nothing_real_is_touched_however_the_script_names_it(monkeypatch):
     make_trainer("runs/real", save_steps=4, report_to=["csv"]).train()
+    shutil.copytree("runs/real/journal", "old/run/journal")
     Path("runs/real/notes.txt").write_text("real")
     Path("runs/real/input.txt").write_text("given")
     Path("site").mkdir()
     Path("site/wandb.py").write_text("run = None\ndef init(mode=None): assert mode == 'disabled'")
     monkeypatch.setenv("PYTHONPATH", f"{SCRIPT.parent}{os.pathsep}site")
     command = python("""
-        import glob, os, pathlib, shutil
+        import glob, os, pathlib, shutil, tarfile, tempfile
+        from shutil import rmtree
         import orchestra, train, wandb
 
+        newest = max(glob.glob("runs/real/checkpoint-*"), default="auto")
+        rmtree("old", ignore_errors=True)
+        open("runs/real/arguments.txt", "w").close()
         wandb.init(mode="online")
         train.SETTINGS.update(report_to="['csv', 'wandb']", max_steps="8")
-        newest = max(glob.glob("runs/real/checkpoint-*"))
         trainer = train.build("runs/other")
         trainer.args.output_dir = os.path.abspath("runs/real")
         result = trainer.train(newest)
@@ -107,11 +112,14 @@ def test_nothing_real_is_touched_however_the_script_names_it(monkeypatch):
         pathlib.Path("runs/real/notes.tmp").write_text(open("runs/real/input.txt").read())
         os.replace("runs/real/notes.tmp", "runs/real/notes.txt")
         assert open("runs/real/notes.txt").read() == "given"
+        tarfile.open("runs/real/all.tar", "w").close()
+        tempfile.NamedTemporaryFile(dir="runs/real").close()
     """)
     before = contents("runs"), sorted(Path("runs").rglob("*")), os.listdir()
 
     assert drill("sh", "-c", '"$@"; exit $?', "wrapper", *command)["identical"]
     assert (contents("runs"), sorted(Path("runs").rglob("*")), os.listdir()) == before
+    assert os.listdir("old/run/journal")
 
 
 def test_a_long_fit_without_saves_or_a_resume_is_still_put_to_the_test():
@@ -194,6 +202,13 @@ def test_runs_that_agree_without_any_resume_are_no_pass():
 )  # fmt: skip
 def test_a_command_that_does_not_train_has_no_verdict(command, words, scratch):
     assert words in cli("drill", *command, code=2).stderr
+    assert os.listdir(scratch) == []
+
+
+def test_several_ranks_are_refused_whatever_their_launcher_makes_of_that(scratch):
+    launcher = ["sh", "-c", 'WORLD_SIZE=2 "$@"; exit 0', "launcher"]
+    assert "runs on 2 ranks" in drill(*launcher, sys.executable, SCRIPT, code=2)["error"]
+    assert os.listdir() == ["scratch"]
     assert os.listdir(scratch) == []
 
 

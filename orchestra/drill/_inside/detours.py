@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from orchestra.drill._inside.twins import Twins
-from orchestra.drill._inside.wrapping import Wrapper, changing, wrap
+from orchestra.drill._inside.wrapping import Wrapper, changing, wrap, wrap_everywhere
 
 _WEIGHTS_SUFFIX = ".safetensors"
 _WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT
@@ -56,7 +56,7 @@ def _lead_python(twins: Twins) -> None:
     reads, writes = _path(0, "path", twins.for_reading), _path(0, "path", twins.for_writing)
 
     def moves(function: Any) -> Any:
-        source, target = _path(0, "src", twins.for_writing), _path(1, "dst", twins.for_writing)
+        source, target = _path(0, "src", twins.for_removing), _path(1, "dst", twins.for_writing)
         return source(target(function))
 
     def opens(path_keyword: str, how_keyword: str) -> Wrapper:
@@ -75,10 +75,12 @@ def _lead_python(twins: Twins) -> None:
 
         return wrapper
 
-    wrap(
+    def to_hold_a_file(folder: str) -> str:
+        return os.path.dirname(twins.for_writing(os.path.join(folder, "file")))
+
+    wrap_everywhere(
         {
             "builtins": {"open": opens("file", "mode")},
-            "io": {"open": opens("file", "mode")},
             "os": {
                 "open": opens("path", "flags"),
                 "makedirs": _path(0, "name", twins.for_writing),
@@ -87,7 +89,9 @@ def _lead_python(twins: Twins) -> None:
                 **dict.fromkeys(("rename", "replace"), moves),
                 **dict.fromkeys(("link", "symlink"), _path(1, "dst", twins.for_writing)),
             },
-            "shutil": {"rmtree": writes},
+            "shutil": {"rmtree": _path(0, "path", twins.for_removing)},
+            # It deletes through a default argument, which no wrapper reaches.
+            "tempfile": {"_mkstemp_inner": _path(0, "dir", to_hold_a_file)},
         }
     )
 

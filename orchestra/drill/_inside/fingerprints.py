@@ -4,6 +4,7 @@ import random
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping
 from itertools import islice
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -30,15 +31,22 @@ def inputs_of(job: Job, step: int, batches: list[Any]) -> Inputs:
         weights=weights_of(job),
         exported=dict(_exported(job)),
         attributes={
-            f"{name}.{attribute}": fingerprint(_glance(value, _DEPTH_READ))
+            f"{name}.{attribute}": value
             for name, callback in _users_callbacks(job)
-            for attribute, value in getattr(callback, "__dict__", {}).items()
+            for attribute, value in variables_of(callback).items()
         },
     )
 
 
 def weights_of(job: Job) -> str:
     return fingerprint(job.bench.backend.weights())
+
+
+def variables_of(callback: object) -> dict[str, str]:
+    """Return the fingerprints of its attributes, and of the globals that its methods name."""
+    variables = {**getattr(callback, "__dict__", {}), **dict(_globals_of(callback))}
+    package = _package_of(callback)
+    return {name: fingerprint(_glance(v, _DEPTH_READ, package)) for name, v in variables.items()}
 
 
 def hooks_of(job: Job) -> dict[str, list[str]]:
@@ -71,6 +79,18 @@ def _users_callbacks(job: Job) -> Iterator[tuple[str, object]]:
             seen[cls.__name__] += 1
 
 
+def _globals_of(callback: object) -> Iterator[tuple[str, Any]]:
+    for method in vars(type(callback)).values():
+        if isinstance(method, FunctionType):
+            for name in method.__globals__.keys() & method.__code__.co_names:
+                if not isinstance(value := method.__globals__[name], ModuleType | type):
+                    yield f"{name} (a global)", value
+
+
+def _package_of(value: object) -> str:
+    return str(type(value).__module__).partition(".")[0]
+
+
 def _numbered(name: str, index: int) -> str:
     return f"{name}#{index + 1}" if index else name
 
@@ -79,8 +99,8 @@ def _overrides(callback: object, hook: str) -> bool:
     return getattr(type(callback), hook, None) not in (None, getattr(TrainerCallback, hook))
 
 
-def _glance(value: Any, depth: int) -> Any:
-    """Return as much of *value* as is cheap to read."""
+def _glance(value: Any, depth: int, package: str) -> Any:
+    """Return as much of *value* as is cheap to read, looking into the objects of *package*."""
     if type(value) in JSON_SCALARS:
         return value
     if isinstance(value, np.ndarray | np.generic) or is_tensor(value):
@@ -93,7 +113,10 @@ def _glance(value: Any, depth: int) -> Any:
         return hash(value.getstate()[1])
     if isinstance(value, set | frozenset):
         return len(value)
+    if _package_of(value) in (package, "__main__") and not isinstance(value, dict | list | tuple):
+        value = getattr(value, "__dict__", None)
     if isinstance(value, list | tuple | deque | dict) and depth:
         items = reversed(value.values() if isinstance(value, Mapping) else value)
-        return [len(value), *(_glance(item, depth - 1) for item in islice(items, _ITEMS_READ))]
+        glances = (_glance(item, depth - 1, package) for item in islice(items, _ITEMS_READ))
+        return [len(value), *glances]
     return None

@@ -1,13 +1,14 @@
 """Puts the drill to work in a process that has just imported `orchestra`."""
 
 from orchestra.core._import_hook import when_imported
-from orchestra.drill._inside import detours, services
+from orchestra.drill._inside import detours, ranks, services
 from orchestra.drill._inside.twins import Twins
 from orchestra.drill._orders import Orders
 
 
 def install() -> None:
     orders = Orders.from_environment()
+    ranks.refuse_several(orders.folder)
     twins = Twins(orders.folder)
     detours.install(twins)
     services.install(orders.folder)

@@ -7,7 +7,7 @@ from time import perf_counter
 from typing import Any
 
 from orchestra import events
-from orchestra.drill._inside import fingerprints, resuming
+from orchestra.drill._inside import fingerprints, ranks, resuming
 from orchestra.drill._inside.trigger import Trigger, end_launch, end_launch_if_orphaned
 from orchestra.drill._inside.twins import Twins
 from orchestra.drill._orders import Activity, Orders
@@ -22,6 +22,7 @@ def install(orders: Orders, twins: Twins) -> None:
     run = Attempt.run
 
     def probed(attempt: Attempt, resume: Resume) -> TrainOutput:
+        ranks.refuse_several(orders.folder)  # a script that starts its own ranks sets it late
         with closing(RecordWriter(orders.folder, orders.launch)) as records:
             probe = _Probe(attempt._job, orders, twins, records)
             return probe.follow(lambda resume: run(attempt, resume), resume)

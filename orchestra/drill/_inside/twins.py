@@ -3,6 +3,10 @@
 import os
 from pathlib import Path
 
+from orchestra.journal._segments import JOURNAL_NAME
+
+_FIRST_SEGMENT = "000001.jsonl"
+
 
 class Twins:
     """The twin of `/a/b` is `<scratch>/files/a/b`. Claims last for all launches of a run."""
@@ -33,9 +37,18 @@ class Twins:
         return self._twin(absolute)
 
     def for_writing(self, path: str) -> str:
+        # A script may prepare its output_dir before it has told Orchestra which one that is.
+        if not self._within_claim(path) and (run := self._real_run_around(path)):
+            self.claim(run)
         if twin := self._within_claim(path):
             os.makedirs(os.path.dirname(twin), exist_ok=True)
         return twin or path
+
+    def for_removing(self, path: str) -> str:
+        """As `for_writing`, for a folder that goes with all that it holds."""
+        if not self._within_claim(path) and any(_is_run(each) for each, _, _ in os.walk(path)):
+            return self.claim(path)
+        return self.for_writing(path)
 
     def for_reading(self, path: str) -> str:
         """What the drill has not written may be an input, and is read where it is."""
@@ -49,6 +62,11 @@ class Twins:
 
     def original(self, twin: str) -> str:
         return twin.removeprefix(self._root)
+
+    def _real_run_around(self, path: str) -> str | None:
+        if (absolute := os.path.abspath(path)).startswith(self._scratch):
+            return None
+        return next(filter(_is_run, [absolute, *map(str, Path(absolute).parents)]), None)
 
     def _note(self, absolute: str) -> None:
         for spelling in (absolute, os.path.realpath(absolute)):
@@ -65,3 +83,7 @@ class Twins:
             if folder == (folder := os.path.dirname(folder)):
                 return None
         return self._claimed[folder] + absolute.removeprefix(folder)
+
+
+def _is_run(folder: str) -> bool:
+    return os.path.isfile(os.path.join(folder, JOURNAL_NAME, _FIRST_SEGMENT))

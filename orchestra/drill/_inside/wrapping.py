@@ -1,8 +1,10 @@
 """Changes what functions are given, without loading their modules any sooner."""
 
 import functools
+import importlib
 import inspect
 import os
+import sys
 from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
@@ -16,6 +18,21 @@ def wrap(wrappers: Mapping[str, Mapping[str, Wrapper]]) -> None:
     """For each module, replace the named functions and methods by what their wrappers return."""
     for module, by_name in wrappers.items():
         when_imported(module, functools.partial(_wrap_in, by_name))
+
+
+def wrap_everywhere(wrappers: Mapping[str, Mapping[str, Wrapper]]) -> None:
+    """As `wrap`, but at once, and also where a module has done `from shutil import rmtree`."""
+    replacements: dict[int, Any] = {}
+    for module_name, by_name in wrappers.items():
+        module = importlib.import_module(module_name)
+        before = dict(vars(module))
+        _wrap_in(by_name, module)
+        replacements |= {id(before[n]): vars(module)[n] for n in by_name.keys() & before.keys()}
+    for module_name, module in list(sys.modules.items()):
+        # The import system calls the built-in modules directly, and has no need of a detour.
+        if isinstance(module, ModuleType) and module_name not in sys.builtin_module_names:
+            names = object.__getattribute__(module, "__dict__")  # vars() would load a lazy module
+            names |= {n: replacements[id(v)] for n, v in names.items() if id(v) in replacements}
 
 
 def changing(position: int, keyword: str, change: Callable[[Any], Any]) -> Wrapper:
