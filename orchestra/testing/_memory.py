@@ -14,6 +14,7 @@ class Home(StrEnum):
     INSTANCE = "attribute"
     CLASS = "class attribute"
     CLOSURE = "closure variable"
+    DEFAULT = "default argument"
     MODULE = "global variable"
 
 
@@ -40,10 +41,7 @@ def _variables(callback: object, camera: Camera) -> Iterator[tuple[str, Home, An
     }
     for method in members.values():
         if isinstance(method, types.FunctionType):
-            for name in _assigned_globals(method.__code__):
-                yield name, Home.MODULE, method.__globals__.get(name)
-            for name, value in closure_of(method).items():
-                yield name, Home.CLOSURE, value
+            yield from _variables_of_method(method)
     for name, member in members.items():
         if not hasattr(member, "__get__"):
             yield name, Home.CLASS, member
@@ -51,6 +49,22 @@ def _variables(callback: object, camera: Camera) -> Iterator[tuple[str, Home, An
         yield name, Home.INSTANCE, value
 
 
+def _variables_of_method(method: types.FunctionType) -> Iterator[tuple[str, Home, Any]]:
+    code = method.__code__
+    for name in _used_globals(code):
+        yield name, Home.MODULE, method.__globals__.get(name)
+    for name, value in closure_of(method).items():
+        yield name, Home.CLOSURE, value
+    parameters = reversed(code.co_varnames[: code.co_argcount])
+    defaults = dict(zip(parameters, reversed(method.__defaults__ or ()), strict=False))
+    for name, value in (defaults | (method.__kwdefaults__ or {})).items():
+        if isinstance(value, list | dict | set):
+            yield name, Home.DEFAULT, value
+
+
 @functools.lru_cache(maxsize=1024)
-def _assigned_globals(code: types.CodeType) -> list[str]:
-    return [each.argval for each in dis.get_instructions(code) if each.opname == "STORE_GLOBAL"]
+def _used_globals(code: types.CodeType) -> list[str]:
+    """Those that are only read count too: a dict or a generator changes in place."""
+    own = [each.argval for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL")]
+    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
+    return list(dict.fromkeys(own + [name for each in inner for name in _used_globals(each)]))

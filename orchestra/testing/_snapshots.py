@@ -3,6 +3,7 @@
 import datetime
 import itertools
 import math
+import operator
 import random
 import sys
 import sysconfig
@@ -34,6 +35,7 @@ _TOLD_BY_REPR = (
     *(datetime.date, datetime.time, datetime.timedelta),
     *(Enum, Number, PurePath, UUID, itertools.count, range),
 )
+_SIZED_ITERATORS: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))))
 
 
 class Special(Enum):
@@ -123,6 +125,8 @@ class Camera:
             return {"value": value.value}
         if isinstance(value, types.GeneratorType):
             return value.gi_frame.f_locals if value.gi_frame else {}
+        if isinstance(value, _SIZED_ITERATORS):
+            return {"items_left": operator.length_hint(value)}
         if isinstance(value, types.FunctionType) and self.is_users(value):
             return closure_of(value)
         if isinstance(value, types.SimpleNamespace):

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import logging
 import random
 import threading
@@ -171,11 +172,38 @@ class Sharing(TrainerCallback):
         Sharing.calls += 1
 
 
+TALLY = {"steps": 0}
+UNSEEDED = random.Random()
+
+
+class Tallying(TrainerCallback):
+    def on_step_end(self, args, state, control, **kwargs):
+        TALLY["steps"] += 1
+
+
+class GamblingGlobally(TrainerCallback):
+    def on_step_end(self, args, state, control, **kwargs):
+        control.should_training_stop |= any(UNSEEDED.random() < 1e-12 for _ in range(2))
+
+
+class Defaulting(TrainerCallback):
+    def on_step_end(self, args, state, control, steps=[], **kwargs):  # noqa: B006
+        steps.append(state.global_step)
+
+
+class Scheduled(TrainerCallback):
+    def __init__(self):
+        self.countdown = iter(range(10_000, 0, -1))
+
+    def on_step_end(self, args, state, control, **kwargs):
+        control.should_training_stop |= next(self.countdown) == 1
+
+
 class Hiding(TrainerCallback):
     """Its place in an iterator cannot be seen, only the decisions that come of it."""
 
     def __init__(self):
-        self.turns = iter([False, True] * 1000)
+        self.turns = itertools.cycle([False, True])
 
     def on_step_end(self, args, state, control, **kwargs):
         control.should_log = next(self.turns)

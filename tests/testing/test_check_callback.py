@@ -59,6 +59,7 @@ INEXACT = {
     "left out": (callbacks.HalfExported, "the attribute 'last' is not exported"),
     "in a helper": (callbacks.Delegating, "the attribute 'mean' is not exported"),
     "closure": (callbacks.with_a_closure, "the closure variable 'calls' is not exported"),
+    "iterator": (callbacks.Scheduled, "the attribute 'countdown' is not exported"),
     "lossy": (callbacks.Truncating, "the attribute 'total' does not come back as it was"),
     "unseen": (callbacks.Hiding, "no attribute shows why"),
     **{
@@ -72,6 +73,7 @@ INEXACT = {
 
 
 @pytest.mark.parametrize(("factory", "cause"), INEXACT.values(), ids=INEXACT)
+@pytest.mark.usefixtures("unshrunk")
 def test_what_a_resume_loses_is_named(factory, cause):
     headline = message_of(factory).splitlines()[0]
     assert headline.startswith("A resume differs")
@@ -84,10 +86,14 @@ UNREPEATABLE = {
     "generator": (lambda: callbacks.Gambling(random.Random()), "in the attribute 'generator'"),
     "weights": (callbacks.Nudging, "At the end, model['bias'][0] is"),
     "class": (callbacks.Sharing, "in the class attribute 'calls'"),
+    "global": (callbacks.Tallying, "in the global variable 'TALLY'"),
+    "global generator": (callbacks.GamblingGlobally, "in the global variable 'UNSEEDED'"),
+    "default": (callbacks.Defaulting, "in the default argument 'steps'"),
 }
 
 
 @pytest.mark.parametrize(("factory", "clue"), UNREPEATABLE.values(), ids=UNREPEATABLE)
+@pytest.mark.usefixtures("unshrunk")
 def test_a_callback_that_differs_without_a_kill_is_told_apart(factory, clue):
     message = message_of(factory)
     assert message.startswith("Two unbroken runs of")
@@ -95,6 +101,7 @@ def test_a_callback_that_differs_without_a_kill_is_told_apart(factory, clue):
     assert "Kill" not in message
 
 
+@pytest.mark.usefixtures("unshrunk")
 def test_an_error_that_only_a_resume_meets_is_the_cause():
     with pytest.raises(AssertionError, match="'first_loss' is not exported") as raised:
         check_callback(callbacks.Unprepared)
@@ -134,6 +141,7 @@ class Averaging(orchestra.TrainerCallback):
         self.average.update_parameters(self.model)
 
 
+@pytest.mark.usefixtures("unshrunk")
 def test_a_job_of_ones_own_is_used():
     def make_trainer(args, callback):
         data = ds.NumpySlicesDataset({"x": np.eye(2, dtype="float32")}).repeat()

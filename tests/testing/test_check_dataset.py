@@ -106,6 +106,7 @@ FAULTY = {
 
 
 @pytest.mark.parametrize(("factory", "kind", "stage"), FAULTY.values(), ids=FAULTY)
+@pytest.mark.usefixtures("unshrunk")
 def test_a_fault_is_told_by_its_kind_and_stage(factory, kind, stage):
     with pytest.raises(AssertionError) as raised:
         check_dataset(factory)

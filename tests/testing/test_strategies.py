@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, find, given, settings
 from hypothesis import strategies as st
 
 import orchestra
@@ -72,10 +72,11 @@ def outline(history):
         events.LogsWritten,
     )
     told = ("index", "step", "epoch", "complete", "first", "count", "source", "flags", "plan")
+    told += ("action", "to_step", "epoch_index", "dropped")
     return [
         (type(event), *(getattr(event, name, None) for name in told))
         for event in history
-        if not isinstance(event, others)
+        if not isinstance(event, others) or getattr(event, "name", None) == "num_train_epochs"
     ]
 
 
@@ -97,8 +98,20 @@ def test_a_drawn_history_is_what_a_trainer_publishes_on_that_schedule(history):
         save_steps=began.save_steps,
         disable_tqdm=True,
     )
-    model = orchestra.NumpyModel({}, lambda *_: (0.0, {}))
+    faults = {each.step: each.action for each in history if isinstance(each, events.StepRejected)}
+    guards = [orchestra.LossGuardCallback(action) for action in set(faults.values())]
+    model = orchestra.NumpyModel(
+        {}, lambda *_: (np.nan if trainer.state.global_step + 1 in faults else 0.0, {})
+    )
     data = ds.NumpySlicesDataset({"x": np.zeros(rows)})
-    orchestra.Trainer(model, args, None, data, [{"x": 0, "labels": 0}]).train()
+    trainer = orchestra.Trainer(model, args, None, data, [{"x": 0, "labels": 0}], callbacks=guards)
+    trainer.bus.subscribe(events.RolledBack, lambda event: faults.pop(event.step))
+    trainer.train()
 
     assert outline(history) == outline(orchestra.Run("run").events())
+
+
+@pytest.mark.parametrize("kind", [events.StepRejected, events.RolledBack, events.BatchesDropped])
+def test_histories_have_the_guards_events(kind):
+    unshrunk = settings(phases=[Phase.generate], max_examples=1000, derandomize=True)
+    find(event_histories(), lambda history: kind in map(type, history), settings=unshrunk)
