@@ -18,8 +18,7 @@ class ProgressCallback(TrainerCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        self._close_prediction_bar()
-        self._close_training_bar()
+        self._close_bars()
         if state.is_world_process_zero:
             self.training_bar = _tqdm()(
                 total=state.max_steps if state.max_steps > 0 else None,
@@ -62,9 +61,10 @@ class ProgressCallback(TrainerCallback):
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        self._close_training_bar()
+        self._close_bars()
 
-    def _close_training_bar(self) -> None:
+    def _close_bars(self) -> None:
+        self._close_prediction_bar()
         if self.training_bar is not None:
             self.training_bar.close()
             self.training_bar = None

@@ -103,13 +103,15 @@ def write_arrays(path: Path, arrays: Arrays, notes: dict[str, str] | None = None
 
 @contextmanager
 def os_errors() -> Iterator[None]:
-    """Raise an OSError for safetensors' own error, which has the errno only in its text."""
+    """Raise an OSError for that of a library in Rust, which has the errno only in its text."""
     try:
         yield
-    except SafetensorError as error:
+    except Exception as error:
         if found := _OS_ERROR.search(str(error)):
             raise OSError(int(found[1]), os.strerror(int(found[1]))) from error
-        raise OSError(str(error)) from error
+        if isinstance(error, SafetensorError):
+            raise OSError(str(error)) from error
+        raise
 
 
 def pack_part(name: str, state: Any) -> tuple[Any, Arrays]:

@@ -8,7 +8,7 @@ from time import monotonic, perf_counter
 from typing import Any, NamedTuple
 
 from orchestra import events
-from orchestra.checkpoint._store import CheckpointStore
+from orchestra.checkpoint._store import CheckpointStore, checkpoint_name
 from orchestra.core import _generators
 from orchestra.core._arrays import fingerprint
 from orchestra.core._logging import logger
@@ -60,12 +60,11 @@ class Attempt:
         guard_of(self._job)
         with _folder.claimed(folder) as store:
             start = choose_start(resume, store)
-            best_model = self._load(start, store, keeps_stop=resume == AUTO)
+            needed = self._load(start, store, keeps_stop=resume == AUTO)
             self._first_step = bench.fold.state.global_step
             with self._signals.deferred(), _folder.making_way(store, start, bench):
-                if best_model is not None:
-                    name = Path(bench.fold.state.best_model_checkpoint or "").name
-                    _folder.copy_in(store, best_model, name)
+                for name, checkpoint in needed.items():
+                    _folder.copy_in(store, checkpoint, name)
                 while True:
                     try:
                         return self._train_from(start, store)
@@ -86,16 +85,23 @@ class Attempt:
         self._job.loop.stopwatch.report()
         self._job.feed.executor.stop()
 
-    def _load(self, start: Start, store: CheckpointStore, *, keeps_stop: bool) -> Path | None:
-        """Bring the job to its start. Return the best checkpoint if it has to be copied in."""
+    def _load(self, start: Start, store: CheckpointStore, *, keeps_stop: bool) -> dict[str, Path]:
+        """Bring the job to its start. Return, by name, the checkpoints to be copied in."""
         _generators.seed_all(self._bench.args.seed)
         if start.checkpoint is None:
-            return None
+            return {}
         self._resumption = Resumption(
             self._job, start.checkpoint, start.record, self._load_callbacks, keeps_stop=keeps_stop
         )
         self._resumption.load()
-        return self._resumption.best_model_to_copy(store, start.displaced)
+        needed, state = {}, self._bench.fold.state
+        if best := self._resumption.best_model_to_copy(store, start.displaced):
+            needed[Path(state.best_model_checkpoint or "").name] = best
+        guard, own = guard_of(self._job), store.folder / checkpoint_name(state.global_step)
+        is_missing = own in start.displaced or not own.is_dir()
+        if guard and guard.action == "rollback" and start.record["save_is_pending"] and is_missing:
+            needed[own.name] = start.checkpoint
+        return needed
 
     def _roll_back(self, rollback: Rollback, store: CheckpointStore) -> Start:
         start = choose_start(rollback.checkpoint, store)

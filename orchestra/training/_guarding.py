@@ -9,13 +9,14 @@ from typing import Any
 
 from orchestra import events
 from orchestra.callbacks._loss_guard import Action, LossGuardCallback
-from orchestra.checkpoint import _manifest
+from orchestra.checkpoint import _contents, _manifest
 from orchestra.checkpoint._store import Save
 from orchestra.core._logging import logger
 from orchestra.dataset._feedback.callbacks import overrides
 from orchestra.dataset._feedback.survey import waited_maps
 from orchestra.dataset._order import FILE_STRIDE
 from orchestra.dataset._positions import SOURCE_STRIDE
+from orchestra.dataset._stages.stream import StreamSource
 from orchestra.errors import DamagedCheckpointError
 from orchestra.training._interruption import ROLLBACK, Interruption
 from orchestra.training._job import Job
@@ -49,6 +50,14 @@ def guard_of(job: Job) -> LossGuardCallback | None:
             raise ValueError(
                 "LossGuardCallback('rollback') returns to a checkpoint, but this run saves none. "
                 "Set a save_strategy, or Model's output_dir, or use action='skip'."
+            )
+        if any(
+            isinstance(each, StreamSource) and each.is_read_once()
+            for each in job.feed.executor.plan.walk()
+        ):
+            raise ValueError(
+                "A rollback reads the data again, but this is an iterator. Give an iterable, or a "
+                "function that returns a new iterator, or use LossGuardCallback('skip')."
             )
         for waited, _ in waited_maps(job.feed.executor.plan):
             if overrides(waited, "sync_step_begin"):
@@ -132,16 +141,31 @@ class _Guarding:
         return "skip", None, f"Its update is dropped{why}."
 
     def _last_checkpoint(self) -> Save | None:
+        """Prefer the newest that has seen none of the batches to be dropped."""
         assert self._saver
+        fold = self._bench.fold
+        unspoiled = fold.state.global_step - min(self._guard.lookback, fold.progress.steps_in_epoch)
         self._saver.wait()
-        for save in reversed(self._saver.checkpoints()):
-            try:
-                _manifest.verify(save.path)
-            except DamagedCheckpointError as error:
-                logger.warning(str(error))
-            else:
-                return save
-        return None
+        saves = sorted(
+            self._saver.checkpoints(), key=lambda s: (s.step > unspoiled, abs(s.step - unspoiled))
+        )
+        target = next(filter(self._can_return_to, saves), None)
+        if target and target.step > unspoiled:
+            logger.warning(
+                f"No checkpoint is as early as lookback asks, so {target.path.name} has to do. "
+                "Raise save_total_limit."
+            )
+        return target
+
+    def _can_return_to(self, save: Save) -> bool:
+        try:
+            _manifest.verify(save.path)
+            best = _contents.read_record(save.path)["fold"]["state"]["best_model_checkpoint"]
+        except DamagedCheckpointError as error:
+            logger.warning(str(error))
+            return False
+        needs_best = best and self._bench.args.load_best_model_at_end
+        return not needs_best or (save.path.parent / best).is_dir()
 
     def _rollback(self, target: Save, found: dict[str, Any]) -> Rollback:
         # None of this need last: after a kill, the run comes to the same step and decides again.
@@ -159,10 +183,10 @@ class _Guarding:
         return Rollback(target.path, [*progress.rollbacks, rollback])
 
     def _keep_length(self) -> None:
-        """Allow one more epoch if the planned ones now fall short of a given `max_steps`."""
+        """Allow one more epoch if the planned ones now fall short of `max_steps`."""
         bench, batch_count = self._bench, self._job.feed.batches_per_epoch
         state, progress = bench.fold.state, bench.fold.progress
-        if bench.args.max_steps <= 0 or batch_count is None:
+        if batch_count is None:
             return
         per_epoch = -(-batch_count // bench.args.gradient_accumulation_steps)
         left = (state.num_train_epochs - progress.epoch_index) * per_epoch - progress.steps_in_epoch

@@ -7,6 +7,7 @@ from time import monotonic
 from typing import Any, NoReturn
 
 from orchestra import events
+from orchestra.callbacks._progress import ProgressCallback
 from orchestra.core._logging import logger
 from orchestra.errors import UnstorableError
 from orchestra.training._interruption import TIME_LIMIT, Interruption
@@ -34,17 +35,20 @@ class Preemption:
     def watching(self) -> Iterator[None]:
         bench, idle = self._bench, self._bench.between_evaluated_batches
         edits = bench.bus.subscribe(events.LogHistoryWritten, self._after_log_edit)
+        skips = bench.bus.subscribe(events.RowSkipped, self._after_skipped_row)
         bench.between_evaluated_batches = self._after_evaluated_batch
         try:
             yield
         finally:
             bench.between_evaluated_batches = idle
             edits.remove()
+            skips.remove()
 
     def before_steps(self) -> None:
         """Leave if a signal has come already. There is nothing new to save."""
+        self._signals.catch()
         if self._signals.received:
-            raise Interruption(self._signals.received[0].name)
+            self._stop("there is nothing new to save")
 
     def between_steps(self) -> None:
         saver, now = self._saver, monotonic()
@@ -87,18 +91,27 @@ class Preemption:
         if self._signals.received or (has_stepped and monotonic() >= self._deadline):
             raise Interruption(self._cause())
 
+    def _after_skipped_row(self, _: events.RowSkipped) -> None:
+        if self._signals.received:
+            self._stop("nothing is saved, since the signal itself may have failed a row")
+
     def _after_log_edit(self, event: events.LogHistoryWritten) -> None:
         self._can_leave_evaluation &= event.start >= self._kept_logs  # a snapshot has no copy
 
     def _leave(self, snapshot: Snapshot | None) -> NoReturn:
-        cause = self._cause()
         try:
             outcome = f"is saved as {self._saver.save_for_resume(snapshot)}"
         except UnstorableError as error:
             outcome = f"is not saved. {error}".rstrip(".")
-        step = self._bench.fold.state.global_step
+        self._stop(f"step {self._bench.fold.state.global_step} {outcome}")
+
+    def _stop(self, outcome: str) -> NoReturn:
+        for callback in self._bench.hooks.handler.callbacks:
+            if isinstance(callback, ProgressCallback):
+                callback._close_bars()
+        cause = self._cause()
         logger.warning(
-            f"Stopping for {'the ' * (cause == TIME_LIMIT)}{cause}: step {step} {outcome}. "
+            f"Stopping for {'the ' * (cause == TIME_LIMIT)}{cause}: {outcome}. "
             'Train with resume_from_checkpoint="auto" to go on.'
         )
         raise Interruption(cause)

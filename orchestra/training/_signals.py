@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
+from orchestra.core._logging import logger
 from orchestra.training._interruption import TIME_LIMIT, Interruption
 
 _CAUGHT = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
@@ -28,27 +29,37 @@ class Signals:
         """Note signals during the block. After one, the block's end is that of the process."""
         cause = None
         try:
-            self._catch()
+            self.catch()
             yield
         except Interruption as interruption:
             cause = interruption.cause
+        except Exception as error:
+            # A signal to the whole group may have ended something that the step needed.
+            if not self.received:
+                raise
+            logger.warning(
+                f"Stopping for {self.received[0].name} without a new save, because of "
+                f"{type(error).__name__}: {error}"
+            )
         finally:
             self._release()
             self._call_users_handlers()
         if signal.SIGINT in self.received:
-            raise KeyboardInterrupt
+            raise KeyboardInterrupt from None
         if self.received:
             raise SystemExit(128 + self.received[0])
         if cause == TIME_LIMIT:
             raise SystemExit(_TIME_LIMIT_STATUS)
 
-    def _catch(self) -> None:
+    def catch(self) -> None:
+        """Called again, this takes over from the handlers that were installed meanwhile."""
         if threading.current_thread() is not threading.main_thread():
             return
-        _catchers.append(self)
+        if self not in _catchers:
+            _catchers.append(self)
         for number in _CAUGHT:
             # None stands for a handler that C code installed, which could not be put back.
-            if (handler := signal.getsignal(number)) not in (signal.SIG_IGN, None):
+            if (handler := signal.getsignal(number)) not in (signal.SIG_IGN, None, self._note):
                 self._displaced[number] = handler
                 signal.signal(number, self._note)
 
@@ -82,6 +93,8 @@ def _release_in_child() -> None:
     # A forked process would note a SIGTERM and never act on it, and whoever ends it would hang.
     for catcher in reversed(_catchers[:]):
         catcher._release()
+        if signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL:  # a DataLoader's worker is needed
+            signal.signal(signal.SIGUSR1, lambda *_: None)
 
 
 os.register_at_fork(after_in_child=_release_in_child)

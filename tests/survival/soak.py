@@ -115,7 +115,6 @@ def attempt(folder, steps, wait_for_kill=None):
 
 def soak(scratch, kills, seed):
     draw, result = random.Random(seed), Result(steps=STEPS_A_KILL * kills + 50)
-    shared_before = set(SHARED_MEMORY.glob("*"))
 
     def wait_for_kill(progress):
         """A fifth of the kills aim at the resume. The others follow some steps, at any phase."""
@@ -135,11 +134,6 @@ def soak(scratch, kills, seed):
         starts = Run(broken).events(events.AttemptStarted)
         result.resumes += sum(start.resumed_from is not None for start in starts)
         result.problems += differences(broken, unbroken)
-    # A program that runs beside this one may have entries of its own for a while.
-    new = set(SHARED_MEMORY.glob("*")) - shared_before
-    result.problems += [
-        f"{path} is left." for path in new if path.name.startswith(("pym-", "psm_"))
-    ]
     return result
 
 
@@ -160,9 +154,11 @@ def differences(broken, unbroken):
 
 
 def main(kills=1000, seed=0):
-    started = time.monotonic()
+    """Run this alone, since any new name in shared memory counts as the job's."""
+    started, shared_before = time.monotonic(), set(SHARED_MEMORY.glob("*"))
     with tempfile.TemporaryDirectory() as scratch:
         result = soak(Path(scratch), int(kills), int(seed))
+    result.problems += [f"{path} is left." for path in set(SHARED_MEMORY.glob("*")) - shared_before]
     print(
         f"{result.kills} kills over {result.steps} steps, {result.kills_in_saves} of them inside a "
         f"save or a rotation; {result.resumes} resumes; {time.monotonic() - started:.0f} s."

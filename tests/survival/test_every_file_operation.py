@@ -181,6 +181,15 @@ def test_the_power_loss_finds_a_missing_fsync(tmp_path, monkeypatch):
         trial.check_each("crash")
 
 
+def test_a_full_disk_under_a_tokenizer_is_reported_like_any_other():
+    class Tokenizer:
+        def save_pretrained(self, folder):
+            raise Exception("No space left on device (os error 28)")
+
+    with pytest.raises(RunFolderError, match="checkpoint-2: No space left on device"):
+        make_trainer(max_steps=2, trainer={"processing_class": Tokenizer()}).train()
+
+
 def test_a_disk_that_has_lost_a_file_is_not_trusted_with_a_retry(tmp_path, monkeypatch):
     fsync = os.fsync
 

@@ -180,17 +180,26 @@ def test_lookback_also_drops_the_batches_that_did_the_harm():
 
     for lookback, folder in [(0, "blind"), (1, "run")]:
         guard = LossGuardCallback("rollback", lookback=lookback, max_rollbacks=2)
-        guarded(guard, in_order(), folder, [on("on_step_end", poison)], save_steps=4).train()
+        guarded(guard, in_order(), folder, [on("on_step_end", poison)], save_steps=3).train()
 
     assert [found[2] for found in rejections("blind")] == ["rollback", "rollback", "stop"]
     assert rejections() == [(7, "nan", "rollback", [12, 13])]
     assert Run("run").rows(6) == [14, 15]
 
 
+def test_a_checkpoint_that_is_resumed_in_another_folder_can_be_rolled_back_to():
+    (unbroken := guarded(LossGuardCallback("rollback"))).train()
+    (moved := guarded(LossGuardCallback("rollback"), folder="moved")).train("run/checkpoint-6")
+
+    assert rejections("moved") == rejections() != []
+    assert moved.model.params["w"].tolist() == unbroken.model.params["w"].tolist()
+
+
 def test_max_steps_is_reached_although_batches_are_dropped():
     assert guarded(LossGuardCallback("rollback"), max_steps=20).train().global_step == 20
 
     assert [found[0] for found in rejections()] == [8, 17]
+    assert guarded(LossGuardCallback("rollback"), folder="by epochs").train().global_step == 10
 
 
 def test_without_a_checkpoint_yet_it_skips_and_past_a_damaged_one_it_goes_further_back(
@@ -220,7 +229,7 @@ def test_trackers_show_each_step_once_after_a_rollback():
     with open("run/metrics.csv") as file:
         shown = {int(row["step"]): float(row["train/loss"]) for row in csv.DictReader(file)}
     assert shown == pytest.approx(step_losses())
-    assert list(shown) == list(range(1, 9))
+    assert list(shown) == list(range(1, 11))
 
 
 @pytest.mark.parametrize("action", ["stop", "skip", "rollback"])
@@ -287,6 +296,8 @@ def test_what_it_cannot_do_is_refused_before_the_first_step():
         guarded(LossGuardCallback("rollback"), save_strategy="no").train()
     with pytest.raises(ValueError, match="two LossGuardCallbacks"):
         guarded(LossGuardCallback(), callbacks=[LossGuardCallback("skip")]).train()
+    with pytest.raises(ValueError, match="this is an iterator"):
+        guarded(LossGuardCallback("rollback"), iter(rows(4)), max_steps=2).train()
     data = in_order().map(lambda x: x, callbacks=(waiting := Waiting(2)))
     with pytest.raises(ValueError, match="Waiting waits for a step"):
         guarded(LossGuardCallback("rollback"), data, callbacks=[waiting]).train()

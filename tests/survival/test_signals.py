@@ -1,5 +1,8 @@
 """Signals and timers, within the tests' own process."""
 
+import itertools
+import multiprocessing
+import os
 import signal
 import threading
 
@@ -271,17 +274,65 @@ def test_an_ignored_signal_stays_ignored():
         assert trained(callbacks=[send("on_step_end", 3)]).state.global_step == 15
 
 
-def test_a_handler_that_a_hook_installs_stays():
+def test_a_handler_that_a_begin_hook_installs_runs_after_the_save_and_stays():
+    seen = []
+
     def own(*_):
-        pass
+        seen.append(saves())
 
-    trained(
-        callbacks=[
-            on("on_train_begin", lambda *_, **__: signal.signal(signal.SIGTERM, own) and None)
-        ]
-    )
+    def install(state, control, **kwargs):
+        signal.signal(signal.SIGTERM, own)
 
-    assert signal.getsignal(signal.SIGTERM) is own
+    exit_status(make_trainer(callbacks=[on("on_train_begin", install), send("on_step_end", 3)]))
+
+    assert (seen, signal.getsignal(signal.SIGTERM)) == ([["resume-3"]], own)
+
+
+@pytest.mark.parametrize("on_error", ["skip", "raise"])
+def test_a_row_that_the_signal_itself_fails_does_not_enter_the_history(on_error):
+    def build(folder, fatal_call=None):
+        calls = itertools.count()
+
+        def convert(x):
+            if next(calls) == fatal_call:
+                signal.raise_signal(signal.SIGTERM)
+                raise OSError("the converter was terminated")
+            return x
+
+        data = orchestra.dataset.GeneratorDataset(rows(10), ["x", "labels"]).map(
+            convert, on_error=on_error
+        )
+        return make_trainer(folder, trainer={"train_dataset": data}, save_steps=2, max_steps=5)
+
+    assert exit_status(build("run", fatal_call=7)) == 143
+    resumed, unbroken = build("run"), build("unbroken")
+    resumed.train("auto"), unbroken.train()
+
+    assert_same_run(resumed, unbroken)
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_data_loader_with_a_generator_or_lasting_workers_survives_in_a_later_epoch(persistent):
+    def build(folder, callbacks=()):
+        options = (
+            {"num_workers": 1, "persistent_workers": True}
+            if persistent
+            else {"generator": torch.Generator().manual_seed(1)}
+        )
+        loader = torch.utils.data.DataLoader(rows(10), 2, shuffle=True, **options)
+        return make_trainer(folder, callbacks=callbacks, trainer={"train_dataset": loader})
+
+    def warn_the_workers(state, control, **kwargs):
+        for worker in multiprocessing.active_children() if state.global_step == 7 else ():
+            os.kill(worker.pid, signal.SIGUSR1)
+
+    with handler_for(signal.SIGUSR1, signal.SIG_DFL):
+        exit_status(build("run", [on("on_step_end", warn_the_workers), send("on_step_end", 9)]))
+    assert saves() == ["resume-9"]
+    resumed, unbroken = build("run"), build("unbroken")
+    resumed.train("auto"), unbroken.train()
+
+    assert_same_run(resumed, unbroken)
 
 
 def test_another_thread_can_train():

@@ -9,6 +9,7 @@ from typing import Any
 import attrs
 
 from orchestra.core._arrays import fingerprint
+from orchestra.core._keys import derive_int
 from orchestra.core._logging import logger
 from orchestra.core._packing import pack, unpack
 from orchestra.dataset._context import Context
@@ -61,6 +62,9 @@ class StreamSource(Node):
             return False
         return all(hasattr(self.stream, name) for name in ("state_dict", "load_state_dict"))
 
+    def is_read_once(self) -> bool:
+        return isinstance(self.stream, Iterator) and not self.has_own_state()
+
     def resumes_from_start(self) -> bool:
         return not self.has_own_state()
 
@@ -79,6 +83,24 @@ class StreamSource(Node):
             title="The source", draws=None, skips_errors=True, reader=ItemReader(self.layout)
         )
         return StepCursor(items, context, [step], may_drop=True)
+
+
+def _rewind_loader(loader: Any, pass_index: int) -> None:
+    """Keep a torch DataLoader's pass from depending on those before it, which a resume skips."""
+    torch = sys.modules.get("torch")
+    if not (torch and isinstance(loader, torch.utils.data.DataLoader)):
+        return
+    if loader.persistent_workers:
+        loader._iterator = None
+    holders = (loader, loader.sampler, getattr(loader.batch_sampler, "sampler", None))
+    own = [
+        g for each in holders if isinstance(g := getattr(each, "generator", None), torch.Generator)
+    ]
+    seeds = vars(loader).setdefault("_first_seeds", [each.initial_seed() for each in own])
+    for generator, seed in zip(own, seeds, strict=True):
+        generator.manual_seed(
+            derive_int(seed, "loader", pass_index, bits=63) if pass_index else seed
+        )
 
 
 @attrs.frozen
@@ -178,6 +200,7 @@ class _StreamCursor(Cursor):
     def _start(self) -> Iterator[Any]:
         if hasattr(self._stream, "set_epoch"):
             self._stream.set_epoch(0 if self._is_frozen else self._pass)
+        _rewind_loader(self._stream, 0 if self._is_frozen else self._pass)
         is_iterable = hasattr(self._stream, "__iter__") or not callable(self._stream)
         iterator: Iterator[Any] = iter(self._stream if is_iterable else self._stream())
         return _surviving_errors(iterator) if self._skips_errors else iterator
