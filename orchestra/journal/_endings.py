@@ -5,7 +5,6 @@ tells the two apart. It names nothing that is not on the disk, so it may be late
 """
 
 import os
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,8 +38,7 @@ Endings = dict[int, Ending | None]
 def note(run_folder: Path, *, live: int | None = None) -> None:
     """Add every segment. Only the one numbered *live* may still grow."""
     endings, path = known(run_folder), run_folder / JOURNAL_NAME / ENDINGS_NAME
-    # No run is to fail for this, and the next attempt catches up.
-    with suppress(OSError), _files.scratch(path.with_name(".endings")) as aside:
+    with _files.writing(path), _files.scratch(path.with_name(".endings")) as aside:
         for number in segment_numbers(run_folder):
             if number == live:
                 endings[number] = None
@@ -50,6 +48,8 @@ def note(run_folder: Path, *, live: int | None = None) -> None:
             _files.remove_tree(aside)
         _files.write(aside, seal(_json.encode({"segments": sorted(endings.items())})))
         _files.sync(aside)
+        if path.is_dir():  # damage, which is not to stop a resume
+            _files.remove_tree(path)
         _files.rename(aside, path)
 
 
