@@ -120,6 +120,8 @@ def remove_tree(path: Path) -> None:
 @contextmanager
 def scratch(path: Path) -> Iterator[Path]:
     """Remove whatever the block leaves at *path*. If even that fails, the next attempt will."""
+    if os.path.lexists(path):
+        remove_tree(path)
     try:
         yield path
     finally:

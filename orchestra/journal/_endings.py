@@ -44,8 +44,6 @@ def note(run_folder: Path, *, live: int | None = None) -> None:
                 endings[number] = None
             elif endings.get(number) is None:
                 endings[number] = _settled(segment_path(run_folder, number))
-        if os.path.lexists(aside):
-            _files.remove_tree(aside)
         _files.write(aside, seal(_json.encode({"segments": sorted(endings.items())})))
         _files.sync(aside)
         if path.is_dir():  # damage, which is not to stop a resume

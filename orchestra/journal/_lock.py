@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from orchestra.core import _files
+from orchestra.core import _files, _untrusted
 from orchestra.core._logging import logger
 from orchestra.errors import RunLockedError
 
@@ -25,7 +25,7 @@ def locked(run_folder: Path) -> Iterator[None]:
     """Create the folder if need be, and hold its lock."""
     with _files.writing(run_folder):
         _files.make_folder(run_folder)
-        descriptor = os.open(run_folder / _LOCK_NAME, os.O_RDWR | os.O_CREAT, 0o666)
+        descriptor = os.open(run_folder / _LOCK_NAME, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
     _held.add(descriptor)
     try:
         _acquire(descriptor, run_folder)
@@ -39,7 +39,7 @@ def locked(run_folder: Path) -> Iterator[None]:
 def is_locked(run_folder: Path) -> bool:
     """Tell whether a `train()` is live in the folder. It writes nothing."""
     try:
-        with (run_folder / _LOCK_NAME).open("rb") as file:
+        with _untrusted.opened(run_folder / _LOCK_NAME) as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:
         return True

@@ -25,9 +25,8 @@ def store(run_folder: Path, names: list[str]) -> str:
         _text(run_folder, checksum)
         return checksum
     with _files.writing(path), _files.scratch(path.with_name(".names")) as aside:
-        for leftover in (aside, path):
-            if os.path.lexists(leftover):
-                _files.remove_tree(leftover)
+        if os.path.lexists(path):
+            _files.remove_tree(path)
         _files.write(aside, text)
         _files.sync(aside, len(text), checksum)
         _files.rename(aside, path)

@@ -15,6 +15,7 @@ from orchestra import events
 from orchestra.core import _files, _json
 from orchestra.core._deferred import Deferred
 from orchestra.events._base import SEGMENT_KIND, STEP_LINE_KIND
+from orchestra.journal import _endings
 from orchestra.journal._lines import FORMAT_VERSION, fields_of, seal
 from orchestra.journal._segments import Bookmark, Span, segment_numbers, segment_path
 from orchestra.journal._step_line import BATCH, END, MARKS, UPDATE, FinishedStep, StepLine, StepPart
@@ -36,7 +37,7 @@ class JournalWriter:
 
     def __init__(self, run_folder: Path, opening: Opening) -> None:
         taken = [*segment_numbers(run_folder), *(span.segment for span in opening.follows)]
-        self.attempt = max(taken, default=0) + 1
+        self.attempt = max([*taken, *_endings.known(run_folder)], default=0) + 1
         self._path = segment_path(run_folder, self.attempt)
         self._opening = opening
         self._seq = opening.seq

@@ -13,6 +13,7 @@ from string import Template
 from orchestra._version import __version__
 from orchestra.core import _files
 from orchestra.core._extras import require
+from orchestra.journal._segments import interpreting
 from orchestra.report._content import content_of
 
 # For all runs together. At up to 20 bytes each, they and the library stay well under 10 MB.
@@ -24,7 +25,8 @@ def write_report(folders: Sequence[str], output: Path) -> None:
     """The file appears whole or not at all."""
     target = _checked(output)
     library = _library()
-    runs = [content_of(folder, _POINTS // len(folders)) for folder in folders]
+    with interpreting(" or ".join(folders)):
+        runs = [content_of(folder, _POINTS // len(folders)) for folder in folders]
     script = "\n".join(map(_asset, _SCRIPTS))
     data = json.dumps({"version": __version__, "runs": runs}, separators=(",", ":"))
     page = Template(_asset("page.html")).substitute(

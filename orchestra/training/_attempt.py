@@ -1,13 +1,14 @@
 """One call of `train()`, from taking the folder's lock to the summary."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
 from time import monotonic, perf_counter
 from typing import Any, NamedTuple
 
 from orchestra import events
+from orchestra.checkpoint import _contents
 from orchestra.checkpoint._store import CheckpointStore, checkpoint_name
 from orchestra.core import _generators
 from orchestra.core._arrays import fingerprint
@@ -60,7 +61,8 @@ class Attempt:
         guard_of(self._job)
         with _folder.claimed(folder) as store:
             start = choose_start(resume, store)
-            needed = self._load(start, store, keeps_stop=resume == AUTO)
+            with _contents.restoring(start.checkpoint) if start.checkpoint else nullcontext():
+                needed = self._load(start, store, keeps_stop=resume == AUTO)
             self._first_step = bench.fold.state.global_step
             with self._signals.deferred(), _folder.making_way(store, start, bench):
                 for name, checkpoint in needed.items():

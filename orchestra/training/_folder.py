@@ -1,7 +1,8 @@
 """Takes over a run folder for one attempt: its lock, its leftovers and its journal."""
 
+import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from orchestra import events
@@ -10,6 +11,7 @@ from orchestra.checkpoint._store import CheckpointStore
 from orchestra.core import _files
 from orchestra.core._logging import logger
 from orchestra.events._bus import Turn
+from orchestra.journal import _endings
 from orchestra.journal._lock import locked
 from orchestra.journal._segments import JOURNAL_NAME
 from orchestra.journal._writer import JournalWriter
@@ -64,6 +66,7 @@ def journaling(store: CheckpointStore, start: Start, bench: Workbench) -> Iterat
     journal = JournalWriter(store.folder, start.opening)
     subscription = bench.bus._subscribe(events.Event, journal.record, Turn.JOURNAL)
     try:
+        _endings.note(store.folder, live=journal.attempt)
         yield journal
         bench.bus.publish(events.AttemptEnded(error=None))
         journal.sync()
@@ -81,12 +84,16 @@ def journaling(store: CheckpointStore, start: Start, bench: Workbench) -> Iterat
     finally:
         subscription.remove()
         journal.close()
+        if not isinstance(under_way := sys.exception(), KeyboardInterrupt):
+            with nullcontext() if isinstance(under_way, Interruption | None) else suppress(OSError):
+                _endings.note(store.folder)
 
 
 def copy_in(store: CheckpointStore, checkpoint: Path, name: str) -> None:
     def write(folder: Path) -> None:
         for file in sorted(filter(Path.is_file, checkpoint.iterdir())):
-            _files.copy(file, folder / file.name)
+            if not file.is_symlink():
+                _files.copy(file, folder / file.name)
         _files.sync(folder)
 
     store.commit(name, write)

@@ -78,9 +78,17 @@ class Resumption:
     def best_model_to_copy(self, store: CheckpointStore, displaced: list[Path]) -> Path | None:
         """Return the best checkpoint if it is not in the run folder. Raise if it will be missed."""
         best = self._record["fold"]["state"]["best_model_checkpoint"]
-        if best is None or not CHECKPOINT_NAME.fullmatch(best) or self._judges_anew():
+        needed = self._bench.args.load_best_model_at_end
+        if best is None or self._judges_anew():
             return None
-        local, needed = store.folder / best, self._bench.args.load_best_model_at_end
+        if not CHECKPOINT_NAME.fullmatch(best):
+            if needed:
+                raise ResumeError(
+                    f"Cannot resume from {self._checkpoint}: its best model, {best!r}, is not a "
+                    "checkpoint of the run. Turn load_best_model_at_end off, and load it yourself."
+                )
+            return None
+        local = store.folder / best
         stays = local.is_dir() and local not in displaced
         if stays and not needed:
             return None

@@ -11,6 +11,7 @@ from orchestra.runs._following import Replaced, Superseded, follow
 from orchestra.runs._ranges import Entry, Selection
 from tests.cli import jobs
 from tests.cli.commands import COMMAND, json_lines, live, release, segment, strict
+from tests.support.toys import as_if_killed
 
 
 def followed(folder, actions, **selection):
@@ -62,6 +63,7 @@ def test_it_ends_at_once_where_nothing_is_live(killed):
 def test_torn_lines_neither_repeat_nor_lose_an_event(finished, first):
     expected = followed(finished, [lambda: None], first=first)
     whole = segment(finished).read_bytes()
+    as_if_killed(finished)
     segment(finished).write_bytes(b"")
     sizes = [*range(50, len(whole), 97), len(whole)]
     growing = (lambda size=size: segment(finished).write_bytes(whole[:size]) for size in sizes)

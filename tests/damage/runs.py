@@ -13,7 +13,6 @@ import orchestra.dataset as ds
 from orchestra import EarlyStoppingCallback, Run
 from orchestra.cli._main import main
 from orchestra.errors import OrchestraError
-from orchestra.journal import _endings
 from orchestra.report import _page
 from tests.support.toys import make_trainer, on
 
@@ -84,7 +83,6 @@ def make_run(backend):
 
     trainer_of("unbroken", backend, [on("on_step_end", copy_as_a_kill_leaves_it)]).train()
     trainer_of("run", backend).train("auto")
-    _endings.note(Path("run"))
 
 
 def resumed(backend="numpy"):

@@ -60,7 +60,7 @@ def test_any_change_to_a_line_gives_an_answer_or_an_error_of_orchestras(
     forge_any_line(data)
 
     with mock.patch.object(_history, "_CHECKED_WHOLE_BYTES", 0 if is_skimmed else 1 << 20):
-        read_in_every_way(METHODS if is_skimmed else READERS)
+        read_in_every_way(READERS)
     answer_of(lambda: Run("run").verify())
     answer_of(resumed)
 

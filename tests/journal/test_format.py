@@ -17,7 +17,7 @@ from orchestra.errors import JournalError, NewerFormatError
 from orchestra.journal._writer import JournalWriter, Opening
 from orchestra.testing.strategies import event_histories
 from tests.journal.helpers import SEGMENT, lines, records, sealed, trained
-from tests.support.toys import make_trainer, on
+from tests.support.toys import as_if_killed, make_trainer, on
 
 
 def test_a_segment_starts_with_its_format_and_each_line_is_numbered_and_checksummed():
@@ -78,6 +78,7 @@ def test_any_history_is_read_back_and_folds_to_the_live_state_at_every_step(hist
 def test_a_journal_cut_anywhere_after_its_header_reads_as_the_whole_lines_before_the_cut():
     run = trained(save_strategy="no")
     whole, history = lines(), list(run.events())
+    as_if_killed()
 
     def read(data):
         SEGMENT.write_bytes(data)
@@ -145,6 +146,7 @@ def test_a_newer_format_is_refused_by_name_whatever_else_it_changed():
 def rewrite(of_kind, /, **changes):
     found = [{**r, **changes} if r["kind"] == of_kind else r for r in records()]
     SEGMENT.write_bytes(b"".join(map(sealed, found)))
+    as_if_killed()
 
 
 def test_a_newer_version_of_a_built_in_event_is_refused_by_name():

@@ -97,7 +97,7 @@ def test_resumes_give_one_history_and_keep_the_abandoned_tails():
     assert steps(run.events(events.AttemptStarted)) == [0, 3, 3]
     assert [log["step"] for log in run.metrics() if "loss" in log] == [2, 4, 6]
     assert SEGMENT.read_bytes() == first_segment
-    assert sorted(path.name for path in SEGMENT.parent.iterdir()) == [
+    assert sorted(path.name for path in SEGMENT.parent.glob("*.jsonl")) == [
         f"00000{attempt}.jsonl" for attempt in (1, 2, 3)
     ]
 
@@ -108,7 +108,7 @@ def test_a_standalone_evaluation_stays_out_of_the_journal():
     before = SEGMENT.read_bytes()
     trainer.evaluate()
     trainer.predict(rows(3))
-    assert [path.read_bytes() for path in SEGMENT.parent.iterdir()] == [before]
+    assert [path.read_bytes() for path in SEGMENT.parent.glob("*.jsonl")] == [before]
 
 
 def test_the_journal_alone_is_enough_wherever_it_is():

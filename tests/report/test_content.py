@@ -13,7 +13,7 @@ from orchestra.journal import _writer
 from orchestra.report._metrics import MOST_METRICS
 from orchestra.runs._summary import summarize
 from tests.report.parts import curve, eventful, marks, reported, scripted
-from tests.support.toys import Crash, CrashAt, make_trainer, on, scripted_metric
+from tests.support.toys import Crash, CrashAt, as_if_killed, make_trainer, on, scripted_metric
 
 
 def test_a_resumed_run_has_each_step_once_and_marks_for_what_happened():
@@ -115,6 +115,7 @@ def test_a_killed_run_with_a_torn_line():
     make_trainer(max_steps=6, save_strategy="no").train()
     [segment] = Path("run/journal").glob("*.jsonl")
     text = segment.read_bytes()
+    as_if_killed()
     segment.write_bytes(text[: text.index(b'"data":{"step":5')])
     run = reported()
     assert (run["status"], run["step"], marks(run, "crash")) == ("dead", 4, [4])

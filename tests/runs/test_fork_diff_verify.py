@@ -11,7 +11,16 @@ from orchestra import EarlyStoppingCallback, Run, events, hapi
 from orchestra.errors import DamagedCheckpointError, JournalError
 from orchestra.journal._survey import run_id
 from orchestra.runs._summary import summarize
-from tests.support.toys import Crash, CrashAt, make_trainer, on, rows, saves, scripted_metric
+from tests.support.toys import (
+    Crash,
+    CrashAt,
+    as_if_killed,
+    make_trainer,
+    on,
+    rows,
+    saves,
+    scripted_metric,
+)
 
 
 def contents(folder):
@@ -170,6 +179,7 @@ class TestVerify:
     def test_crashes_rotation_a_rewind_and_a_torn_line_are_no_damage(self):
         trained("run", crash_at=10, save_steps=2, save_total_limit=3)
         make_trainer(max_steps=13, save_steps=2).train("run/checkpoint-12")
+        as_if_killed()
         with open("run/journal/000003.jsonl", "ab") as journal:
             journal.write(b'{"seq":')
         assert Run("run").verify() == []
@@ -190,6 +200,7 @@ class TestVerify:
     )
     def test_a_journal_that_has_lost_its_end_is_noticed(self, segment, text):
         trained("run", crash_at=7)
+        as_if_killed()
         path = Path(f"run/journal/{segment}.jsonl")
         path.write_bytes(b"".join(path.read_bytes().splitlines(keepends=True)[:5]))
         assert text in Run("run").verify()[0]

@@ -19,7 +19,7 @@ from orchestra.journal._steps import steps_of
 from orchestra.runs._summary import summarize
 from tests.resume.jobs import at_event, build, jobs
 from tests.resume.test_property import crash
-from tests.support.toys import Crash, CrashAt, make_trainer, on
+from tests.support.toys import Crash, CrashAt, as_if_killed, make_trainer, on
 
 
 @settings(max_examples=settings.default.max_examples // 2)
@@ -36,6 +36,7 @@ def test_states_and_steps_equal_the_fold_of_every_event(job, crashes, block, is_
             at_event(trainer, number, crash)
             with suppress(Crash):
                 trainer.train("auto")
+        as_if_killed(folder)
         with max(Path(folder, "journal").glob("*.jsonl")).open("ab") as newest:
             newest.write(b'{"seq":1,"kind":"torn","version"' * is_torn)
 

@@ -80,6 +80,11 @@ def scripted_metric(trainer, values):
     return trainer
 
 
+def as_if_killed(folder="run"):
+    """Forget how the attempts ended, so that a segment may be cut as a kill would cut it."""
+    Path(folder, "journal", "endings.json").unlink(missing_ok=True)
+
+
 def saves(folder="run"):
     """Return the names of a run folder's checkpoints and resume saves, by step."""
     names = [
