@@ -32,6 +32,7 @@ soak: $(DEV)/.installed
 bench: $(DEV)/.installed
 	$(DEV)/bin/python benchmarks/loop.py
 	$(DEV)/bin/python benchmarks/saves.py
+	$(DEV)/bin/python benchmarks/ranks.py
 	$(DEV)/bin/python benchmarks/data.py
 	$(DEV)/bin/python benchmarks/files.py
 	$(DEV)/bin/python benchmarks/tuning.py

@@ -7,6 +7,7 @@ __all__ = [
     "OrchestraError",
     "PipelineError",
     "PluginError",
+    "RankError",
     "ReplayError",
     "ResumeError",
     "RunFolderError",
@@ -49,6 +50,10 @@ class PipelineError(OrchestraError, RuntimeError):
 
 class PluginError(OrchestraError, ValueError):
     """A plugin's name is unknown or taken, or the plugin cannot be loaded."""
+
+
+class RankError(OrchestraError, RuntimeError):
+    """Another rank has failed, has ended or does not answer, or the ranks do not fit together."""
 
 
 class ReplayError(OrchestraError, RuntimeError):

@@ -4,13 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import attrs
 import numpy as np
 
 from orchestra.core._arguments import TrainingArguments
 from orchestra.core._deferred import Number
+from orchestra.core._team import Team
 
 Array = np.ndarray[Any, Any]
 
@@ -39,6 +40,30 @@ class Customization:
     preprocess_logits_for_metrics: Callable[..., Any] | None = None
 
 
+class Ranks(Protocol):
+    """What the backend of several ranks does beyond that of one."""
+
+    needs_fillers: bool
+    """Whether a rank without a batch has to run the model all the same, on any batch."""
+    closes_step: bool
+    """Whether the next batch to be accumulated is its step's last."""
+
+    @property
+    def team(self) -> Team: ...
+
+    @property
+    def counts_labels(self) -> bool: ...
+
+    def mean_loss(self, own: Number) -> Number:
+        """End the step's backward passes, and return the mean of the ranks' losses."""
+
+    def place(self, shape: list[int], read_rows: Callable[[int, int], Any]) -> Any:
+        """Return this rank's part of a tensor that was saved in shards."""
+
+    def unsharded(self) -> AbstractContextManager[None]:
+        """Let rank 0 save the whole model during the block."""
+
+
 class Backend(ABC):
     """The maths for one kind of model. Only the abstract methods are needed.
 
@@ -49,11 +74,12 @@ class Backend(ABC):
     keeps_outputs = False
     """Whether `accumulate` is to leave what the model returned in `outputs`, for hooks."""
     outputs: Any = None
-    step_label_count: int | None = None
+    step_label_count: float | None = None
     """The sum of `label_count` over the step under way."""
     label_names: Collection[str] = (LABELS,)
     single_precision = True
     """Whether Python floats in rows become float32."""
+    _ranks: "Ranks | None" = None
 
     @abstractmethod
     def default_optimizer(self, args: TrainingArguments) -> Any:
@@ -108,6 +134,9 @@ class Backend(ABC):
     def adopt(self, optimizer: Any) -> Any:
         """Return the user's optimiser in the form that the loop needs."""
         return optimizer
+
+    def restore_optimizer(self, optimizer: Any, state: dict[str, Any]) -> None:
+        optimizer.load_state_dict(state)
 
     def rate(self, optimizer: Any) -> float:
         return float(optimizer.param_groups[0]["lr"])

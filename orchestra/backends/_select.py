@@ -8,6 +8,8 @@ from orchestra.backends._jax.model import JaxModel
 from orchestra.backends._numpy import NumpyBackend, NumpyModel
 from orchestra.backends._protocol import Backend
 from orchestra.core import _plugins
+from orchestra.core._arguments import TrainingArguments
+from orchestra.core._plain import is_sharded
 
 T = TypeVar("T")
 
@@ -23,6 +25,30 @@ def register_backend(name: str) -> Callable[[T], T]:
             raise TypeError(f"Cannot register {value!r} as {name!r}: give a class or a function.")
 
     return _plugins.registrar("backend", name, check)
+
+
+def trainer_backend_for(model: Any, name: str | None, args: TrainingArguments) -> Backend:
+    """As `backend_for`, but under a launcher this joins the other ranks."""
+    backend = backend_for(model, name)
+    if args.world_size == 1:
+        return backend
+    if type(backend).__name__ != "TorchBackend":
+        raise ValueError(
+            f"This is one of {args.world_size} ranks, but only a torch.nn.Module can be trained on "
+            "several. Run the script without torchrun."
+        )
+    from orchestra.backends._torch.team import join
+
+    module, team = backend._given, join(args)  # type: ignore[attr-defined]
+    if args.fsdp or any(map(is_sharded, module.parameters())):
+        from orchestra.backends._torch.sharded import ShardedBackend
+
+        return ShardedBackend(module, team)
+    from orchestra.backends._torch.replicated import ReplicatedBackend
+
+    if type(module).__name__ == "DistributedDataParallel":
+        raise ValueError("The Trainer sets up DDP itself. Give it the plain model.")
+    return ReplicatedBackend(module, team)
 
 
 def backend_for(model: Any, name: str | None = None) -> Backend:

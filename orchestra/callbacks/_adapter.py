@@ -77,6 +77,14 @@ class HookAdapter:
         self.control.should_training_stop = True
         self._record_control(hook)
 
+    def adopt_flags(self, names: list[str], *, stop_is_requested: bool) -> None:
+        """Raise the flags that another rank's callbacks have raised."""
+        vars(self.control).update(dict.fromkeys(names, True))
+        if stop_is_requested:
+            self.control.should_training_stop = True
+        if names:
+            self._record_control("another rank")
+
     def has_gradient_listeners(self) -> bool:
         """Tell whether user code runs while a step's gradients are there."""
         hooks, listeners = self.handler._current_hooks(), self._bus._listeners

@@ -81,7 +81,7 @@ class PrinterCallback(TrainerCallback):
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        if state.is_local_process_zero:
+        if state.is_local_process_zero and state.is_world_process_zero:
             print(_shown(kwargs.get("logs")), flush=True)
 
 

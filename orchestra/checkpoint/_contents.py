@@ -3,14 +3,15 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Annotated, Any, NotRequired, TypedDict
 
 import msgspec
 from safetensors import SafetensorError
 
-from orchestra.checkpoint import _manifest, _tensors
+from orchestra.checkpoint import _manifest, _shards, _tensors
 from orchestra.checkpoint._manifest import RECORD_NAME as RECORD_NAME
 from orchestra.checkpoint._manifest import WEIGHTS_NAME as WEIGHTS_NAME
+from orchestra.checkpoint._shards import Place
 from orchestra.core import _json, _untrusted
 from orchestra.core._packing import unpack
 from orchestra.errors import OrchestraError, ResumeError
@@ -35,22 +36,26 @@ class _Record(TypedDict):
     data_identity: dict[str, Any]
     data: dict[str, Any]
     gradient_norm: float | None
+    ranks: NotRequired[Annotated[int, msgspec.Meta(ge=1)]]
     callbacks: dict[str, dict[str, Any] | list[dict[str, Any]]]
     callback_arguments: dict[str, list[dict[str, Any] | None]]
 
 
-def read_weights(folder: Path) -> dict[str, Any]:
+def read_weights(folder: Path, place: Place = _shards.whole) -> dict[str, Any]:
     has_extra = (folder / f"{EXTRA_STATE}.json").exists()
     extra = read_part(folder, EXTRA_STATE) if has_extra else {}
-    with _reading(folder, WEIGHTS_NAME):
-        return {**_tensors.load(folder / WEIGHTS_NAME), **extra}
+    return {**_read_arrays(folder, WEIGHTS_NAME, place), **extra}
 
 
-def read_part(folder: Path, name: str) -> Any:
-    with _reading(folder, f"{name}.safetensors") as path:
-        arrays = _tensors.load(path) if path.exists() else {}
+def read_part(folder: Path, name: str, place: Place = _shards.whole) -> Any:
+    arrays = _read_arrays(folder, f"{name}.safetensors", place)
     with _reading(folder, f"{name}.json") as path:
         return unpack(_json.decode(_untrusted.read_text(path)), arrays)
+
+
+def rank_part(rank: int) -> str:
+    """Name the part with what a rank other than 0 has of its own."""
+    return f"rank-{rank:05d}"
 
 
 def read_record(folder: Path) -> dict[str, Any]:
@@ -77,6 +82,14 @@ def restoring(folder: Path) -> Iterator[None]:
             f"Cannot resume from {folder}: its state does not fit this job ({error!r:.300}). "
             "Build the job as it was, or give an earlier checkpoint."
         ) from error
+
+
+def _read_arrays(folder: Path, name: str, place: Place) -> dict[str, Any]:
+    listed = _manifest.read(folder).files
+    with _reading(folder, name) as path:
+        if _shards.index_name(name) in listed:
+            return _shards.load(path, listed.__contains__, place)
+        return _tensors.load(path) if name in listed else {}
 
 
 @contextmanager

@@ -10,6 +10,7 @@ import attrs
 import msgspec
 import xxhash
 
+from orchestra.checkpoint._shards import index_name
 from orchestra.core import _checks, _files, _json, _untrusted
 from orchestra.core._state import CHECKPOINT_NAME
 from orchestra.core._untrusted import Count, RunId
@@ -20,7 +21,6 @@ MANIFEST_NAME = "manifest.json"
 WEIGHTS_NAME = "model.safetensors"
 RECORD_NAME = "resume.json"
 
-_REQUIRED = (WEIGHTS_NAME, RECORD_NAME)
 # A resume reads these if they are there. Any other file is a callback's or a library's affair.
 _READ_IF_PRESENT = [
     f"{part}.{suffix}"
@@ -83,7 +83,10 @@ def verify(folder: Path) -> Manifest:
     if (named := CHECKPOINT_NAME.fullmatch(folder.name)) and int(named[2]) != manifest.step:
         raise damaged(folder, f"its {MANIFEST_NAME} is of step {manifest.step}, unlike its name")
     present = [name for name in _READ_IF_PRESENT if os.path.lexists(folder / name)]
-    if unlisted := [name for name in (*_REQUIRED, *present) if name not in manifest.files]:
+    weights = index if (index := index_name(WEIGHTS_NAME)) in manifest.files else WEIGHTS_NAME
+    if unlisted := [
+        name for name in (weights, RECORD_NAME, *present) if name not in manifest.files
+    ]:
         raise damaged(folder, f"{MANIFEST_NAME} does not list {unlisted[0]}, which a resume reads")
     for name, expected in manifest.files.items():
         try:

@@ -1,6 +1,7 @@
 """The checkpoints of a run folder. A kill at any instant leaves each whole or absent."""
 
 import os
+import secrets
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -51,8 +52,10 @@ def resume_name(step: int) -> str:
 class CheckpointStore:
     """Its methods that write need the run folder's lock."""
 
-    def __init__(self, run_folder: Path) -> None:
+    def __init__(self, run_folder: Path, *, is_own: bool = True) -> None:
+        """The store of a rank other than 0 is not its *own*: it shows and tidies nothing."""
         self.folder = run_folder
+        self._is_own = is_own
         self.background: Future[None] | None = None
         """The latest commit that a thread was given. The lock has to outlast it."""
 
@@ -60,36 +63,48 @@ class CheckpointStore:
         """Return the saves by step, a step's `resume-` save after its checkpoint."""
         found = [
             Save(path, int(match[2]))
-            for path in self.folder.iterdir()
+            for path in (self.folder.iterdir() if self._is_own else ())
             if (match := CHECKPOINT_NAME.fullmatch(path.name)) and path.is_dir()
         ]
         return sorted(found, key=lambda save: (save.step, save.is_for_resume_only))
 
-    def begin(self, name: str, write: Callable[[Path], None]) -> None:
-        """Have *write* put the first files into a new folder aside."""
-        with self._drafting(name) as aside:
-            _files.make_folder(aside, durably=False)
-            write(aside)
+    def draft(self, name: str, *, is_shared: bool = False) -> Path:
+        """Make a folder aside for the files of a save.
 
-    def commit(self, name: str, write: Callable[[Path], None]) -> None:
-        """Have *write* fill and seal the folder aside, and then give that its *name*."""
+        One that other machines write to has a new name each time, since they may remember the old.
+        """
+        aside = self.folder / f"{_WRITING}{name}{f'.{secrets.token_hex(4)}' * is_shared}"
+        _files.make_folder(aside, durably=False)
+        return aside
+
+    def publish(self, aside: Path, name: str) -> None:
+        """Give a sealed draft its *name*."""
         target, replaced = self.folder / name, self.folder / f"{_REPLACED}{name}"
-        with self._drafting(name) as aside:
-            _files.make_folder(aside, durably=False)
-            write(aside)
-            if target.exists():
-                _files.rename(target, replaced)
-            _files.rename(aside, target)
-            if os.path.lexists(replaced):
-                _files.remove_tree(replaced)
+        if target.exists():
+            _files.rename(target, replaced)
+        _files.rename(aside, target)
+        if os.path.lexists(replaced):
+            _files.remove_tree(replaced)
 
-    def commit_in_background(self, name: str, write: Callable[[Path], None]) -> Future[None]:
-        """Start a `commit`. Nothing else may be written until it is done."""
+    @contextmanager
+    def saving(self, name: str) -> Iterator[None]:
+        """If the block fails, say what could not be written, and leave nothing of it."""
+        try:
+            with _files.writing(self.folder / name):
+                yield
+        except BaseException:
+            with suppress(OSError):  # the next attempt tries again
+                for hidden in self._hidden():
+                    self._settle(*hidden)
+            raise
+
+    def in_background(self, save: Callable[[], None]) -> Future[None]:
+        """Start a save. Nothing else may be written until it is done."""
         outcome: Future[None] = Future()
 
         def work() -> None:
             try:
-                self.commit(name, write)
+                save()
             except BaseException as error:
                 outcome.set_exception(error)
             else:
@@ -113,22 +128,13 @@ class CheckpointStore:
                 logger.warning(f"The last attempt died while writing {name}, which is dropped.")
             self._settle(path, name)
 
-    @contextmanager
-    def _drafting(self, name: str) -> Iterator[Path]:
-        try:
-            with _files.writing(self.folder / name):
-                yield self.folder / f"{_WRITING}{name}"
-        except BaseException:
-            with suppress(OSError):  # the next attempt tries again
-                for hidden in self._hidden():
-                    self._settle(*hidden)
-            raise
-
     def _hidden(self) -> Iterator[tuple[Path, str]]:
         # The half-written one comes first, since its space may be needed for a rename.
-        for prefix in (_WRITING, _DELETING, _REPLACED):
+        for prefix in (_WRITING, _DELETING, _REPLACED) if self._is_own else ():
             for path in sorted(self.folder.glob(f"{prefix}*")):
-                if CHECKPOINT_NAME.fullmatch(name := path.name.removeprefix(prefix)):
+                if CHECKPOINT_NAME.fullmatch(
+                    name := path.name.removeprefix(prefix).partition(".")[0]
+                ):
                     yield path, name
 
     def _settle(self, hidden: Path, name: str) -> None:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,12 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError
 
-from orchestra.checkpoint import _manifest
+from orchestra.checkpoint import _manifest, _shards
 from orchestra.checkpoint._contents import EXTRA_STATE, RECORD_NAME, WEIGHTS_NAME
+from orchestra.checkpoint._manifest import Manifest
 from orchestra.core import _disk, _files, _json
 from orchestra.core._packing import Packer
-from orchestra.core._plain import is_tensor
+from orchestra.core._plain import is_sharded, is_tensor
 from orchestra.core._state import TRAINER_STATE_NAME, state_json
 
 Arrays = dict[str, Any]
@@ -57,6 +58,22 @@ class Contents:
     def __or__(self, other: "Contents") -> "Contents":
         return Contents(self.documents | other.documents, self.arrays | other.arrays)
 
+    def of_rank(self, rank: int, ranks: int) -> "Contents":
+        """Return what that rank writes: its shards, and for rank 0 what the ranks have alike."""
+        own = Contents({**self.documents} if rank == 0 else {})
+        for file, arrays in self.arrays.items():
+            if index := _shards.index_of(arrays, ranks):
+                kept = {name: a for name, a in arrays.items() if rank == 0 or is_sharded(a)}
+                local = {name: a.to_local() if is_sharded(a) else a for name, a in kept.items()}
+                own.arrays[_shards.shard_name(file, rank, ranks)] = local
+                own.documents.update({_shards.index_name(file): index} if rank == 0 else {})
+            elif rank == 0:
+                own.arrays[file] = arrays
+        return own
+
+    def names(self) -> list[str]:
+        return [*self.arrays, *self.documents]
+
     def write(self, folder: Path) -> None:
         for name, arrays in self.arrays.items():
             write_arrays(folder / name, arrays)
@@ -69,15 +86,27 @@ class Contents:
 
 def seal(folder: Path, *, run: str, step: int, seq: int) -> None:
     """Put the folder's files on the disk, and then a manifest of them."""
+    write_manifest(folder, Manifest(run, step, seq, synced(folder, names_in(folder))))
+
+
+def names_in(folder: Path) -> list[str]:
+    return [path.name for path in folder.iterdir() if path.is_file()]
+
+
+def synced(folder: Path, names: Iterable[str]) -> dict[str, dict[str, Any]]:
+    """Put these files on the disk, and return their entries for the manifest."""
     files = {}
-    for path in sorted(filter(Path.is_file, folder.iterdir())):
-        size = path.stat().st_size
+    for name in sorted(names):
+        size = (path := folder / name).stat().st_size
         checksum = _files.checksum(path, size)
-        files[path.name] = {"size": size, "checksum": checksum}
+        files[name] = {"size": size, "checksum": checksum}
         _files.sync(path, size, checksum)
-    manifest = folder / _manifest.MANIFEST_NAME
-    _files.write(manifest, _manifest.encode(_manifest.Manifest(run, step, seq, files)))
-    _files.sync(manifest)
+    return files
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    _files.write(path := folder / _manifest.MANIFEST_NAME, _manifest.encode(manifest))
+    _files.sync(path)
     _files.sync(folder)
 
 

@@ -6,9 +6,9 @@ import math
 import os
 from collections.abc import Collection
 from enum import Enum, StrEnum
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
-from orchestra.core import _checks, _curves, _plugins, _unsupported
+from orchestra.core import _checks, _curves, _plugins, _ranks, _unsupported
 from orchestra.core._extras import require
 from orchestra.core._logging import logger
 
@@ -29,6 +29,7 @@ _MINIMUM_OF_INTS = {
     "per_device_eval_batch_size": 1,
     "gradient_accumulation_steps": 1,
     "dataloader_num_workers": 0,
+    "ddp_timeout": 1,
 }
 _MAXIMUM_OF_NUMBERS = {
     "num_train_epochs": math.inf,
@@ -57,9 +58,10 @@ _FLAGS = (
     "torch_compile",
     "gradient_checkpointing",
     "save_async",
+    "fsdp",
 )
 _DURATIONS = ("save_every_seconds", "time_limit_seconds")
-OPERATIONAL_ARGUMENTS = ("save_async", *_DURATIONS)
+OPERATIONAL_ARGUMENTS = ("save_async", *_DURATIONS, "ddp_timeout")
 """These say how a run is carried out, so a change of one is no part of its history."""
 _OPTIONAL_FLAGS = ("greater_is_better", "restore_callback_states_from_checkpoint")
 
@@ -91,6 +93,10 @@ class TrainingArguments:
     torch_compile_backend: str | None = None
     gradient_checkpointing: bool = False
     gradient_checkpointing_kwargs: dict[str, Any] | None = None
+
+    fsdp: bool = False
+    ddp_backend: str | None = None
+    ddp_timeout: int = 1800
 
     optim: str = "adamw_torch"
     learning_rate: float = 5e-5
@@ -151,11 +157,23 @@ class TrainingArguments:
         self._settle_best_model()
 
     # Transformers' callbacks and subclasses read these.
-    world_size: ClassVar[int] = 1
-    process_index: ClassVar[int] = 0
-    local_process_index: ClassVar[int] = 0
-    should_log: ClassVar[bool] = True
-    should_save: ClassVar[bool] = True
+    @property
+    def world_size(self) -> int:
+        return _ranks.world_size()
+
+    @property
+    def process_index(self) -> int:
+        return _ranks.rank()
+
+    @property
+    def local_process_index(self) -> int:
+        return _ranks.local_rank()
+
+    @property
+    def should_log(self) -> bool:
+        return self.process_index == 0
+
+    should_save = should_log
 
     @property
     def train_batch_size(self) -> int:
@@ -170,9 +188,12 @@ class TrainingArguments:
         """The `torch.device` that a model which is on the CPU is moved to."""
         torch = require("torch", extra="torch", needed_by="TrainingArguments.device")
         uses_cuda = not self.use_cpu and torch.cuda.is_available()
-        return (
-            torch.device("cuda", torch.cuda.current_device()) if uses_cuda else torch.device("cpu")
-        )
+        if not uses_cuda:
+            return torch.device("cpu")
+        if self.world_size == 1:
+            return torch.device("cuda", torch.cuda.current_device())
+        # A launcher may show each rank only its own GPU.
+        return torch.device("cuda", self.local_process_index % torch.cuda.device_count())
 
     @property
     def n_gpu(self) -> int:
@@ -222,7 +243,7 @@ class TrainingArguments:
             raise ValueError("bf16 and fp16 are both set. Choose one.")
 
     def _check_names(self) -> None:
-        for name in ("run_name", "torch_compile_backend"):
+        for name in ("run_name", "torch_compile_backend", "ddp_backend"):
             if not isinstance(value := getattr(self, name), str | None):
                 raise TypeError(f"{name} must be a string, but got {value!r}.")
         for name in ("lr_scheduler_kwargs", "gradient_checkpointing_kwargs"):
@@ -294,6 +315,11 @@ class TrainingArguments:
                     f"multiple of eval_steps ({self.eval_steps}), with both in steps or both as "
                     "fractions. Change one of them, or use save_strategy='best'."
                 )
+
+
+def batches_a_step(args: TrainingArguments) -> int:
+    """Return how many per-device batches make one step, over all ranks."""
+    return args.gradient_accumulation_steps * args.world_size
 
 
 def watched_metric(args: TrainingArguments) -> str | None:

@@ -9,17 +9,18 @@ import numpy as np
 import xxhash
 
 from orchestra.core._extras import require
-from orchestra.core._plain import JSON_SCALARS, is_jax_array, is_jax_key, is_tensor
+from orchestra.core._plain import JSON_SCALARS, is_jax_array, is_jax_key, is_sharded, is_tensor
 
 _MAX_FINGERPRINT_DEPTH = 8
 _USER_DEFINED = 2
 
 
 def raw_bytes(array: Any) -> memoryview:
-    """Return the elements of an array or a tensor, in C order."""
+    """Return the elements of an array or a tensor, in C order; of a sharded one, this rank's."""
     if is_tensor(array):
         import torch
 
+        array = array.to_local() if is_sharded(array) else array
         dense = array.detach().cpu().to_dense().resolve_conj().contiguous()
         array = dense.view(-1).as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data

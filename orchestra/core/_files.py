@@ -12,7 +12,7 @@ from typing import TypeVar
 import xxhash
 
 from orchestra.core import _disk
-from orchestra.core._logging import logger
+from orchestra.core._logging import OF_THIS_RANK, logger
 from orchestra.errors import RunFolderError
 
 T = TypeVar("T")
@@ -32,7 +32,9 @@ def retrying(path: Path, work: Callable[[], T], again: Callable[[], T] | None = 
         except OSError as error:
             if error.errno not in _PASSING or isinstance(error, RunFolderError):
                 raise
-            logger.warning(f"{path}: {error.strerror}. Trying again in {pause:g} s.")
+            logger.warning(
+                f"{path}: {error.strerror}. Trying again in {pause:g} s.", extra=OF_THIS_RANK
+            )
         time.sleep(pause)
         work = again or work
     return work()

@@ -11,6 +11,7 @@ from orchestra import events
 from orchestra.core._deferred import Deferred
 from orchestra.core._plain import to_plain
 from orchestra.core._state import TrainerState, located, relative
+from orchestra.core._team import Team
 
 
 @attrs.define(on_setattr=attrs.setters.NO_OP)
@@ -40,14 +41,19 @@ class Fold:
     `vars` and the base `list`, which callbacks' writes do not, so that only theirs are noticed.
     """
 
-    def __init__(self, run_folder: str) -> None:
-        self.run_folder = run_folder
-        self.state = TrainerState()
-        self.progress = Progress()
-        self._awaited_loss: Deferred | None = None
+    _awaited_loss: Deferred | None
+
+    def __init__(self, run_folder: str, team: Team | None = None) -> None:
+        self._of_process = (
+            {}
+            if team is None or team.leads
+            else {"is_world_process_zero": False, "is_local_process_zero": team.local_rank == 0}
+        )
+        self.reset(run_folder)
 
     def reset(self, run_folder: str) -> None:
         self.run_folder, self.state, self.progress = run_folder, TrainerState(), Progress()
+        vars(self.state).update(self._of_process)
         self._awaited_loss = None
 
     @staticmethod
@@ -79,6 +85,7 @@ class Fold:
         list.__setitem__(history, slice(None), snapshot["state"].pop("log_history"))
         state.clear()
         state.update(vars(TrainerState()), **snapshot["state"], log_history=history)
+        state.update(self._of_process)
         state["best_model_checkpoint"] = located(state["best_model_checkpoint"], self.run_folder)
         self.progress, self._awaited_loss = Progress(**snapshot["progress"]), None
 

@@ -16,6 +16,21 @@ class _CurrentStderr(logging.Handler):
             self.handleError(record)
 
 
+OF_THIS_RANK = {"is_of_this_rank": True}
+"""The `extra` for a message that rank 0 does not give too."""
+
+
+def speak_as(rank: int) -> None:
+    """On any rank but 0, keep only the messages that concern that rank, and name it in them."""
+
+    def is_kept(record: logging.LogRecord) -> bool:
+        record.msg = f"Rank {rank}: {record.msg}"
+        return hasattr(record, "is_of_this_rank")
+
+    if rank and not logger.filters:
+        logger.addFilter(is_kept)
+
+
 def printable(text: str) -> str:
     """Escape what a terminal would obey rather than show."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

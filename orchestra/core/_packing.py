@@ -24,7 +24,7 @@ from orchestra.core._arrays import (
     numpy_dtype,
     raw_bytes,
 )
-from orchestra.core._plain import JSON_SCALARS, is_jax_array, is_tensor, to_plain
+from orchestra.core._plain import JSON_SCALARS, is_jax_array, is_sharded, is_tensor, to_plain
 from orchestra.errors import ResumeError, UnstorableError
 
 
@@ -77,6 +77,11 @@ class Packer:
         tensor = is_tensor(array)
         if tensor and (array.is_sparse or array.is_quantized):
             raise _unstorable(where, "it is a sparse or quantized tensor")
+        if self._checksums and is_sharded(array):
+            raise UnstorableError(
+                f"Cannot store {where}: it is sharded over the ranks. Export its to_local(), or "
+                "its full_tensor()."
+            )
         is_added = not tensor and has_added_dtype(array)
         if not (tensor or is_added or array.dtype.kind in "biufcSUMm"):
             raise _unstorable(where, f"it is an array of dtype {array.dtype}")
@@ -87,7 +92,8 @@ class Packer:
             described["device"] = array.device.type
         if is_added:
             array = array.view(f"u{array.itemsize}")  # safetensors reads few of those dtypes
-        if array.nbytes <= self._inline_bytes or not (tensor or array.dtype.kind in "biuf"):
+        is_small = array.nbytes <= self._inline_bytes and not is_sharded(array)
+        if is_small or not (tensor or array.dtype.kind in "biuf"):
             return {"$array": {**described, "data": base64.b64encode(raw_bytes(array)).decode()}}
         key = str(len(self.arrays))
         self.arrays[key] = array

@@ -15,6 +15,11 @@ def is_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def is_sharded(value: Any) -> bool:
+    """Tell a tensor of which this rank has only a part."""
+    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
 def is_jax_array(value: object) -> bool:
     """Tell a JAX array, without importing JAX."""
     jax = sys.modules.get("jax")

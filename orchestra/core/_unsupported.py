@@ -1,7 +1,7 @@
 """What Transformers has and Orchestra does not, each with what to do instead."""
 
 _HUB = "Call trainer.save_model(), and then the model's own push_to_hub()."
-_ONE_DEVICE = "Orchestra trains in one process, on one device. Remove it."
+_RANKS = "Remove it. Under torchrun, Orchestra sets up DDP itself, or FSDP2 with fsdp=True."
 _WORKERS = "Workers persist, keep the order and size their own queues. Remove it."
 _SCRIPT = "It only steers example scripts. Keep it in arguments of your own."
 
@@ -32,7 +32,7 @@ _ARGUMENTS = {
     "skip_memory_metrics": "Log memory from a callback, with trainer.log().",
     "project": "Set WANDB_PROJECT or MLFLOW_EXPERIMENT_NAME.",
     "debug": "Read the run's events with orchestra.Run.",
-    "deepspeed": _ONE_DEVICE,
+    "deepspeed": _RANKS,
     "push_to_hub": _HUB,
     **dict.fromkeys(("do_train", "do_eval", "do_predict"), _SCRIPT),
     **dict.fromkeys(
@@ -73,7 +73,7 @@ _ARGUMENTS = {
             "log_on_each_node",
             "save_on_each_node",
         ),
-        _ONE_DEVICE,
+        _RANKS,
     ),
     **dict.fromkeys(
         ("dataloader_persistent_workers", "dataloader_prefetch_factor", "dataloader_in_order"),
@@ -83,8 +83,8 @@ _ARGUMENTS = {
 }
 _PREFIXES = {
     "hub_": _HUB,
-    "ddp_": _ONE_DEVICE,
-    "fsdp": _ONE_DEVICE,
+    "ddp_": _RANKS,
+    "fsdp_": "Remove it. For other units, call fully_shard() on the model beforehand.",
     "trackio_": "Register a callback for that tracker, and name it in report_to.",
 }
 

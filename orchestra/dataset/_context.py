@@ -16,6 +16,7 @@ from orchestra.dataset._positions import (
     first_position,
     source_positions,
 )
+from orchestra.dataset._share import Share
 from orchestra.dataset._tuning.crew import Buffer, Crew
 from orchestra.errors import PipelineError
 
@@ -35,7 +36,8 @@ class Context:
         self.seed = seed
         self.knobs = knobs
         self._seeds_globals = seeds_globals
-        # These two go by the id of a stage's node.
+        # These three go by the id of a stage's node.
+        self.shares: Mapping[int, Share] = {}
         self.hooks: Mapping[int, MapHooks] = {}
         self.paces: Mapping[int, Pace] = {}
         self.tunables: list[Crew | Buffer] = []
@@ -52,6 +54,8 @@ class Context:
         self.shard: tuple[int, ...] = ()
         """Keeps the shards of one source from drawing the same numbers."""
         self.sources: list[SourceOrder] = []
+        self.stream_heads: dict[int, str] = {}
+        """For ranks to compare: the fingerprint of each stream's first row."""
         self._counts: Counter[str] = Counter()
 
     def add_source(self, order: SourceOrder) -> int:

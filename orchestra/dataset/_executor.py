@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import islice
 from typing import Any
 
 from orchestra import events
@@ -17,6 +18,8 @@ from orchestra.dataset._order import SourceOrder
 from orchestra.dataset._plan import Node
 from orchestra.dataset._positions import TAG_STRIDE, skips_in, source_positions
 from orchestra.dataset._rows import Rows
+from orchestra.dataset._share import Share
+from orchestra.dataset._sharing import shares
 from orchestra.dataset._tuning.telemetry import Telemetry
 from orchestra.errors import PipelineError, ResumeError
 
@@ -38,16 +41,19 @@ class Executor:
         is_helper: bool = False,
         in_background: bool = False,
         other_knobs: Sequence[KnobUse] = (),
+        share: Share | None = None,
     ) -> None:
         """A helper, such as an evaluation, does not compete for the profiler or autotune.
 
         One that runs *in_background* leaves the global generators to the main thread.
-        *other_knobs* are published and saved too, although this plan does not read them.
+        *other_knobs* are published and saved too, although this plan does not read them. With a
+        *share*, the rows of other ranks may come blank.
         """
         self.plan = plan
         self._bus = bus
         self._description = plan.describe()
         self._optimized = optimized(plan)
+        self._shares = shares(self._optimized, share) if share else {}
         self._seeds_globals = not in_background
         self.feedback = Feedback(
             self._optimized, bus, seeds_globals=self._seeds_globals, other_knobs=other_knobs
@@ -70,14 +76,13 @@ class Executor:
     def sources(self) -> list[SourceOrder]:
         return self._context.sources
 
+    @property
+    def stream_heads(self) -> dict[int, str]:
+        return self._context.stream_heads
+
     def next_row(self, *, is_used: bool = True) -> Rows | None:
         """Return the next row, or None at the end of an epoch, after which the next one begins."""
-        if self._failed:
-            raise PipelineError(
-                "This iterator failed or was interrupted in the middle of a row, so its place is "
-                "lost. Create a new one, or go back to a saved place with load_state_dict()."
-            )
-        if not self._in_epoch:
+        if self._failed or not self._in_epoch:
             self._begin_epoch()
         row = self._take_watched() if self._is_watched else self._take()
         if not row.positions:
@@ -88,6 +93,20 @@ class Executor:
         if self._bus is not None and is_used:
             self._bus.publish(_delivered(row))
         return row
+
+    def next_rows(self, count: int) -> list[Rows]:
+        """Return the next *count* rows, or fewer at the epoch's end; if it may, in one request."""
+        if self._is_watched or self._context.may_skip_rows or self._context.hooks:
+            return list(islice(iter(self.next_row, None), count))
+        if self._failed or not self._in_epoch:
+            self._begin_epoch()
+        taken = self._take(count)
+        rows = [taken[index : index + 1] for index in range(len(taken))]
+        for row in rows:
+            self._publish(_delivered(row))
+        if len(rows) < count:
+            self._end_epoch()
+        return rows
 
     def leave_epoch(self) -> None:
         """Tell the dataset callbacks that the epoch is over, whether or not its end was read."""
@@ -143,14 +162,14 @@ class Executor:
         finally:
             self._telemetry.end()
 
-    def _take(self) -> Rows:
+    def _take(self, count: int = 1) -> Rows:
         self._failed = True
         try:
             if self._shelter is None:
-                row = self._cursor.take(1)
+                row = self._cursor.take(count)
             else:
                 with self._shelter:
-                    row = self._cursor.take(1)
+                    row = self._cursor.take(count)
         except BaseException:
             self._fail()
             raise
@@ -188,6 +207,7 @@ class Executor:
 
     def _open(self, seed: int) -> None:
         context = Context(seed, self.feedback.knobs, seeds_globals=self._seeds_globals)
+        context.shares = self._shares
         self.feedback.join(context)
         self._telemetry.before_opening(context)
         self._context, self._cursor = context, self._optimized.open_measured(context)
@@ -212,6 +232,11 @@ class Executor:
         return self._shelter or nullcontext()
 
     def _begin_epoch(self) -> None:
+        if self._failed:
+            raise PipelineError(
+                "This iterator failed or was interrupted in the middle of a row, so its place is "
+                "lost. Create a new one, or go back to a saved place with load_state_dict()."
+            )
         if not self._announced:
             self._announced = True
             knobs = self.feedback.knobs.plain_values()

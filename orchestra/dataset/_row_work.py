@@ -73,7 +73,7 @@ class RowWork(Node):
         while previous := chain[0].fused_input():
             chain.insert(0, previous)
         source = chain[0].open_input(context)
-        steps = [node.step(context) for node in chain]
+        steps = [node.step(context).shared(context.shares.get(id(node))) for node in chain]
         is_builtin = all(node.is_builtin() for node in chain)
         crew = self.parallelism.crew(steps, context, is_builtin=is_builtin)
         pace = context.paces.get(id(self))

@@ -58,6 +58,11 @@ class Rows:
 NO_ROWS = Rows((), [], ())
 
 
+def blank(positions: Sequence[Position]) -> Rows:
+    """Return rows that are another rank's. They have no columns, or among others' rows, None."""
+    return Rows((), [], positions)
+
+
 def values(column: Column) -> list[Any]:
     """Return a column's values. Those of a 1-d array are 0-d arrays, not NumPy scalars."""
     if isinstance(column, list):
@@ -77,8 +82,10 @@ def joined(parts: list[Rows]) -> Rows:
     parts = [part for part in parts if part]
     if len(parts) <= 1:
         return parts[0] if parts else NO_ROWS
-    columns = [_joined_column(each) for each in zip(*(p.columns for p in parts), strict=True)]
-    return Rows(parts[0].names, columns, joined_positions([part.positions for part in parts]))
+    names = next((part.names for part in parts if part.names), ())
+    filled = (part.columns or [[None] * len(part)] * len(names) for part in parts)
+    columns = [_joined_column(each) for each in zip(*filled, strict=True)]
+    return Rows(names, columns, joined_positions([part.positions for part in parts]))
 
 
 def _joined_column(parts: tuple[Column, ...]) -> Column:

@@ -148,6 +148,8 @@ class StepCursor(OperationCursor):
             rows, self._error = self._input.salvaged(), error
         if not rows:
             return NO_ROWS if self._error else None
+        if not rows.names:  # another rank's
+            return self._accept(rows, Outcome(rows))
         outcome = self._run(self._steps, self._task(rows, self._offset), self._progress)
         if self._crew and self._crew.is_measured:
             self._crew.note_task(len(rows), outcome.timing, inline=True)
@@ -221,7 +223,7 @@ class StepCursor(OperationCursor):
 
     def _in_first_order(self, rows: Rows) -> Rows:
         """Each worker orders its columns like the first dict that it happens to see."""
-        if rows.names == self._names or not rows:
+        if rows.names == self._names or not rows.names:
             return rows
         if set(rows.names) != set(self._names):
             self._names = rows.names

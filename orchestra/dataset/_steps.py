@@ -14,7 +14,8 @@ from orchestra.dataset._context import Origin, describe
 from orchestra.dataset._draws import Draws
 from orchestra.dataset._feedback.hooks import HookFailed, MapHooks
 from orchestra.dataset._feedback.knob import Values
-from orchestra.dataset._rows import NO_ROWS, Rows
+from orchestra.dataset._rows import NO_ROWS, Rows, blank, joined
+from orchestra.dataset._share import Share
 from orchestra.dataset._tuning.crew import Timing
 
 DROP: Any = object()
@@ -35,6 +36,14 @@ class Step(ABC):
     skips_errors: bool = False
     hooks: MapHooks | None = None
     """A step that has these runs only inline."""
+    share: Share | None = None
+
+    def shared(self, share: Share | None) -> "Step":
+        """Have this step make only the rows of one rank."""
+        self.share = share
+        if share and self.draws:
+            self.draws.block = 1  # the rows before one of this rank's may be another's
+        return self
 
     @abstractmethod
     def arguments(self, task: "Task", rows: Rows) -> Sequence[Any]:
@@ -88,7 +97,8 @@ def run(steps: Sequence[Step], task: Task, progress: Progress, *, seeded: bool =
     for number, step in enumerate(steps):
         progress[0] = number
         if outcome.rows:
-            _apply(step, number, task, outcome, progress, step.draws if seeded else None)
+            apply = _apply_to_share if step.share else _apply
+            apply(step, number, task, outcome, progress, step.draws if seeded else None)
         marks.append(time.perf_counter())
     if task.measures_cpu:
         outcome.timing.cpu_seconds = time.thread_time() - cpu_before
@@ -119,8 +129,31 @@ def run_from_state(steps: Sequence[Step], task: Task, progress: Progress) -> Out
     return outcome
 
 
-def _apply(
+def _apply_to_share(
     step: Step, number: int, task: Task, outcome: Outcome, progress: Progress, draws: Draws | None
+) -> None:
+    assert step.share
+    rows, parts = outcome.rows, []
+    for start, stop, is_own in step.share.runs(task.pass_index, task.offset, len(rows)):
+        part = Outcome(rows[start:stop] if is_own else blank(rows.positions[start:stop]))
+        if is_own:
+            own = attrs.evolve(task, offset=task.offset + start, origins=task.origins[start:stop])
+            _apply(step, number, own, part, progress, draws, start)
+        parts.append(part.rows)
+        if part.failure:
+            outcome.failure = attrs.evolve(part.failure, row=start + part.failure.row)
+            break
+    outcome.rows = joined(parts)
+
+
+def _apply(
+    step: Step,
+    number: int,
+    task: Task,
+    outcome: Outcome,
+    progress: Progress,
+    draws: Draws | None,
+    first: int = 0,
 ) -> None:
     rows, rng_name = outcome.rows, step.rng_name
     call = step.hooks.around(step.call) if step.hooks else step.call
@@ -130,7 +163,7 @@ def _apply(
     count = len(rows)
     for start, stop in draws.spans(task.offset, count) if draws else [(0, count)]:
         for index in range(start, min(stop, count)):
-            progress[1] = index
+            progress[1] = first + index
             rng = rng_name and _keys.generator(*rng_name, *task.origins[index])
             try:
                 result = call(arguments[index], rng)

@@ -73,6 +73,6 @@ def _numbered(bench: Workbench, batches: Batches) -> Generator[tuple[int, Any, i
     step = -1
     for step, (batch, rows) in enumerate(Feed(batches).epoch()):
         yield step, batch, rows
-        bench.end_evaluated_batch(step)
+        bench.end_evaluated_batches(step)
     if step < 0:
         raise ValueError("The data is empty: it gave no batch. Check its source.")

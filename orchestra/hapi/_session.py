@@ -8,7 +8,7 @@ from orchestra.backends._idle import Idle
 from orchestra.callbacks import _states
 from orchestra.callbacks._flow import DefaultFlowCallback
 from orchestra.callbacks._handler import CallbackHandler
-from orchestra.core import _checks
+from orchestra.core import _checks, _ranks
 from orchestra.core._arguments import OPERATIONAL_ARGUMENTS, TrainingArguments
 from orchestra.core._run_callback import RunArguments
 from orchestra.dataset import Dataset
@@ -28,6 +28,11 @@ Folder = str | os.PathLike[str] | None
 def arguments_for(
     output_dir: Folder, resume: Resume, save_steps: int | None, **others: Any
 ) -> TrainingArguments:
+    if (ranks := _ranks.world_size()) > 1:
+        raise ValueError(
+            f"This is one of {ranks} ranks, but hapi.Model works in one process. Use "
+            "orchestra.Trainer, or run the script without torchrun."
+        )
     if save_steps is not None:
         _checks.whole("save_steps", save_steps, 1)
     given = {"resume_from_checkpoint": resume, "save_steps": save_steps, **others}

@@ -100,6 +100,9 @@ class JournalWriter:
         with _files.writing(self._path):
             _files.sync(self._path, span.size, span.checksum)
 
+    def note_endings(self, *, is_live: bool) -> None:
+        _endings.note(self._path.parent.parent, live=self.attempt if is_live else None)
+
     def close(self) -> None:
         os.close(self._descriptor)
 

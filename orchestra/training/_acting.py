@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from orchestra import events
-from orchestra.checkpoint import _manifest
 from orchestra.checkpoint._store import checkpoint_name
 from orchestra.core import _checks
 from orchestra.core._arguments import SAVE_BEST, watched_metric
 from orchestra.core._logging import logger
+from orchestra.training import _folder
 from orchestra.training._job import Job
 from orchestra.training._saving import Saver
 
@@ -33,13 +33,17 @@ class ControlPolicy:
 
     def act(self) -> None:
         # Each of these runs hooks, which may replace the control.
-        if self._hooks.control.should_log and self._bench.fold.progress.unlogged_steps:
-            self._log()
+        self._log_if_due()
         if self._hooks.control.should_evaluate:
             self._job.loop.release_gradients()
             self._judge(self._evaluate())
+            self.agree()
         if self._hooks.control.should_save:
             self._save()
+            self.agree()
+
+    def agree(self) -> None:
+        """Hooks have run, after which several ranks have to settle on what is due."""
 
     def leaves_epoch(self) -> bool:
         return bool(self._hooks.control.should_epoch_stop)
@@ -68,15 +72,18 @@ class ControlPolicy:
                     f"saved, so {instead}. Save at every evaluation, or use save_strategy='best'."
                 )
         if best is not None:
-            _manifest.verify(path := saver.locate(best))
-            if kept := sorted(self._job.load_weights(path)):
+            _folder.verify_on_all(self._bench.team, path := saver.locate(best))
+            loaded = self._bench.team.from_each(lambda: self._job.load_weights(path))
+            if kept := sorted(loaded[0]):
                 logger.warning(
                     f"{Path(best).name} lacks {kept[0]} and any other weight that was thawed after "
                     "it, so those keep their last values. Use from_pretrained for the best model."
                 )
             self._bench.bus.publish(events.BestModelLoaded(name=Path(best).name))
 
-    def _log(self) -> None:
+    def _log_if_due(self) -> bool:
+        if not (self._hooks.control.should_log and self._bench.fold.progress.unlogged_steps):
+            return False
         progress = self._bench.fold.settled()
         logs = {
             "loss": progress.unlogged_loss / progress.unlogged_steps,
@@ -84,6 +91,7 @@ class ControlPolicy:
             "learning_rate": progress.learning_rate,
         }
         self._bench.log(logs, "training")
+        return True
 
     def _judge(self, metrics: dict[str, Any]) -> None:
         args, state = self._bench.args, self._bench.fold.state

@@ -1,14 +1,13 @@
 """One call of `train()`, from taking the folder's lock to the summary."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from time import monotonic, perf_counter
 from typing import Any, NamedTuple
 
 from orchestra import events
-from orchestra.checkpoint import _contents
 from orchestra.checkpoint._store import CheckpointStore, checkpoint_name
 from orchestra.core import _generators
 from orchestra.core._arrays import fingerprint
@@ -17,6 +16,8 @@ from orchestra.core._watching import StateWatcher, guarding_counters
 from orchestra.journal._writer import JournalWriter
 from orchestra.training import _folder, _provenance
 from orchestra.training._acting import ControlPolicy
+from orchestra.training._agreeing import AgreeingPolicy
+from orchestra.training._committing import Committer
 from orchestra.training._evaluation import speed_metrics
 from orchestra.training._guarding import Rollback, guard_of, guarding
 from orchestra.training._job import Job
@@ -56,22 +57,35 @@ class Attempt:
         self._first_step = 0
 
     def run(self, resume: Resume) -> TrainOutput:
-        bench, folder = self._bench, Path(self._bench.args.output_dir).absolute()
-        check_request(resume, folder)
+        bench, team = self._bench, self._bench.team
+        folder = team.from_leader(Path(bench.args.output_dir).absolute)
+        store = CheckpointStore(folder, is_own=team.leads)
         guard_of(self._job)
-        with _folder.claimed(folder) as store:
-            start = choose_start(resume, store)
-            with _contents.restoring(start.checkpoint) if start.checkpoint else nullcontext():
-                needed = self._load(start, store, keeps_stop=resume == AUTO)
-            self._first_step = bench.fold.state.global_step
-            with self._signals.deferred(), _folder.making_way(store, start, bench):
+        self._job.check_ranks_match()
+        with ExitStack() as stack:
+
+            def claim() -> Start:
+                check_request(resume, folder)
+                stack.enter_context(_folder.claimed(store))
+                return choose_start(resume, store)
+
+            def make_way() -> None:
+                needed = self._checkpoints_to_copy(start, store)
+                stack.enter_context(_folder.making_way(store, start, bench))
                 for name, checkpoint in needed.items():
                     _folder.copy_in(store, checkpoint, name)
-                while True:
-                    try:
-                        return self._train_from(start, store)
-                    except Rollback as rollback:
-                        start = self._roll_back(rollback, store)
+
+            start = team.from_leader(claim)
+            _generators.seed_all(bench.args.seed if team.leads else bench.seed_for("model"))
+            self._load(start, self._load_callbacks, keeps_stop=resume == AUTO)
+            self._first_step = bench.fold.state.global_step
+            stack.enter_context(self._signals.deferred())
+            team.from_leader(make_way)
+            while True:
+                try:
+                    return self._train_from(start, store)
+                except Rollback as rollback:
+                    start = self._roll_back(rollback, store)
 
     def run_unrecorded(self) -> None:
         """Train without a folder: no journal and no checkpoints."""
@@ -87,16 +101,22 @@ class Attempt:
         self._job.loop.stopwatch.report()
         self._job.feed.executor.stop()
 
-    def _load(self, start: Start, store: CheckpointStore, *, keeps_stop: bool) -> dict[str, Path]:
-        """Bring the job to its start. Return, by name, the checkpoints to be copied in."""
-        _generators.seed_all(self._bench.args.seed)
-        if start.checkpoint is None:
-            return {}
-        self._resumption = Resumption(
-            self._job, start.checkpoint, start.record, self._load_callbacks, keeps_stop=keeps_stop
-        )
-        self._resumption.load()
-        needed, state = {}, self._bench.fold.state
+    def _load(
+        self, start: Start, load_callbacks: Callable[[CallbackRestoration], None], **how: bool
+    ) -> None:
+        if start.checkpoint:
+            _folder.await_checkpoint(self._bench.team, start.checkpoint)
+            self._resumption = Resumption(
+                self._job, start.checkpoint, start.record, load_callbacks, **how
+            )
+            self._bench.team.from_each(self._resumption.load)
+
+    def _checkpoints_to_copy(self, start: Start, store: CheckpointStore) -> dict[str, Path]:
+        """Return, by name, those that the run will need and that its folder lacks."""
+        needed: dict[str, Path] = {}
+        if not (self._resumption and start.checkpoint):
+            return needed
+        state = self._bench.fold.state
         if best := self._resumption.best_model_to_copy(store, start.displaced):
             needed[Path(state.best_model_checkpoint or "").name] = best
         guard, own = guard_of(self._job), store.folder / checkpoint_name(state.global_step)
@@ -106,18 +126,10 @@ class Attempt:
         return needed
 
     def _roll_back(self, rollback: Rollback, store: CheckpointStore) -> Start:
-        start = choose_start(rollback.checkpoint, store)
-        self._rollbacks = rollback.rollbacks
-        self._resumption = Resumption(
-            self._job,
-            rollback.checkpoint,
-            start.record,
-            self._bench.restore_in_place,
-            keeps_stop=False,
-            is_rollback=True,
-        )
-        self._resumption.load()
-        _folder.set_aside(store, start)
+        team, self._rollbacks = self._bench.team, rollback.rollbacks
+        start = team.from_leader(lambda: choose_start(rollback.checkpoint, store))
+        self._load(start, self._bench.restore_in_place, keeps_stop=False, is_rollback=True)
+        team.from_leader(lambda: _folder.set_aside(store, start))
         return start
 
     def _introduce(self, start: Start, journal: JournalWriter, folder: Path) -> None:
@@ -138,7 +150,8 @@ class Attempt:
                 environment=_provenance.environment(),
             )
         )
-        bench.bus.publish(_provenance.sources_of(self._job.feed, folder))
+        if bench.team.leads:
+            bench.bus.publish(_provenance.sources_of(self._job.feed, folder))
 
     def _train_from(self, start: Start, store: CheckpointStore) -> TrainOutput:
         job, bench = self._job, self._bench
@@ -146,26 +159,32 @@ class Attempt:
         with _folder.journaling(store, start, bench) as journal, ExitStack() as stack:
             stack.enter_context(watcher.watching())
             self._introduce(start, journal, store.folder)
-            saver = stack.enter_context(Saver(job, store, journal, start.opening.run))
+            _folder.check_is_shared(bench.team, store, journal)
+            committer = stack.enter_context(Committer(bench, store, journal, start.opening.run))
+            saver = Saver(job, store, journal, committer)
             preemption = Preemption(bench, saver, self._signals, self._called_at)
             stack.enter_context(preemption.watching())
             stack.enter_context(guarding(job, saver))
             evaluate = partial(preemption.evaluate, self._evaluate)
             policy = ControlPolicy(job, evaluate, saver.save, preemption.between_steps)
+            if bench.team.size > 1:
+                policy = AgreeingPolicy(job, evaluate, saver.save, preemption)
+                stack.enter_context(policy.listening())
             self._began_at = self._began_at or perf_counter()
             if self._resumption is None:
-                self._begin(preemption)
+                self._begin(policy, preemption)
                 job.loop.run(policy)
             else:
                 in_epoch = self._resumption.announce(journal, watcher, saver)
                 self._go_on(self._resumption, policy, preemption, in_epoch=in_epoch)
             return self._end(policy, saver)
 
-    def _begin(self, preemption: Preemption) -> None:
+    def _begin(self, policy: ControlPolicy, preemption: Preemption) -> None:
         self._bench.bus.publish(events.TrainBegan(**self._job.plan))
         self._job.check_storable()
         if self._bench.args.eval_on_start:
-            preemption.evaluate_unsaved(self._evaluate)
+            preemption.evaluate_on_start(self._evaluate)
+        policy.agree()
         preemption.before_steps()
 
     def _go_on(
@@ -178,6 +197,7 @@ class Attempt:
     ) -> None:
         for fields in self._rollbacks[len(self._bench.fold.progress.rollbacks) :]:
             self._bench.bus.publish(events.RolledBack(**fields))
+        policy.agree()
         preemption.before_steps()
         if resumption.evaluation_is_pending:
             policy.act()
@@ -190,7 +210,7 @@ class Attempt:
         output = self._summarize()
         if self._bench.args.load_best_model_at_end:
             policy.load_best_model(saver)
-        saver.keep_only_best()
+        self._bench.team.from_leader(saver.keep_only_best)
         self._bench.bus.publish(events.TrainEnded(step=output.global_step))
         return output
 

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 
@@ -15,6 +15,7 @@ from orchestra.dataset._items import Layout
 from orchestra.dataset._plan import Node
 from orchestra.dataset._row_work import INLINE, Parallelism, RowWork
 from orchestra.dataset._rows import Rows, only_values
+from orchestra.dataset._share import Share
 from orchestra.dataset._sources import source_node
 from orchestra.dataset._stages.batch import Batch
 from orchestra.dataset._stages.collate import Collate
@@ -22,6 +23,23 @@ from orchestra.training._collating import padding_or_stacking, stack_rows
 
 SizedBatch = tuple[Any, int]
 """A batch as the model takes it, and the number of rows in it."""
+
+
+class Weights(NamedTuple):
+    shares: list[float]
+    label_count: float | None
+    """That of one rank's part of the step, if the loss is a mean over labels."""
+    rows: int
+
+    @classmethod
+    def of(
+        cls, sizes: list[int], rows: int, labels: list[int] | None, all_labels: int, ranks: int = 1
+    ) -> "Weights":
+        """*rows* and *all_labels* are those of all ranks, whose gradients are averaged."""
+        total = (rows if labels is None else all_labels) or 1
+        part = total if ranks == 1 else total / ranks
+        shares = [weight / part for weight in (sizes if labels is None else labels)]
+        return cls(shares, None if labels is None else part, rows)
 
 
 @attrs.frozen(eq=False)
@@ -60,6 +78,10 @@ class Batches:
 class Feed:
     """One reading of `Batches`, epoch after epoch. The one that trains has the *bus*."""
 
+    _share: Share | None = None
+    last_round = 1
+    """How many batches all ranks together got with the latest one that `epoch` yielded."""
+
     def __init__(
         self, batches: Batches, bus: events.EventBus | None = None, eval_data: Iterable[Any] = ()
     ) -> None:
@@ -68,7 +90,12 @@ class Feed:
         knobs = [use for plan in plans for use in plan.all_knob_uses()]
         self.batches = batches
         self.executor = Executor(
-            batches._plan, batches._seed, bus, is_helper=bus is None, other_knobs=knobs
+            batches._plan,
+            batches._seed,
+            bus,
+            is_helper=bus is None,
+            other_knobs=knobs,
+            share=self._share,
         )
         self.batches_per_epoch = batches._planned_count()
         self._unwrap = batches._unwrap
@@ -84,6 +111,13 @@ class Feed:
                 taken.append((self._prepare(batch), size))
         return taken
 
+    def weigh(self, batches: list[SizedBatch]) -> Weights:
+        """Say how much each of a step's batches counts, so that the step equals one big batch."""
+        counts = [self.batches._backend.label_count(batch) for batch, _ in batches]
+        sizes = [size for _, size in batches]
+        labels = None if None in counts else [count or 0 for count in counts]
+        return Weights.of(sizes, sum(sizes), labels, sum(labels or ()))
+
     def drop(self, epoch: int, count: int) -> bool:
         """Pass over the next *count* batches of *epoch*, unpublished. Tell if there was one."""
         dropped = 0
@@ -94,7 +128,7 @@ class Feed:
     def epoch(self) -> Generator[SizedBatch, None, None]:
         """Read the first epoch."""
         try:
-            while taken := self.take(0, 1):
+            while taken := self.take(0, self._share.ranks if self._share else 1):
                 yield taken[0]
         finally:
             self.executor.stop()

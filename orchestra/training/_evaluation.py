@@ -3,15 +3,17 @@
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from orchestra import events
 from orchestra.backends._protocol import IGNORED_LABEL, BatchResult
-from orchestra.core import _generators, _keys
+from orchestra.core import _generators
 from orchestra.core._watching import guarding_counters
-from orchestra.training._batches import Batches, Feed
+from orchestra.training._batches import Batches
+from orchestra.training._rank_feed import feed_of
 from orchestra.training._workbench import Workbench
 
 
@@ -68,7 +70,7 @@ def speed_metrics(prefix: str, started: float, rows: int, steps: int) -> dict[st
 @contextmanager
 def apart_from_training(bench: Workbench, batches: Batches) -> Iterator[None]:
     """Draw from a stream of this step's own, so that training never notices an evaluation."""
-    seed = _keys.derive_int(bench.args.seed, "evaluation", bench.fold.state.global_step, bits=32)
+    seed = bench.seed_for("evaluation", bench.fold.state.global_step)
     bench.hooks.handler.eval_dataloader = batches
     bench.evaluations_under_way += 1
     try:
@@ -93,19 +95,12 @@ def _run(
 ) -> PredictionOutput:
     started = time.perf_counter()
     keeps_outputs = predicting or compute_metrics is not None
-    results: list[BatchResult] = []
-    sizes: list[int] = []
-    backend, pending = bench.backend, []
-    with closing(Feed(batches).epoch()) as epoch:
-        for index, (batch, size) in enumerate(epoch):
-            wants_loss = not predicting or backend.labels_of(batch) is not None
-            pending.append(backend.evaluate_later(batch, loss=wants_loss, outputs=keeps_outputs))
-            if len(pending) >= (bench.args.eval_accumulation_steps or 1):
-                results += [fetch() for fetch in pending]
-                pending.clear()
-            sizes.append(size)
-            bench.end_evaluated_batch(index)
-    results += [fetch() for fetch in pending]
+    own = _own_results(bench, batches, predicting=predicting, keeps_outputs=keeps_outputs)
+    # The batches were dealt out in turn, so this is the order of one process.
+    dealt = [
+        each for turn in zip_longest(*bench.team.from_each(lambda: own)) for each in turn if each
+    ]
+    results, sizes = [result for result, _ in dealt], [size for _, size in dealt]
     if not results:
         raise ValueError("The dataset to evaluate is empty: it gave no batch. Check its source.")
     outputs = _concatenated([result.outputs for result in results]) or (None,)
@@ -121,7 +116,28 @@ def _run(
     if compute_metrics is not None and not (predicting and gathered.label_ids is None):
         metrics.update(_prefixed(compute_metrics(gathered), prefix))
     metrics.update(speed_metrics(prefix, started, sum(sizes), len(sizes)))
-    return PredictionOutput(*gathered, metrics)
+    return PredictionOutput(*gathered, bench.team.from_leader(lambda: metrics))
+
+
+def _own_results(
+    bench: Workbench, batches: Batches, *, predicting: bool, keeps_outputs: bool
+) -> list[tuple[BatchResult, int]]:
+    """Return what the model made of each of this rank's batches, and their sizes."""
+    backend, feed, index = bench.backend, feed_of(batches), 0
+    results: list[tuple[BatchResult, int]] = []
+    pending = []
+    with closing(feed.epoch()) as epoch:
+        for batch, size in epoch:
+            if batch is not None:
+                wants_loss = not predicting or backend.labels_of(batch) is not None
+                fetch = backend.evaluate_later(batch, loss=wants_loss, outputs=keeps_outputs)
+                pending += [(fetch, size)] if size else []
+            if len(pending) >= (bench.args.eval_accumulation_steps or 1):
+                results += [(fetch(), size) for fetch, size in pending]
+                pending.clear()
+            bench.end_evaluated_batches(index, feed.last_round)
+            index += feed.last_round
+    return results + [(fetch(), size) for fetch, size in pending]
 
 
 def _prefixed(metrics: object, prefix: str) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import json
 import tempfile
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,13 @@ def write_extras(bench: Workbench, folder: Path) -> None:
 
 
 def save_model(bench: Workbench, folder: Path) -> None:
+    ranks = bench.backend._ranks
+    with ranks.unsharded() if ranks else nullcontext():
+        if bench.team.leads:
+            _write_model(bench, folder)
+
+
+def _write_model(bench: Workbench, folder: Path) -> None:
     """Write aside first, so that a failure leaves the folder's earlier model as it was."""
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -1,19 +1,21 @@
 """Takes over a run folder for one attempt: its lock, its leftovers and its journal."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from orchestra import events
-from orchestra.checkpoint import _previous
+from orchestra.checkpoint import _manifest, _previous, _visibility
 from orchestra.checkpoint._store import CheckpointStore
 from orchestra.core import _files
 from orchestra.core._logging import logger
+from orchestra.core._team import Team
+from orchestra.errors import RankError
 from orchestra.events._bus import Turn
-from orchestra.journal import _endings
+from orchestra.journal._absent import AbsentJournal
 from orchestra.journal._lock import locked
-from orchestra.journal._segments import JOURNAL_NAME
+from orchestra.journal._segments import JOURNAL_NAME, segment_path
 from orchestra.journal._writer import JournalWriter
 from orchestra.training._interruption import Interruption
 from orchestra.training._start import Start
@@ -21,15 +23,15 @@ from orchestra.training._workbench import Workbench
 
 
 @contextmanager
-def claimed(run_folder: Path) -> Iterator[CheckpointStore]:
-    store = CheckpointStore(run_folder)
+def claimed(store: CheckpointStore) -> Iterator[None]:
+    run_folder = store.folder
     with ExitStack() as lock:
         lock.enter_context(locked(run_folder))
         with _files.writing(run_folder):
             _previous.recover(run_folder)
             store.recover()
         try:
-            yield store
+            yield
         finally:
             if store.background and not store.background.done():  # left behind by a Ctrl-C
                 release = lock.pop_all().close
@@ -63,10 +65,10 @@ def making_way(store: CheckpointStore, start: Start, bench: Workbench) -> Iterat
 
 @contextmanager
 def journaling(store: CheckpointStore, start: Start, bench: Workbench) -> Iterator[JournalWriter]:
-    journal = JournalWriter(store.folder, start.opening)
+    journal = JournalWriter(store.folder, start.opening) if bench.team.leads else AbsentJournal()
     subscription = bench.bus._subscribe(events.Event, journal.record, Turn.JOURNAL)
     try:
-        _endings.note(store.folder, live=journal.attempt)
+        journal.note_endings(is_live=True)
         yield journal
         bench.bus.publish(events.AttemptEnded(error=None))
         journal.sync()
@@ -86,17 +88,44 @@ def journaling(store: CheckpointStore, start: Start, bench: Workbench) -> Iterat
         journal.close()
         if not isinstance(under_way := sys.exception(), KeyboardInterrupt):
             with nullcontext() if isinstance(under_way, Interruption | None) else suppress(OSError):
-                _endings.note(store.folder)
+                journal.note_endings(is_live=False)
 
 
 def copy_in(store: CheckpointStore, checkpoint: Path, name: str) -> None:
-    def write(folder: Path) -> None:
+    with store.saving(name):
+        aside = store.draft(name)
         for file in sorted(filter(Path.is_file, checkpoint.iterdir())):
             if not file.is_symlink():
-                _files.copy(file, folder / file.name)
-        _files.sync(folder)
+                _files.copy(file, aside / file.name)
+        _files.sync(aside)
+        store.publish(aside, name)
 
-    store.commit(name, write)
+
+def check_is_shared(team: Team, store: CheckpointStore, journal: JournalWriter) -> None:
+    """Find out now, and not at a resume, that a rank would write its files where none is read."""
+    segment = team.from_leader(lambda: segment_path(store.folder, journal.attempt))
+    team.from_each(lambda: _require_seen(team, segment, _visibility.appears))
+
+
+def await_checkpoint(team: Team, checkpoint: Path) -> None:
+    team.from_each(lambda: _require_seen(team, checkpoint, _visibility.is_all_there))
+
+
+def verify_on_all(team: Team, checkpoint: Path) -> None:
+    def verify() -> None:
+        _visibility.await_others_files(checkpoint)
+        _manifest.verify(checkpoint)
+
+    team.from_leader(verify)
+    await_checkpoint(team, checkpoint)
+
+
+def _require_seen(team: Team, path: Path, wait: Callable[[Path], bool]) -> None:
+    if not (team.leads or wait(path)):
+        raise RankError(
+            f"Rank {team.rank} has not seen {path} within {_visibility.PATIENCE_SECONDS:g} s. Put "
+            "output_dir on a file system that all machines share, under the same path."
+        )
 
 
 def _swap_back(store: CheckpointStore, kept_in: Path) -> None:

@@ -9,8 +9,9 @@ from typing import Any
 
 from orchestra import events
 from orchestra.callbacks._loss_guard import Action, LossGuardCallback
-from orchestra.checkpoint import _contents, _manifest
+from orchestra.checkpoint import _contents, _manifest, _visibility
 from orchestra.checkpoint._store import Save
+from orchestra.core._arguments import batches_a_step
 from orchestra.core._logging import logger
 from orchestra.dataset._feedback.callbacks import overrides
 from orchestra.dataset._feedback.survey import waited_maps
@@ -96,7 +97,7 @@ class _Guarding:
         epoch = progress.epoch_index
         dropped = {i for r in progress.rollbacks if r["epoch_index"] == epoch for i in r["dropped"]}
         while progress.steps_in_epoch in dropped and self._job.feed.drop(
-            epoch, bench.args.gradient_accumulation_steps
+            epoch, batches_a_step(bench.args)
         ):
             bench.bus.publish(
                 events.BatchesDropped(epoch_index=epoch, index=progress.steps_in_epoch)
@@ -145,11 +146,13 @@ class _Guarding:
         assert self._saver
         fold = self._bench.fold
         unspoiled = fold.state.global_step - min(self._guard.lookback, fold.progress.steps_in_epoch)
-        self._saver.wait()
+        self._saver.committer.wait()
         saves = sorted(
             self._saver.checkpoints(), key=lambda s: (s.step > unspoiled, abs(s.step - unspoiled))
         )
-        target = next(filter(self._can_return_to, saves), None)
+        target = self._bench.team.from_leader(
+            lambda: next(filter(self._can_return_to, saves), None)
+        )
         if target and target.step > unspoiled:
             logger.warning(
                 f"No checkpoint is as early as lookback asks, so {target.path.name} has to do. "
@@ -159,6 +162,7 @@ class _Guarding:
 
     def _can_return_to(self, save: Save) -> bool:
         try:
+            _visibility.await_others_files(save.path)
             _manifest.verify(save.path)
             best = _contents.read_record(save.path)["fold"]["state"]["best_model_checkpoint"]
         except DamagedCheckpointError as error:
@@ -188,7 +192,7 @@ class _Guarding:
         state, progress = bench.fold.state, bench.fold.progress
         if batch_count is None:
             return
-        per_epoch = -(-batch_count // bench.args.gradient_accumulation_steps)
+        per_epoch = -(-batch_count // batches_a_step(bench.args))
         left = (state.num_train_epochs - progress.epoch_index) * per_epoch - progress.steps_in_epoch
         if state.global_step + left < state.max_steps:
             epochs = state.num_train_epochs + 1

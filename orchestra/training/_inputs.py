@@ -32,7 +32,8 @@ def check(args: object, callbacks: object, optimizers: object) -> None:
 
 def refuse_assigned_arguments(args: TrainingArguments) -> None:
     """A subclass may have fields of any name, for its own use."""
-    for name in vars(args) if type(args) is TrainingArguments else ():
+    assigned = vars(args).keys() - args.__dataclass_fields__.keys()
+    for name in sorted(assigned) if type(args) is TrainingArguments else ():
         if instead := _unsupported.argument_alternative(name):
             raise TypeError(f"args.{name} was assigned, but there is no such argument. {instead}")
 

@@ -7,18 +7,20 @@ from typing import Any
 
 from orchestra.callbacks import _states
 from orchestra.callbacks._run_style import RunStyleAdapter
-from orchestra.checkpoint import _contents, _writing
+from orchestra.checkpoint import _contents, _shards, _writing
 from orchestra.core import _generators
+from orchestra.core._arguments import batches_a_step
 from orchestra.core._arrays import is_unmaterialized
 from orchestra.core._control import stop_was_requested
 from orchestra.core._plain import is_tensor, to_plain
 from orchestra.core._run_callback import RunArguments, RunCallback
 from orchestra.core._state import is_at_limit
-from orchestra.errors import PipelineError, ResumeError, UnstorableError
-from orchestra.training._batches import Batches, Feed
+from orchestra.errors import PipelineError, RankError, ResumeError, UnstorableError
+from orchestra.training._batches import Batches
 from orchestra.training._loop import Loop
 from orchestra.training._optimization import Optimization
-from orchestra.training._planning import data_identity
+from orchestra.training._planning import data_difference, data_identity
+from orchestra.training._rank_feed import feed_of
 from orchestra.training._waits import warn_of_hopeless_waits
 from orchestra.training._workbench import Workbench
 
@@ -40,12 +42,12 @@ class Job:
         args, handler = bench.args, bench.hooks.handler
         self.bench = bench
         self.plan = plan
-        self.arguments = _recorded_arguments(args.to_dict())
+        self.arguments = {**_recorded_arguments(args.to_dict()), "world_size": bench.team.size}
         self.callback_arguments = callback_arguments
         self.optimization = Optimization(
             bench.backend, args, optimizers, self.plan["max_steps"], resuming=resuming
         )
-        self.feed = Feed(batches, bench.bus, eval_data)
+        self.feed = feed_of(batches, bench.bus, eval_data)
         self.data_identity = data_identity(args, self.feed)
         self.loop = Loop(
             bus=bench.bus,
@@ -53,7 +55,7 @@ class Job:
             backend=bench.backend,
             optimization=self.optimization,
             feed=self.feed,
-            accumulation=args.gradient_accumulation_steps,
+            accumulation=batches_a_step(args),
             max_grad_norm=args.max_grad_norm,
         )
         handler.optimizer = self.optimization.optimizer
@@ -75,7 +77,7 @@ class Job:
         """
         bench = self.bench
         callbacks: list[Any] = bench.hooks.handler.callbacks
-        accumulation = bench.args.gradient_accumulation_steps
+        accumulation = batches_a_step(bench.args)
         with ExitStack() as stack:
             stack.push(self._stop_pipeline)
             warn_of_hopeless_waits(self.feed.executor.plan, accumulation, callbacks)
@@ -88,6 +90,30 @@ class Job:
                 )
                 stack.enter_context(self.run_style.listening(bench.bus, bench.fold, bench.hooks))
             yield
+
+    @property
+    def place(self) -> _shards.Place:
+        ranks = self.bench.backend._ranks
+        return ranks.place if ranks else _shards.whole
+
+    def check_ranks_match(self) -> None:
+        team, own = self.bench.team, (self.data_identity, self.plan)
+        identity, plan = team.from_leader(lambda: own)
+
+        def check() -> None:
+            difference = data_difference(identity, self.data_identity)
+            if difference or plan != self.plan:
+                found = (
+                    difference.replace("it was saved with", "rank 0 has")
+                    if difference
+                    else f"rank 0 plans {plan}, and this one {self.plan}"
+                )
+                raise RankError(
+                    f"Rank {team.rank} would train on other steps than rank 0: {found}. Give every "
+                    "rank the same arguments and the same, whole dataset: Orchestra deals it out."
+                )
+
+        team.from_each(check)
 
     def export_callbacks(self) -> _states.Exported:
         return _states.export(self.bench.exportables(), self.bench.hooks.control)
@@ -117,7 +143,7 @@ class Job:
     def load_weights(self, checkpoint: Path) -> set[str]:
         """Return the weights that have been trained, but were frozen until that checkpoint."""
         backend = self.bench.backend
-        saved = _contents.read_weights(checkpoint)
+        saved = _contents.read_weights(checkpoint, self.place)
         if difference := _weights_difference(saved, backend.weights_like(saved)):
             raise ResumeError(
                 f"Cannot load {checkpoint} into this model: {difference}. Build the model as it "

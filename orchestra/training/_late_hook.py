@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from orchestra import events
-from orchestra.core import _generators, _keys
+from orchestra.core import _generators
 from orchestra.core._control import TrainerControl, flags_of
 from orchestra.core._fold import Fold
 from orchestra.core._logging import logger
@@ -27,14 +27,14 @@ class LateOnSave:
         bench = self._bench
         if not bench.hooks.handler._overriding("on_save"):
             return lambda: None
-        saved = Fold(bench.fold.run_folder)
+        saved = Fold(bench.fold.run_folder, bench.team)
         saved.restore(bench.fold.snapshot())
         flags = {**flags_of(bench.hooks.control), "should_save": False}
         return partial(self._call, saved.state, flags)
 
     def _call(self, state: TrainerState, flags: dict[str, bool]) -> None:
         bench, given = self._bench, copy.deepcopy(state)
-        seed = _keys.derive_int(bench.args.seed, "on_save", state.global_step, bits=32)
+        seed = bench.seed_for("on_save", state.global_step)
         with bench.bus._withholding() as published, _generators.separate_stream(seed):
             control = bench.hooks.handler.call_event(
                 "on_save", bench.args, given, TrainerControl(**flags)

@@ -9,7 +9,7 @@ from orchestra.core._deferred import Deferred, Number, weighted_sum
 from orchestra.core._fold import Fold
 from orchestra.core._logging import logger
 from orchestra.core._state import is_at_limit
-from orchestra.training._batches import Feed, SizedBatch
+from orchestra.training._batches import Feed, SizedBatch, Weights
 from orchestra.training._optimization import Optimization
 from orchestra.training._stopwatch import Stopwatch
 
@@ -117,7 +117,8 @@ class Loop:
     def step_value(self, hook: str, keyword: str) -> Any:
         """Return `batch`, `loss` or `outputs` for a hook of the step under way."""
         if hook == "on_step_begin":
-            return self.batches[0][0] if keyword == "batch" else None
+            batch, size = self.batches[0]
+            return batch if keyword == "batch" and size else None
         if keyword == "loss":
             return float(self.loss)
         return self._batch if keyword == "batch" else self._backend.outputs
@@ -170,12 +171,12 @@ class Loop:
             self.guard.before_forward()
         self._gradient_norm = self._gradient_norm or 0.0
         batch, rows = batches[0]
-        if len(batches) == 1 and (count := backend.label_count(batch)) != 0:
+        if len(batches) == 1 and not backend._ranks and (count := backend.label_count(batch)) != 0:
             self._batch, backend.step_label_count = batch, count
             loss: Any = backend.accumulate(batch, 1.0)
         else:
-            loss = self._accumulate(step, batches, policy)
-            rows = sum(size for _, size in batches)
+            weights = self._feed.weigh(batches)
+            loss, rows = self._accumulate(step, weights, policy), weights.rows
         if loss is None:
             backend.clear_gradients()
             return False
@@ -209,22 +210,21 @@ class Loop:
         )
         return True
 
-    def _accumulate(self, step: int, batches: list[SizedBatch], policy: Policy) -> Number | None:
-        """Weigh each batch by its share, so that the step equals one big batch."""
-        counts = [self._backend.label_count(batch) for batch, _ in batches]
-        weights = [rows for _, rows in batches] if None in counts else counts
-        total = sum(filter(None, weights)) or 1
-        self._backend.step_label_count = None if None in counts else total
+    def _accumulate(self, step: int, weights: Weights, policy: Policy) -> Number | None:
+        backend, ranks, batches = self._backend, self._backend._ranks, self.batches
+        backend.step_label_count = weights.label_count
         terms = []
-        for index, ((batch, _), weight) in enumerate(zip(batches, weights, strict=True)):
+        for index, ((batch, size), share) in enumerate(zip(batches, weights.shares, strict=True)):
             if index:
                 self._publish(events.SubstepEnded(step=step))
-                if policy.leaves_epoch() or policy.stops():
+                # Ranks learn of each other's flags only once the step is over.
+                if not ranks and (policy.leaves_epoch() or policy.stops()):
                     return None
-            share = (weight or 0) / total
-            self._batch, self.loss = batch, self._backend.accumulate(batch, share)
+            if ranks:
+                ranks.closes_step = index == len(batches) - 1
+            self._batch, self.loss = batch if size else None, backend.accumulate(batch, share)
             terms.append((share, self.loss))
-        return weighted_sum(terms)
+        return ranks.mean_loss(weighted_sum(terms)) if ranks else weighted_sum(terms)
 
     def _is_rejected(self, guard: Guard, step: int, policy: Policy, norm: Number | None) -> bool:
         if norm is None or policy.touches_gradients():

@@ -3,9 +3,12 @@
 import math
 from typing import Any
 
-from orchestra.core._arguments import TrainingArguments
+from orchestra.core import _ranks
+from orchestra.core._arguments import TrainingArguments, batches_a_step
 from orchestra.dataset._executor import plan_difference
 from orchestra.training._batches import Batches, Feed
+
+_OF_ALL_RANKS = ("gradient_accumulation_steps", "global batch size")
 
 
 def check_not_empty(name: str, batches: Batches) -> None:
@@ -40,7 +43,7 @@ def plan_run(args: TrainingArguments, batches: Batches) -> dict[str, Any]:
     max_steps = epochs = args.max_steps
     batch_count = batches._plan.size() if max_steps > 0 else batches._planned_count()
     if batch_count is not None:
-        steps_per_epoch = -(-batch_count // args.gradient_accumulation_steps)
+        steps_per_epoch = -(-batch_count // batches_a_step(args))
         if max_steps > 0:
             epochs = -(-max_steps // steps_per_epoch)
         else:
@@ -63,7 +66,7 @@ def plan_run(args: TrainingArguments, batches: Batches) -> dict[str, Any]:
 def data_identity(args: TrainingArguments, feed: Feed) -> dict[str, Any]:
     """Return what decides the rows of each step."""
     plan, size = feed.executor.plan.describe(), feed.batches.batch_size
-    accumulation = args.gradient_accumulation_steps
+    accumulation = batches_a_step(args)
     if size is None:
         settings: dict[str, Any] = {"gradient_accumulation_steps": accumulation}
     else:
@@ -83,5 +86,6 @@ def data_difference(saved: dict[str, Any], current: dict[str, Any]) -> str | Non
     for name in {**saved["settings"], **current["settings"]}:
         old, new = saved["settings"].get(name), current["settings"].get(name)
         if old != new:
-            return f"it was saved with {name} {old}, which is now {new}"
+            note = " (over all ranks)" * (name in _OF_ALL_RANKS and _ranks.world_size() > 1)
+            return f"it was saved with {name} {old}, which is now {new}{note}"
     return None

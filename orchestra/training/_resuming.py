@@ -7,10 +7,10 @@ from typing import Any
 
 from orchestra import events
 from orchestra.callbacks import _states
-from orchestra.checkpoint import _contents, _manifest
+from orchestra.checkpoint import _contents, _manifest, _visibility
 from orchestra.checkpoint._store import CheckpointStore, checkpoint_name
 from orchestra.core import _generators, _json
-from orchestra.core._arguments import OPERATIONAL_ARGUMENTS
+from orchestra.core._arguments import OPERATIONAL_ARGUMENTS, batches_a_step
 from orchestra.core._control import TrainerControl, flags_of, stop_at_limit
 from orchestra.core._logging import logger
 from orchestra.core._state import CHECKPOINT_NAME, is_at_limit
@@ -24,6 +24,7 @@ from orchestra.training._saving import Saver
 from orchestra.training._workbench import CallbackRestoration
 
 _INTERVALS = ("logging_steps", "eval_steps", "save_steps")
+_OF_EACH_RANK = ("callbacks", "callback_arguments")
 _LENGTHS = ("max_steps", "num_train_epochs", "train_batch_size")
 
 
@@ -59,15 +60,8 @@ class Resumption:
 
     def load(self) -> None:
         """Load everything, or raise. Nothing on disk has changed yet."""
-        self._check_kinds()
-        self._bench.fold.restore(self._record["fold"])
-        self._load_data()
-        if self._is_exact:
-            self._changed_callback_arguments = _states.changed_arguments(
-                self._record["callback_arguments"], self._job.callback_arguments
-            )
-        self._load_live_state(after_hooks=False)
-        self._load_feedback()
+        with _contents.restoring(self._checkpoint):
+            self._load()
         if not self._is_rollback:
             logger.info(f"Resuming from {self._checkpoint}, at step {self._step}.")
 
@@ -95,6 +89,7 @@ class Resumption:
         is_own = best == checkpoint_name(self._step)
         elsewhere = self._checkpoint if is_own else self._checkpoint.resolve().parent / best
         try:
+            _visibility.await_others_files(local if stays else elsewhere)
             run = _manifest.verify(local if stays else elsewhere).run
             if run != _manifest.read(self._checkpoint).run:
                 raise _manifest.damaged(local if stays else elsewhere, "it is of another run")
@@ -140,6 +135,19 @@ class Resumption:
     def _step(self) -> int:
         return self._bench.fold.state.global_step
 
+    def _load(self) -> None:
+        self._check_kinds()
+        self._bench.fold.restore(self._record["fold"])
+        self._load_data()
+        if own := self._own_part():
+            self._record = {**self._record, **{key: own[key] for key in _OF_EACH_RANK}}
+        if self._is_exact:
+            self._changed_callback_arguments = _states.changed_arguments(
+                self._record["callback_arguments"], self._job.callback_arguments
+            )
+        self._load_live_state(after_hooks=False)
+        self._load_feedback()
+
     def _begin_again(self) -> None:
         bench, handler = self._bench, self._bench.hooks.handler
         if not self._is_rollback:
@@ -177,11 +185,27 @@ class Resumption:
                     "get other rows than in an unbroken run. Go back to the saved value, or set "
                     "ignore_data_skip=True to start this epoch's data afresh."
                 )
-            executor.restore(saved)
+            executor.restore(self._renumbered(saved))
             return
         index = self._bench.fold.progress.epoch_index
         self._restarts_epoch = saved["epoch"] == index and self._bench.fold.state.epoch < index + 1
         executor.go_to_epoch(index if self._restarts_epoch else index + 1)
+
+    def _renumbered(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """A batch's number says whose it is, so with another batch size it is counted anew."""
+        is_resized = (
+            self._job.feed.batches.batch_size and "per_device_train_batch_size" in self._changes
+        )
+        if not (is_resized and saved["in_epoch"]):
+            return saved
+        number = self._bench.fold.progress.steps_in_epoch * batches_a_step(self._bench.args)
+        return {**saved, "stages": {**saved["stages"], "number": number}}
+
+    def _own_part(self) -> dict[str, Any]:
+        """Return nothing for rank 0, and for a rank that the run did not have, which follows it."""
+        rank = self._bench.team.rank
+        has_one = 0 < rank < self._record.get("ranks", 1)
+        return _contents.read_part(self._checkpoint, _contents.rank_part(rank)) if has_one else {}
 
     def _load_feedback(self) -> None:
         """Whatever the mode, since the rows depend on it, and the begin hooks clear the signals."""
@@ -207,12 +231,20 @@ class Resumption:
         self._load_optimizer(after_hooks=after_hooks)
         self._bench.backend.clear_gradients()
         self._job.loop.gradient_norm = self._record["gradient_norm"]
-        self._load_callback_state()
-        _generators.restore(_contents.read_part(self._checkpoint, "random"))
+        own = self._own_part()
+        self._load_callback_state(own)
+        if own:
+            self._bench.backend.restore(own["model"])
+        if own or self._bench.team.leads:
+            _generators.restore(
+                own.get("random") or _contents.read_part(self._checkpoint, "random")
+            )
+        else:
+            _generators.seed_all(self._bench.seed_for("joined", self._step))
 
     def _load_optimizer(self, *, after_hooks: bool) -> None:
         backend, optimization = self._bench.backend, self._job.optimization
-        saved = _contents.read_part(self._checkpoint, "optimizer")
+        saved = _contents.read_part(self._checkpoint, "optimizer", self._job.place)
         backend.restore(saved["model"])
         if self._is_rollback:
             optimization.drop_groups_added_since(saved)
@@ -229,9 +261,13 @@ class Resumption:
                 "Build the optimiser with the parameter groups that it had when the run began."
             ) from error
 
-    def _load_callback_state(self) -> None:
-        has_arrays = (self._checkpoint / "callbacks.json").exists()
-        arrays = _contents.read_part(self._checkpoint, "callbacks") if has_arrays else {}
+    def _load_callback_state(self, own: dict[str, Any]) -> None:
+        has_arrays = not own and (self._checkpoint / "callbacks.json").exists()
+        arrays = (
+            _contents.read_part(self._checkpoint, "callbacks")
+            if has_arrays
+            else own.get("arrays", {})
+        )
         # A resume- save exports the callbacks anew, which the state is not to show.
         state = vars(self._bench.fold.state)
         folded = state["stateful_callbacks"]

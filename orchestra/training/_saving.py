@@ -1,77 +1,53 @@
-"""Saves a job, one save at a time, and says which older saves then go."""
+"""Says what a save holds, what follows it, and which older saves then go."""
 
 from collections.abc import Callable
-from concurrent.futures import Future, wait
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from time import monotonic
-from typing import NamedTuple, Self
+from typing import Any
 
 from orchestra import events
 from orchestra.callbacks._states import Exported
-from orchestra.checkpoint import _manifest, _writing
-from orchestra.checkpoint._contents import WEIGHTS_NAME
+from orchestra.checkpoint import _manifest
 from orchestra.checkpoint._manifest import Manifest
-from orchestra.checkpoint._staging import Stager
 from orchestra.checkpoint._store import CheckpointStore, Save, checkpoint_name, resume_name
 from orchestra.core._exportable import is_exportable
 from orchestra.core._logging import logger
 from orchestra.core._state import located, relative
 from orchestra.journal._writer import JournalWriter
-from orchestra.training._exporting import write_extras
+from orchestra.training._committing import Committer
 from orchestra.training._job import Job
 from orchestra.training._late_hook import LateOnSave
 from orchestra.training._snapshot import Pending, Snapshot
 
 
-class _Writing(NamedTuple):
-    committed: events.CheckpointCommitted
-    outcome: Future[None]
-    then: Callable[[], None]
-
-
 class Saver:
-    def __init__(self, job: Job, store: CheckpointStore, journal: JournalWriter, run: str) -> None:
+    def __init__(
+        self, job: Job, store: CheckpointStore, journal: JournalWriter, committer: Committer
+    ) -> None:
         self._job = job
         self._bench = job.bench
         self._store = store
         self._journal = journal
-        self._run = run
-        self._stager = Stager()
         self._late_on_save = LateOnSave(job.bench)
-        self._writing: _Writing | None = None
+        self.committer = committer
         self.stop_is_saved = False
         """Whether the latest save knows that a callback has asked to stop."""
-        self.saved_at = monotonic()
-        """When training last went on from a save."""
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        """After an error, let a background save land. What follows it is left to the resume."""
-        if (writing := self._writing) is None or error_type is KeyboardInterrupt:
-            return
-        if error := writing.outcome.exception():
-            logger.warning(f"The background save failed too. {error}")
-        else:
-            with suppress(Exception):
-                self._journal.record(writing.committed)
 
     def save(self) -> None:
-        self.wait()
+        self.committer.wait()
         state = self._bench.fold.state
         step, best_step = state.global_step, state.best_global_step
         best = None if best_step is None else checkpoint_name(best_step)
-        if best is not None and best_step != step and not (self._store.folder / best).is_dir():
-            best = None
+        if best is not None and best_step != step:
+            best = (
+                best if self._bench.team.from_leader((self._store.folder / best).is_dir) else None
+            )
         exported = self._job.export_callbacks()
         self._bench.bus.publish(
             events.SaveBegan(step=step, stateful_callbacks=exported.states, best_checkpoint=best)
         )
         save = Save(self._store.folder / checkpoint_name(step), step)
-        replaced = save.manifest() if best_step == step and save.path.exists() else None
+        replaced = save.manifest() if best_step == step and save in self._store.saves() else None
         snapshot, is_late = self.snapshot("save", exported), self._saves_in_background()
         finish = self._finishing(is_late=is_late)
 
@@ -102,30 +78,16 @@ class Saver:
         self, snapshot: Snapshot | None = None, *, in_background: bool = False
     ) -> str:
         """Replace the `resume-` save with one of now, or of the *snapshot*. Return its name."""
-        self.wait()
+        self.committer.wait()
         snapshot = snapshot or self.snapshot()
         name = resume_name(snapshot.step)
         then = partial(self.delete_resume_saves, but=name)
         self._commit(name, snapshot, then, in_background=in_background)
         return name
 
-    def is_writing(self) -> bool:
-        """Tell whether a background save is under way. One that is over is seen to first."""
-        if self._writing and self._writing.outcome.done():
-            self.wait()
-        return self._writing is not None
-
-    def wait(self) -> None:
-        """See the background save through, or raise what it failed with."""
-        if writing := self._writing:
-            wait([writing.outcome])
-            self._writing = None
-            writing.outcome.result()
-            self._committed(writing.committed, writing.then)
-
     def leave_resume_point(self) -> None:
         """Make sure that a save of the last step outlives the run, so that a rerun takes none."""
-        self.wait()
+        self.committer.wait()
         step, args = self._bench.fold.state.global_step, self._bench.args
         lasting = set(self._store.saves()) - set(self._surplus_at_end())
         # Only an exact resume repeats the hooks after a checkpoint, and a stop they asked for.
@@ -139,7 +101,8 @@ class Saver:
             or args.time_limit_seconds
             or self._resume_saves()
         )
-        if is_resumable and (stop_would_be_lost or all(s.step != step for s in lasting)):
+        is_needed = is_resumable and (stop_would_be_lost or all(s.step != step for s in lasting))
+        if self._bench.team.from_leader(lambda: is_needed):
             self.save_for_resume()
         self._delete(self._resume_saves()[:-1])
 
@@ -160,7 +123,8 @@ class Saver:
     def _saves_in_background(self) -> bool:
         """What an exportable callback does in `on_save` is state, so it cannot come later."""
         listeners = self._bench.hooks.handler._overriding("on_save")
-        return self._bench.args.save_async and not any(map(is_exportable, listeners))
+        has_to_wait = any(map(is_exportable, listeners))
+        return self._bench.args.save_async and not self._bench.team.maxima([has_to_wait])[0]
 
     def _finishing(self, *, is_late: bool) -> Callable[[], None]:
         """Return what follows the commit of this step's checkpoint, as it is decided now."""
@@ -204,35 +168,17 @@ class Saver:
     def _commit(
         self, name: str, snapshot: Snapshot, then: Callable[[], None], *, in_background: bool
     ) -> None:
-        began = monotonic()
         self.stop_is_saved = snapshot.stop_is_requested
-        contents, bookmark = snapshot.contents(), snapshot.bookmark
-        if in_background:
-            contents = self._stager.staged(contents)
-
-        def write(folder: Path) -> None:
-            # The journal reaches the disk first: a checkpoint must never be ahead of it.
-            self._journal.sync(bookmark)
-            contents.write(folder)
-            _writing.seal(folder, run=self._run, step=snapshot.step, seq=bookmark.seq)
-
-        self._store.begin(name, partial(write_extras, self._bench))  # these read the live model
-        if in_background:
-            committed = events.CheckpointCommitted(name=name, stall=monotonic() - began)
-            self._writing = _Writing(committed, self._store.commit_in_background(name, write), then)
-        else:
-            self._store.commit(name, write)
-            self._committed(events.CheckpointCommitted(name=name), then)
-        self.saved_at = monotonic()
-
-    def _committed(self, event: events.CheckpointCommitted, then: Callable[[], None]) -> None:
-        self._bench.bus.publish(event)
-        then()
+        self.committer.commit(name, snapshot, then, in_background=in_background)
 
 
 def _warn_if_best_changed(save: Save, replaced: Manifest | None) -> None:
-    if replaced and replaced.files[WEIGHTS_NAME] != _manifest.read(save.path).files[WEIGHTS_NAME]:
+    if replaced and _weights_of(replaced) != _weights_of(_manifest.read(save.path)):
         logger.warning(
             f"{save.path.name}, the best checkpoint, was saved again with other weights. "
             "Unless those were evaluated too, best_metric no longer describes it."
         )
+
+
+def _weights_of(manifest: Manifest) -> dict[str, Any]:
+    return {name: entry for name, entry in manifest.files.items() if name.startswith("model")}

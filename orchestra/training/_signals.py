@@ -27,7 +27,7 @@ class Signals:
     @contextmanager
     def deferred(self) -> Iterator[None]:
         """Note signals during the block. After one, the block's end is that of the process."""
-        cause = None
+        cause = ""  # a signal that is named here may have come to another rank
         try:
             self.catch()
             yield
@@ -44,10 +44,14 @@ class Signals:
         finally:
             self._release()
             self._call_users_handlers()
-        if signal.SIGINT in self.received:
+        numbers = [
+            *self.received,
+            *([signal.Signals[cause]] if cause in signal.Signals.__members__ else []),
+        ]
+        if signal.SIGINT in numbers:
             raise KeyboardInterrupt from None
-        if self.received:
-            raise SystemExit(128 + self.received[0])
+        if numbers:
+            raise SystemExit(128 + numbers[0])
         if cause == TIME_LIMIT:
             raise SystemExit(_TIME_LIMIT_STATUS)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from orchestra.callbacks._states import Exported
+from orchestra.checkpoint._contents import rank_part
 from orchestra.checkpoint._staging import Stager
 from orchestra.checkpoint._writing import Contents
 from orchestra.core._plain import to_plain
@@ -26,10 +27,9 @@ class Snapshot:
         self.stop_is_requested = job.stop_is_requested()
         self._fold = fold.snapshot(logs=False)
         self._feedback = job.feed.executor.feedback.state()
-        self._parts = Contents.of_parts(job.parts())
-        self._callbacks = Contents.of_parts(
-            {"callbacks": exported.arrays} if exported.arrays else {}
-        )
+        parts = job.parts()
+        self._parts = Contents.of_parts(parts)
+        self._own = Contents.of_parts(_own_parts(job, parts, exported))
         self._put_buffers_back: Callable[[], None] = lambda: None
         self._record = {
             "journal": bookmark.to_plain(),
@@ -37,6 +37,7 @@ class Snapshot:
             "evaluation_is_pending": pending == "evaluation",
             "stop_requested": self.stop_is_requested,
             "arguments": job.arguments,
+            "ranks": job.bench.team.size,
             "kinds": job.optimization.kinds(),
             "data_identity": job.data_identity,
             "gradient_norm": job.loop.gradient_norm,
@@ -44,23 +45,35 @@ class Snapshot:
             "callback_arguments": job.callback_arguments,
         }
         if pending == "evaluation":
-            self._callbacks = Stager().staged(self._callbacks)
+            self._own = Stager().staged(self._own)
             self._put_buffers_back = job.bench.backend.hold_buffers()
 
     def contents(self) -> Contents:
-        """Return the checkpoint's files. Their arrays are the job's own, until they are staged."""
-        job = self._job
+        """Return this rank's files. Their arrays are the job's own, until they are staged."""
+        job, team = self._job, self._job.bench.team
         self._put_buffers_back()
-        record = {
-            **self._record,
-            "data": {**job.feed.executor.state(), **self._feedback},
-            "fold": self.fold(),
-        }
-        weights = Contents.of_weights(job.bench.backend.weights())
-        return weights | self._parts | self._callbacks | Contents.of_record(record)
+        common = Contents.of_weights(job.bench.backend.weights()) | self._parts
+        if team.leads:
+            data = {**job.feed.executor.state(), **self._feedback}
+            common |= Contents.of_record({**self._record, "data": data, "fold": self._whole_fold()})
+        return common.of_rank(team.rank, team.size) | self._own
 
-    def fold(self) -> dict[str, Any]:
+    def _whole_fold(self) -> dict[str, Any]:
         logs = to_plain(
             self._job.bench.fold.state.log_history[: self.log_count], "state.log_history"
         )
         return {**self._fold, "state": {**self._fold["state"], "log_history": logs}}
+
+
+def _own_parts(job: Job, parts: dict[str, Any], exported: Exported) -> dict[str, Any]:
+    """Rank 0's state lies where that of a single process does. The others each have one part."""
+    if job.bench.team.leads:
+        return {"callbacks": exported.arrays} if exported.arrays else {}
+    own = {
+        "random": parts["random"],
+        "model": parts["optimizer"]["model"],
+        "callbacks": exported.states,
+        "arrays": exported.arrays,
+        "callback_arguments": job.callback_arguments,
+    }
+    return {rank_part(job.bench.team.rank): own}

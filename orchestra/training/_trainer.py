@@ -8,14 +8,14 @@ from typing import Any, NoReturn
 
 from orchestra import events
 from orchestra.backends._protocol import Customization
-from orchestra.backends._select import backend_for
+from orchestra.backends._select import trainer_backend_for
 from orchestra.callbacks import _states
 from orchestra.callbacks._base import TrainerCallback
 from orchestra.callbacks._flow import DEFAULT_CALLBACKS
 from orchestra.callbacks._handler import CallbackHandler, CallbackOrClass
 from orchestra.callbacks._progress import PrinterCallback, ProgressCallback
 from orchestra.callbacks._registering import callback_named
-from orchestra.core._arguments import SAVE_BEST, TrainingArguments, tracker_names
+from orchestra.core._arguments import SAVE_BEST, TrainingArguments, batches_a_step, tracker_names
 from orchestra.core._control import TrainerControl
 from orchestra.core._logging import printable
 from orchestra.core._run_callback import RunArguments
@@ -76,8 +76,10 @@ class Trainer(StepMethods):
         self._restoration: CallbackRestoration | None = None
         self._callback_arguments = _states.GivenArguments()
         self._is_training = False
-        maths = backend_for(model, backend)
-        trackers = [callback_named(name, "report_to") for name in tracker_names(args)]
+        maths = trainer_backend_for(model, backend, args)
+        trackers = [
+            callback_named(name, "report_to") for name in tracker_names(args) if args.should_log
+        ]
         display = PrinterCallback if args.disable_tqdm else ProgressCallback
         listed = [*DEFAULT_CALLBACKS, *trackers, *(callbacks or ()), display]
         self.callback_handler = CallbackHandler(listed, model, processing_class, *optimizers)
@@ -123,7 +125,7 @@ class Trainer(StepMethods):
     @model.setter
     def model(self, model: Any) -> None:
         self._refuse_while_training("replace the model")
-        self._bench.backend = backend_for(model, self._backend_name)
+        self._bench.backend = trainer_backend_for(model, self._backend_name, self.args)
         self.callback_handler.model = model
 
     @property
@@ -254,17 +256,20 @@ class Trainer(StepMethods):
 
     def save_state(self) -> None:
         """Write `trainer_state.json` into `args.output_dir`."""
-        Path(self.args.output_dir).mkdir(parents=True, exist_ok=True)
-        self.state.save_to_json(Path(self.args.output_dir, TRAINER_STATE_NAME))
+        if self._bench.team.leads:
+            Path(self.args.output_dir).mkdir(parents=True, exist_ok=True)
+            self.state.save_to_json(Path(self.args.output_dir, TRAINER_STATE_NAME))
 
     def save_metrics(self, split: str, metrics: Mapping[str, Any], combined: bool = True) -> None:
         """Write `<split>_results.json`, and if *combined*, add them to `all_results.json`."""
-        _exporting.save_metrics(Path(self.args.output_dir), split, metrics, combined=combined)
+        if self._bench.team.leads:
+            _exporting.save_metrics(Path(self.args.output_dir), split, metrics, combined=combined)
 
     def log_metrics(self, split: str, metrics: Mapping[str, Any]) -> None:
         """Print the metrics, one to a line."""
         lines = [f"{split} metrics:", *(f"  {name} = {metrics[name]}" for name in sorted(metrics))]
-        print(*map(printable, lines), sep="\n")
+        if self._bench.team.leads:
+            print(*map(printable, lines), sep="\n")
 
     def is_world_process_zero(self) -> bool:
         return self.state.is_world_process_zero
@@ -314,7 +319,7 @@ class Trainer(StepMethods):
     def _run_arguments(self, job: Job) -> RunArguments:
         batch_count, accumulation = (
             job.feed.batches_per_epoch,
-            self.args.gradient_accumulation_steps,
+            batches_a_step(self.args),
         )
         return RunArguments(
             batch_num=batch_count and -(-batch_count // accumulation),

@@ -10,9 +10,11 @@ from orchestra.backends._protocol import Backend
 from orchestra.callbacks import _states
 from orchestra.callbacks._adapter import HookAdapter
 from orchestra.callbacks._handler import CallbackHandler
+from orchestra.core import _keys
 from orchestra.core._arguments import TrainingArguments
 from orchestra.core._fold import Fold
 from orchestra.core._plain import to_plain
+from orchestra.core._team import Team
 from orchestra.events._bus import Turn
 
 LogSource = Literal["training", "evaluation", "summary", "user"]
@@ -30,7 +32,8 @@ class Workbench:
     def __init__(self, backend: Backend, args: TrainingArguments, handler: CallbackHandler) -> None:
         self.backend = backend
         self.bus = handler.bus = events.EventBus()
-        self.fold = Fold(args.output_dir)
+        self.team = backend._ranks.team if backend._ranks else Team()
+        self.fold = Fold(args.output_dir, self.team)
         folded = self.fold.event_types()
         for event_type in folded:
             if event_type.__base__ not in folded:  # or its base's subscription brings it
@@ -65,8 +68,14 @@ class Workbench:
         )
         self.hooks.set_control(_states.saved_control(states) or self.hooks.control)
 
-    def end_evaluated_batch(self, index: int) -> None:
-        self.bus.publish(events.PredictionStepped(index=index))
+    def seed_for(self, *place: int | str) -> int:
+        """Return a seed that is this rank's own."""
+        rank = ("rank", self.team.rank) if self.team.rank else ()
+        return _keys.derive_int(self.args.seed, *place, *rank, bits=32)
+
+    def end_evaluated_batches(self, first: int, count: int = 1) -> None:
+        for index in range(first, first + count):
+            self.bus.publish(events.PredictionStepped(index=index))
         self.between_evaluated_batches()
 
     def log(self, logs: dict[str, Any], source: LogSource) -> None:

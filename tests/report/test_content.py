@@ -77,7 +77,7 @@ def test_time_goes_to_what_took_it(monkeypatch):
     def taking(seconds):
         return lambda *_, **__: now.append(now.pop() + seconds)
 
-    monkeypatch.setattr("orchestra.training._saving.write_extras", taking(10))
+    monkeypatch.setattr("orchestra.training._committing.write_extras", taking(10))
     tick = on("on_step_begin", taking(1))
     with pytest.raises(Crash):
         make_trainer(max_steps=20, save_steps=10, callbacks=[tick, CrashAt(17)]).train()

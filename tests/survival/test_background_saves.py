@@ -33,7 +33,7 @@ class SlowDisk(TrainerCallback):
 
     def __init__(self, monkeypatch, delay, error=None):
         self.gate, self.writers, self._delay, self._due = threading.Event(), [], delay, None
-        write, wait = Contents.write, orchestra.training._saving.wait
+        write, wait = Contents.write, orchestra.training._committing.wait
 
         def held_back(contents, folder):
             self.writers.append(threading.current_thread())
@@ -50,7 +50,7 @@ class SlowDisk(TrainerCallback):
             wait(futures)
 
         monkeypatch.setattr(Contents, "write", held_back)
-        monkeypatch.setattr(orchestra.training._saving, "wait", let_through)
+        monkeypatch.setattr(orchestra.training._committing, "wait", let_through)
 
     def on_step_end(self, args, state, control, **kwargs):
         if state.global_step == self._due:

@@ -13,7 +13,7 @@ import torch
 import orchestra
 from orchestra import ExportableState, Run, TrainerCallback, events, hapi
 from orchestra.runs._summary import summarize
-from orchestra.training import _attempt, _preemption, _saving
+from orchestra.training import _attempt, _committing, _preemption
 from tests.support.toys import Poke, linear_model, make_trainer, on, rows, saves
 from tests.survival.helpers import assert_same_run, handler_for
 
@@ -48,7 +48,7 @@ def clock(monkeypatch):
         on_prediction_step = on_step_begin
 
     clock = Clock()
-    for module in (_attempt, _preemption, _saving):
+    for module in (_attempt, _preemption, _committing):
         monkeypatch.setattr(module, "monotonic", lambda: clock.now)
     return clock
 

@@ -9,6 +9,7 @@ import torch
 
 from orchestra.core._arguments import TrainingArguments
 from orchestra.core._deferred import Deferred, Number
+from orchestra.core._plain import is_sharded
 
 
 def place(model: torch.nn.Module, args: TrainingArguments) -> None:
@@ -20,8 +21,17 @@ def place(model: torch.nn.Module, args: TrainingArguments) -> None:
         model.to(args.device)
 
 
+def place_unsharded(module: torch.nn.Module, args: TrainingArguments) -> None:
+    """Move what FSDP has yet to take over."""
+    for tensor in (*module.parameters(), *module.buffers()):
+        if not is_sharded(tensor):
+            tensor.data = tensor.data.to(args.device)
+
+
 def read(scalar: torch.Tensor) -> Number:
     """Return a tensor's one value. From a GPU it is copied behind the work that is queued."""
+    if type(scalar) is not torch.Tensor and is_sharded(scalar):
+        scalar = scalar.full_tensor()  # type: ignore[attr-defined]
     if not scalar.is_cuda:
         return float(scalar.item())
     host = scalar.detach().to("cpu", non_blocking=True)

@@ -43,6 +43,9 @@ class Stepper:
         self.counts_labels = signature.takes_count or self._loss_func is not None
         adjusts_inputs = self._fixed or self._withheld or self.counts_labels
         self.is_plain = not (dtype or adjusts_inputs or self._own_loss or self.own_step)
+        self.before_backward: Callable[[Any], Any] | None = None
+        """Gets each weighted loss, and returns what is differentiated."""
+        self.runs_every_backward = False
         self.reset_scaler()
 
     def reset_scaler(self) -> None:
@@ -79,7 +82,10 @@ class Stepper:
         return self._signature.label_count(batch) if self.counts_labels else None
 
     def backward(self, loss: Any) -> None:
-        (self.scaler.scale(loss) if self.scaler else loss).backward()
+        self.scaled(self.before_backward(loss) if self.before_backward else loss).backward()
+
+    def scaled(self, loss: Any) -> Any:
+        return self.scaler.scale(loss) if self.scaler else loss
 
     def loss(self, model: Any, batch: Any, *, outputs: bool) -> tuple[Any, Any]:
         """Return the batch's loss, or None, and the model's outputs if they are to be had."""
@@ -117,6 +123,8 @@ class Stepper:
         if not (getattr(loss, "requires_grad", False) and loss.numel() == 1):
             raise no_loss(returned, loss, batch)
         if not share:  # without a label that counts, a mean is NaN
+            if self.runs_every_backward:
+                self.backward(loss)
             return loss.new_zeros(()), returned
         self.backward(loss if share == 1 else loss * share)
         return loss, returned
@@ -131,7 +139,7 @@ def _with_optional_count(method: Callable[..., Any]) -> Callable[..., Any]:
     parameters = inspect.signature(method).parameters.values()
     takes_count = any(p.name == ITEMS_KEYWORD or p.kind is p.VAR_KEYWORD for p in parameters)
 
-    def call(model: Any, inputs: Any, count: int | None, **keywords: Any) -> Any:
+    def call(model: Any, inputs: Any, count: float | None, **keywords: Any) -> Any:
         return method(model, inputs, **keywords, **({ITEMS_KEYWORD: count} if takes_count else {}))
 
     return call

@@ -105,6 +105,8 @@ class KnobSchedule:
         self._consumer = threading.get_ident()
         self._pending: list[_Change] = []
         self._unpublished: list[_Change] = []
+        self.news: list[_Change] | None = None
+        """Among several ranks: what was set on this one since they last agreed."""
         self._in_force: Values = {name: knob._value for name, knob in self._knobs.items()}
         self._delivered = 0
         self.requested = 0
@@ -135,6 +137,8 @@ class KnobSchedule:
             change = _Change(self.requested + 1 + knob.lag, knob.name, value)
             self._pending.append(change)
             self._unpublished.append(change)
+            if self.news is not None:
+                self.news.append(change)
         if threading.get_ident() == self._consumer and self.requested == self._delivered:
             self.publish()
 
@@ -145,6 +149,19 @@ class KnobSchedule:
             if self._bus is not None:
                 plain = to_plain(value, name)
                 self._bus.publish(events.KnobSet(name=name, value=plain, from_batch=from_batch))
+
+    def adopt(self, own: list[_Change], instead: list[_Change]) -> None:
+        """Replace changes of this rank's by those that another has made to the same knobs."""
+        replaced = {id(each) for each in own if any(each.name == new.name for new in instead)}
+        with self._lock:
+            self._pending = [
+                *(each for each in self._pending if id(each) not in replaced),
+                *instead,
+            ]
+            self._unpublished += instead
+        for change in instead:
+            self._knobs[change.name]._value = change.value
+        self.publish()
 
     def begin_request(self) -> None:
         with self._lock:
@@ -190,7 +207,7 @@ class KnobSchedule:
                 for ahead, name, value in state["pending"]
                 if name in self._knobs
             ]
-            self._unpublished = []
+            self._unpublished, self.news = [], None if self.news is None else []
         latest = {**known, **{change.name: change.value for change in self._pending}}
         for name, value in latest.items():
             self._knobs[name]._value = value

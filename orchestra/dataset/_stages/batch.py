@@ -10,7 +10,7 @@ from orchestra.core import _checks
 from orchestra.dataset._context import Context
 from orchestra.dataset._feedback.knob import Knob, KnobUse, knob_setting
 from orchestra.dataset._plan import Cursor, Operation, OperationCursor, one_by_one
-from orchestra.dataset._rows import NO_ROWS, Rows, joined
+from orchestra.dataset._rows import NO_ROWS, Rows, blank, joined
 from orchestra.dataset._stages.stacking import PadValues, Stacker
 from orchestra.errors import PipelineError
 
@@ -80,6 +80,7 @@ class BatchCursor(OperationCursor):
     def __init__(self, node: Batch, context: Context) -> None:
         super().__init__(node.input.open_measured(context), context)
         self._node = node
+        self._share = context.shares.get(id(node))
         self._stage = context.name_stage("batch")
         self.stacker = Stacker(context, self._stage, node.pad_values)
         if callable(node.batch_size):
@@ -136,7 +137,8 @@ class BatchCursor(OperationCursor):
             rows = self._input.take(size)
         if len(rows.positions) < (size if self._node.drop_remainder else 1):
             return NO_ROWS
-        batch = self._assemble(rows)
+        is_own = self._share is None or self._share.has(self._pass, self._number)
+        batch = self._assemble(rows) if is_own else blank([rows.positions])
         self._number += 1
         return batch
 

@@ -10,7 +10,7 @@ from orchestra.dataset._columns import column_indices, listed, takes_rng, with_o
 from orchestra.dataset._context import Context
 from orchestra.dataset._plan import Cursor
 from orchestra.dataset._row_work import Parallelism
-from orchestra.dataset._rows import Column, Rows, joined, values
+from orchestra.dataset._rows import Column, Rows, blank, joined, values
 from orchestra.dataset._stages.batch import Batch, BatchCursor, BatchInfo
 from orchestra.dataset._stages.select import ReshapingCursor
 from orchestra.dataset._step_cursor import StepCursor
@@ -46,10 +46,11 @@ class MappedBatch(Batch):
             function=self.function,
             input_columns=self.input_columns,
             output_columns=self.output_columns,
-        )
+        ).shared(context.shares.get(id(self)))
 
         def stack(rows: Rows) -> Rows:
-            return joined([stacker.stack(group) for group in rows.columns[0]])
+            groups = zip(rows.columns[0], rows.positions, strict=True)
+            return joined([stacker.stack(each) if each else blank([at]) for each, at in groups])
 
         crew = self.parallelism.crew([step], context)
         mapped = StepCursor(groups, context, [step], crew, context.paces.get(id(self)))

@@ -40,7 +40,7 @@ class Collate(Batch):
             draws=context.draws("collator", batched=True),
             rng_name=(context.seed, "rng", "collator") if takes_rng(self.collator) else None,
             collator=self.collator,
-        )
+        ).shared(context.shares.get(id(self)))
         crew = self.parallelism.crew([step], context)
         # One batch a task, which autotune may not change, so that a state never has to replay.
         crew.chunk_rows, crew.is_pure = 1, False

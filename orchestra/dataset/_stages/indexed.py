@@ -13,7 +13,8 @@ from orchestra.dataset._order import FileNames, SourceOrder, Subset, as_ints
 from orchestra.dataset._permutation import Indices
 from orchestra.dataset._plan import Cursor, Node
 from orchestra.dataset._row_work import INLINE, Parallelism, RowWork
-from orchestra.dataset._rows import NO_ROWS, Column, Rows
+from orchestra.dataset._rows import NO_ROWS, Column, Rows, blank, joined
+from orchestra.dataset._share import Share
 from orchestra.dataset._steps import Step, Task
 
 Read = Callable[[Indices | range, range], Rows]
@@ -67,7 +68,9 @@ class IndexedSource(Node):
             self.members(), max(1, size), seed, subsets=self.subsets, shard=self.shard, **naming
         )
         context.shard += self.shard if self.shard != (1, 0) else ()
-        return _IndexedCursor(order, size, context.add_source(order), read)
+        return _IndexedCursor(
+            order, size, context.add_source(order), read, context.shares.get(id(self))
+        )
 
 
 @attrs.frozen(eq=False, slots=False, kw_only=True)
@@ -177,11 +180,14 @@ class _Load(Step):
 
 
 class _IndexedCursor(Cursor):
-    def __init__(self, order: SourceOrder, size: int, first_position: int, read: Read) -> None:
+    def __init__(
+        self, order: SourceOrder, size: int, first_position: int, read: Read, share: Share | None
+    ) -> None:
         self._order = order
         self._size = size
         self._first_position = first_position
         self._read = read
+        self._share = share
         self._pass = self._offset = 0
 
     def begin(self, pass_index: int) -> None:
@@ -192,9 +198,10 @@ class _IndexedCursor(Cursor):
         stop = self._offset = min(start + count, self._size)
         if start == stop:
             return NO_ROWS
-        first = self._first_position + self._pass * self._size
-        indices = self._order.indices(self._pass, start, stop)
-        return self._read(indices, range(first + start, first + stop))
+        if self._share is None:
+            return self._rows(start, stop)
+        runs = self._share.runs(self._pass, start, stop - start)
+        return joined([self._rows(start + a, start + b, is_own=is_own) for a, b, is_own in runs])
 
     def skip(self, count: int) -> int:
         count = min(count, self._size - self._offset)
@@ -207,3 +214,10 @@ class _IndexedCursor(Cursor):
     def restore(self, pass_index: int, state: dict[str, Any]) -> None:
         # The state may be that of another kind of indexed source, which had workers.
         self._pass, self._offset = pass_index, state["offset"] + state.get("replay", 0)
+
+    def _rows(self, start: int, stop: int, *, is_own: bool = True) -> Rows:
+        first = self._first_position + self._pass * self._size
+        positions = range(first + start, first + stop)
+        if not is_own:
+            return blank(positions)
+        return self._read(self._order.indices(self._pass, start, stop), positions)

@@ -32,6 +32,9 @@ class Repeat(Operation):
     def settings(self) -> dict[str, Any]:
         return {"count": self.count}
 
+    def rounds_a_pass(self) -> int:
+        return self.count or _ENDLESS_ROUNDS
+
     def open(self, context: Context) -> Cursor:
         return _RepeatCursor(self.input.open_measured(context), self.count)
 

@@ -129,11 +129,11 @@ class ReshapingCursor(OperationCursor):
 
     def take(self, count: int) -> Rows:
         rows = self._input.take(count)
-        return self._reshape(rows) if rows else rows
+        return self._reshape(rows) if rows and rows.names else rows
 
     def salvaged(self) -> Rows:
         rows = self._input.salvaged()
-        return self._reshape(rows) if rows else rows
+        return self._reshape(rows) if rows and rows.names else rows
 
     def skip(self, count: int) -> int:
         return self._input.skip(count)

@@ -194,6 +194,8 @@ class _StreamCursor(Cursor):
         except Exception as error:
             self._salvaged = self._reader.rows(rows, range(first, first + len(rows)))
             raise self._context.failure("The source", first + len(rows), error) from error
+        if rows and not self._offset:
+            self._context.stream_heads.setdefault(self._first_position, fingerprint(rows[0]))
         self._offset += len(rows)
         return rows
 

@@ -177,6 +177,8 @@ class Dispatcher:
         return outcome
 
     def _measure(self, given: Rows, outcome: Outcome) -> None:
+        if outcome.rows and not outcome.rows.names:
+            return  # another rank's rows say nothing of the cost
         seconds = max(outcome.timing.seconds / len(given), 1e-7)
         self._row_seconds = (seconds + (self._row_seconds or seconds)) / 2
         # It rises at once and falls slowly, so that a few small rows do not open the gates.

@@ -9,7 +9,7 @@ from queue import Empty, SimpleQueue
 
 import attrs
 
-from orchestra.core._logging import logger
+from orchestra.core._logging import OF_THIS_RANK, logger
 from orchestra.dataset import _steps, config
 from orchestra.dataset._steps import Outcome, Progress, Step, Task
 from orchestra.dataset._workers.channel import Unsendable
@@ -75,7 +75,9 @@ class Pool:
         while not ticket.future.done() and not wait([ticket.future], _POLL_SECONDS).done:
             place, polls = (place, polls + 1) if place == _place(ticket) else (_place(ticket), 0)
             if polls == round(patience / _POLL_SECONDS):
-                logger.warning(f"A worker has spent {patience:g} s in {where(*place)}.")
+                logger.warning(
+                    f"A worker has spent {patience:g} s in {where(*place)}.", extra=OF_THIS_RANK
+                )
             if polls * _POLL_SECONDS >= timeout or self._is_closed:
                 raise WorkerFault(
                     f"A worker hangs in {where(*place)}: no row has finished for {timeout:g} s. "

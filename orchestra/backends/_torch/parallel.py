@@ -1,0 +1,87 @@
+"""What the backends of several ranks have in common."""
+
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from orchestra.backends._torch.backend import TorchBackend
+from orchestra.backends._torch.team import TorchTeam
+from orchestra.core._deferred import Number
+
+_BROADCAST_BYTES = 1 << 25
+
+
+class ParallelBackend(TorchBackend):
+    """The ranks' gradients are averaged, so a batch's share is of one rank's part of the step."""
+
+    needs_fillers = False
+    closes_step = True
+
+    def __init__(self, model: torch.nn.Module, team: TorchTeam) -> None:
+        super().__init__(model)
+        self.team = team
+        self._ranks = self
+
+    @property
+    def counts_labels(self) -> bool:
+        return self.stepper.counts_labels
+
+    def begin_training(self, optimizer: Any, seed: int, *, resuming: bool) -> None:
+        super().begin_training(optimizer, seed, resuming=resuming)
+        if self._step_batches is not None:
+            raise ValueError(
+                f"{type(optimizer).__name__} evaluates a step several times, which several ranks "
+                "cannot do in step. Use another optimiser, or one process."
+            )
+
+    def mean_loss(self, own: Number) -> Number:
+        loss = self._mean_of(own)
+        # Now, and not before the next forward pass, so that hooks, evaluations and checkpoints
+        # see the same model on every rank.
+        self._take_from_leader(self._model.buffers())
+        return loss
+
+    @contextmanager
+    def evaluating(self, seed: int) -> Iterator[None]:
+        with super().evaluating(seed):
+            yield
+        self._take_from_leader(self._model.buffers())
+
+    def place(self, shape: list[int], read_rows: Callable[[int, int], Any]) -> Any:
+        return read_rows(0, shape[0])
+
+    def unsharded(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    @abstractmethod
+    def _mean_of(self, own: Number) -> Number: ...
+
+    def _take_from_leader(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Small tensors travel together."""
+        waiting: dict[Any, list[torch.Tensor]] = defaultdict(list)
+        sizes: dict[Any, int] = defaultdict(int)
+        for tensor in tensors:
+            kind = tensor.device, tensor.dtype
+            waiting[kind].append(tensor)
+            sizes[kind] += tensor.nbytes
+            if sizes[kind] >= _BROADCAST_BYTES:
+                self._broadcast(waiting.pop(kind))
+                del sizes[kind]
+        for group in waiting.values():
+            self._broadcast(group)
+
+    @torch.no_grad()
+    def _broadcast(self, tensors: list[torch.Tensor]) -> None:
+        flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
+        with self.team.talking():
+            dist.broadcast(flat.view(torch.uint8), 0)
+        for tensor, values in zip(
+            tensors, torch.split(flat, [each.numel() for each in tensors]), strict=True
+        ):
+            if not self.team.leads and 0 not in tensor.stride():  # an expanded one is a constant
+                tensor.data.copy_(values.view(tensor.shape))

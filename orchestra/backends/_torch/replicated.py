@@ -1,0 +1,97 @@
+"""DDP: every rank has the whole model."""
+
+import gc
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from orchestra.backends._protocol import Customization
+from orchestra.backends._torch import device
+from orchestra.backends._torch.parallel import ParallelBackend
+from orchestra.core._arguments import TrainingArguments
+from orchestra.core._deferred import Number
+
+
+class _Gate(torch.nn.Module):
+    """What DDP wraps. A loss that passes through it has its backward pass averaged over the ranks.
+
+    So users' code gets the plain model, and a batch that does not pass is as under `no_sync`.
+    """
+
+    def __init__(self, model: torch.nn.Module, trained: list[torch.Tensor]) -> None:
+        super().__init__()
+        # The gradient of this one carries the loss, which so needs no collective of its own.
+        self.tally = torch.nn.Parameter(torch.zeros(1, device=trained[0].device))
+        # DDP tells by their modules which gradients are sparse.
+        self.sparse = torch.nn.ModuleList(
+            m for m in model.modules() if getattr(m, "sparse", 0) is True
+        )
+        self.trained = torch.nn.ParameterList(trained)
+
+    def forward(self, loss: torch.Tensor) -> torch.Tensor:
+        return loss
+
+
+class ReplicatedBackend(ParallelBackend):
+    _gate: _Gate
+    _ddp: Any = None
+    _is_averaged = False
+
+    def configure(self, args: TrainingArguments, custom: Customization) -> None:
+        is_first = self._configured_as is None
+        super().configure(args, custom)
+        self.stepper.before_backward = self._before_backward
+        if is_first:
+            self._take_from_leader([*self._model.parameters(), *self._model.buffers()])
+
+    def begin_training(self, optimizer: Any, seed: int, *, resuming: bool) -> None:
+        super().begin_training(optimizer, seed, resuming=resuming)
+        self._take_from_leader(self._foreign_parameters)
+        self._trained: list[int] = []
+
+    def begin_step(self, step: int) -> None:
+        super().begin_step(step)
+        trained = [p for p in (*self._parameters, *self._foreign_parameters) if p.requires_grad]
+        if list(map(id, trained)) != self._trained:  # a callback may freeze or thaw
+            self._wrap(trained)
+        self._gate.tally.grad = None
+        # Now DDP counts it as used.
+        torch.autograd.backward(self._gate.tally, torch.zeros_like(self._gate.tally))
+        self._is_averaged = False
+
+    def accumulate(self, batch: Any, share: float) -> Number:
+        return 0.0 if batch is None else super().accumulate(batch, share)
+
+    def _before_backward(self, weighted_loss: torch.Tensor) -> Any:
+        # A step of the user's own may have several backward passes, and has the loss only later.
+        if self.stepper.own_step:
+            return weighted_loss
+        self._tallied().add_(weighted_loss.detach().sum())
+        self._is_averaged = self.closes_step
+        return self._ddp(weighted_loss) if self.closes_step else weighted_loss
+
+    def _mean_of(self, own: Number) -> Number:
+        self._is_scaled = self.stepper.scaler is not None
+        if not self._is_averaged:  # by a pass that adds nothing
+            self._tallied().fill_(float(own))
+            nothing = self._gate.tally.sum() * 0
+            with self.team.talking():
+                self._ddp(self.stepper.scaled(nothing)).backward()
+        return device.read(self._tallied().clone())
+
+    def _tallied(self) -> torch.Tensor:
+        assert self._gate.tally.grad is not None
+        return self._gate.tally.grad
+
+    def _wrap(self, trained: list[Any]) -> None:
+        if self._ddp is not None:
+            self._ddp = None
+            gc.collect()  # the old one's hooks go with it
+        self._gate, self._trained = _Gate(self._model, trained), list(map(id, trained))
+        # Looking for unused parameters also keeps DDP from rearranging its buckets after its first
+        # step, which would change the order of the sums at each resume.
+        with self.team.talking():
+            self._ddp = DistributedDataParallel(
+                self._gate, find_unused_parameters=True, init_sync=False
+            )

@@ -1,0 +1,195 @@
+"""FSDP2: every rank has a part of each parameter, gradient and optimiser state."""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.tensor import DTensor, Shard
+
+from orchestra.backends._protocol import Customization
+from orchestra.backends._torch import device, pretrained
+from orchestra.backends._torch.parallel import ParallelBackend
+from orchestra.core._arguments import TrainingArguments
+from orchestra.core._deferred import Number
+
+
+class ShardedBackend(ParallelBackend):
+    needs_fillers = True
+    _mesh: Any = None
+    _whole: dict[str, Any] | None = None
+    _replaced: dict[int, tuple[Any, Any]]
+    """By the id of each parameter from before: a weak hold on it, and its sharded successor."""
+
+    def configure(self, args: TrainingArguments, custom: Customization) -> None:
+        if self._mesh is None:
+            self._shard(args)
+        super().configure(args, custom)
+        self.stepper.runs_every_backward = True
+
+    def adopt(self, optimizer: Any) -> Any:
+        """It was built before the model was sharded, and so has parameters that are gone."""
+        for group in getattr(optimizer, "param_groups", ()):
+            group["params"] = [self._successor(each) for each in group["params"]]
+        state = getattr(optimizer, "state", {})
+        for parameter in list(state):
+            state[self._successor(parameter)] = state.pop(parameter)
+        return self._with_sharded_state(optimizer)
+
+    def begin_training(self, optimizer: Any, seed: int, *, resuming: bool) -> None:
+        super().begin_training(optimizer, seed, resuming=resuming)
+        if self._foreign_parameters:
+            raise ValueError(
+                "The optimiser has parameters that are not the model's, which FSDP would not keep "
+                "alike among the ranks. Make them part of the model."
+            )
+
+    def accumulate(self, batch: Any, share: float) -> Number:
+        if share:
+            return super().accumulate(batch, share)
+        put_back = self.hold_buffers()
+        self.stepper.before_backward = lambda loss: loss * 0
+        try:
+            super().accumulate(batch, share)
+        finally:
+            self.stepper.before_backward = None
+            put_back()
+        return 0.0
+
+    def apply_keeps_gradients(self) -> bool:
+        return False  # their norm takes every rank, so it cannot wait for one rank's log
+
+    @contextmanager
+    def evaluating(self, seed: int) -> Iterator[None]:
+        try:
+            with super().evaluating(seed):
+                yield
+        finally:
+            for module in self._model.modules():
+                if isinstance(module, FSDPModule):
+                    module.reshard()
+
+    def load_weights(self, weights: dict[str, Any]) -> None:
+        own = self._model.state_dict()
+        super().load_weights({name: self._like(own.get(name), v) for name, v in weights.items()})
+
+    def restore_optimizer(self, optimizer: Any, state: dict[str, Any]) -> None:
+        super().restore_optimizer(optimizer, state)
+        self._with_sharded_state(optimizer)
+
+    def place(self, shape: list[int], read_rows: Callable[[int, int], Any]) -> Any:
+        size = -(-shape[0] // self.team.size)
+        start, stop = (min(shape[0], size * (self.team.rank + end)) for end in (0, 1))
+        local = read_rows(start, stop).to(self._mover.device)
+        stride = torch.empty(shape, device="meta").stride()
+        return DTensor.from_local(
+            local, self._mesh, [Shard(0)], shape=torch.Size(shape), stride=stride
+        )
+
+    @contextmanager
+    def unsharded(self) -> Iterator[None]:
+        self._whole = self._gathered()
+        try:
+            yield
+        finally:
+            self._whole = None
+
+    def weights(self) -> dict[str, Any]:
+        return self._whole or super().weights()
+
+    def _gathered(self) -> dict[str, Any]:
+        """One at a time, so that no device ever has them all."""
+        gathered: dict[int, Any] = {}
+        whole = {}
+        for name, value in self._model.state_dict(keep_vars=True).items():
+            if isinstance(value, DTensor) and id(value) not in gathered:  # tied ones stay tied
+                with self.team.talking():
+                    full = cast(DTensor, value.detach()).full_tensor()
+                gathered[id(value)] = full.cpu() if self.team.leads else None
+            whole[name] = gathered.get(id(value), value)
+        return whole
+
+    def save_natively(self, folder: Path) -> bool:
+        if self._signature.is_pretrained:
+            model: Any = self._model
+            model.save_pretrained(folder, state_dict=self._whole)
+        return self._signature.is_pretrained
+
+    def write_extras(self, folder: Path) -> None:
+        """`from_pretrained` could not open the shards anyway."""
+
+    def _mean_of(self, own: Number) -> Number:
+        return self.team.sums([float(own)])[0] / self.team.size
+
+    def _shard(self, args: TrainingArguments) -> None:
+        model = self._model
+        before = dict(model.named_parameters())
+        if not any(isinstance(each, DTensor) for each in before.values()):
+            mesh = init_device_mesh(args.device.type, (self.team.size,))
+            for unit in [*_layers_of(model), model]:
+                # A unit at a time, since the whole model may not fit on the device.
+                device.place_unsharded(unit, args)
+                self._take_from_leader(p for p in unit.parameters() if not isinstance(p, DTensor))
+                fully_shard(unit, mesh=mesh)
+            self._take_from_leader(model.buffers())
+        after: dict[str, Any] = dict(model.named_parameters())
+        for name, parameter in after.items():
+            if getattr(parameter, "placements", None) != (Shard(0),):
+                raise ValueError(
+                    f"{name} is not split by its first axis over all ranks, which is the only "
+                    "layout that checkpoints have. Use fully_shard() with its defaults, or leave "
+                    "that to fsdp=True."
+                )
+            self._mesh = parameter.device_mesh
+        self._replaced = {id(old): (weakref.ref(old), after[name]) for name, old in before.items()}
+        self._saved = pretrained.SavedWeights(model)
+
+    def _successor(self, parameter: Any) -> Any:
+        old, new = self._replaced.get(id(parameter), (lambda: None, None))
+        return new if old() is parameter else parameter
+
+    def _with_sharded_state(self, optimizer: Any) -> Any:
+        for parameter, state in getattr(optimizer, "state", {}).items():
+            state.update({name: self._like(parameter, value) for name, value in state.items()})
+        return optimizer
+
+    def _like(self, own: Any, value: Any) -> Any:
+        """Shard a whole tensor, as from a checkpoint of DDP, if its counterpart is sharded."""
+        is_whole = (
+            type(value) is torch.Tensor and isinstance(own, DTensor) and value.shape == own.shape
+        )
+        return self.place(list(value.shape), lambda a, b: value[a:b].clone()) if is_whole else value
+
+
+def _layers_of(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """Return the units that are gathered one at a time, each after those inside it.
+
+    They are the blocks that Transformers names, or else the members of the outermost lists.
+    """
+    named = getattr(pretrained.unwrapped(model), "_no_split_modules", None)
+    layers = [m for m in model.modules() if type(m).__name__ in named] if named else _members(model)
+    uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
+
+    def is_self_contained(layer: torch.nn.Module) -> bool:
+        own = Counter(id(p) for _, p in layer.named_parameters(remove_duplicate=False))
+        return bool(own) and all(uses[key] == count for key, count in own.items())
+
+    return [layer for layer in reversed(layers) if layer is not model and is_self_contained(layer)]
+
+
+def _members(module: torch.nn.Module) -> list[torch.nn.Module]:
+    is_list = isinstance(module, torch.nn.ModuleList | torch.nn.Sequential)
+    return [
+        member
+        for child in module.children()
+        for member in ([child] if is_list and not _is_container(child) else _members(child))
+    ]
+
+
+def _is_container(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch.nn.ModuleList | torch.nn.ModuleDict)

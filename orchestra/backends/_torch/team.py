@@ -1,0 +1,137 @@
+"""The ranks of a torch job, and the few words that they exchange besides gradients."""
+
+import atexit
+import pickle
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from orchestra.backends._torch import meeting
+from orchestra.core import _logging, _ranks
+from orchestra.core._arguments import TrainingArguments
+from orchestra.core._team import Team
+from orchestra.errors import RankError
+
+T = TypeVar("T")
+
+_joined: list["TorchTeam"] = []
+
+
+def join(args: TrainingArguments) -> "TorchTeam":
+    """Return this process's team. The script may have made the default group, or left it to us."""
+    if _joined and _joined[0].world is dist.group.WORLD:
+        return _joined[0]
+    timeout, device = timedelta(seconds=args.ddp_timeout), args.device
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if not dist.is_initialized():
+        backend = args.ddp_backend or ("nccl" if device.type == "cuda" else "gloo")
+        meeting.init_process_group(backend, timeout)
+        atexit.register(_part)
+    # Decisions travel between CPUs, so that they never wait for a GPU's queue.
+    decisions, saves = (dist.new_group(backend="gloo", timeout=timeout) for _ in range(2))
+    _joined[:] = [TorchTeam(decisions, TorchTeam(saves))]
+    _logging.speak_as(_joined[0].rank)
+    return _joined[0]
+
+
+def _part() -> None:
+    # After an error the others may be in a collective, for which NCCL would wait here.
+    if dist.is_initialized() and not hasattr(sys, "last_value"):
+        dist.destroy_process_group()
+
+
+class _Outcome(NamedTuple):
+    value: Any = None
+    error: BaseException | None = None
+
+
+class TorchTeam(Team):
+    def __init__(self, group: Any, saves: "TorchTeam | None" = None) -> None:
+        self.rank, self.size, self.local_rank = (
+            dist.get_rank(),
+            dist.get_world_size(),
+            _ranks.local_rank(),
+        )
+        self.world = dist.group.WORLD
+        self._group = group
+        self._saves = saves
+
+    def from_leader(self, work: Callable[[], T]) -> T:
+        own, sent = self._try(work) if self.leads else (_Outcome(), None)
+        received = [sent]
+        with self.talking():
+            dist.broadcast_object_list(received, 0, self._group)
+        result: T = self._value_of(own if self.leads else received[0])
+        return result
+
+    def from_each(self, work: Callable[[], T]) -> list[T]:
+        own, sent = self._try(work)
+        received: list[Any] = [None] * self.size
+        with self.talking():
+            dist.all_gather_object(received, sent, self._group)
+        self._value_of(own)
+        return list(map(self._value_of, received))
+
+    def to_leader(self, work: Callable[[], T], then: Callable[[list[T]], None]) -> None:
+        own, sent = self._try(work)
+        received: list[Any] = [None] * self.size
+        with self.talking():
+            dist.gather_object(sent, received if self.leads else None, 0, self._group)
+        self.from_leader(lambda: then(list(map(self._value_of, [own, *received[1:]]))))
+
+    def maxima(self, numbers: Sequence[int]) -> list[int]:
+        return self._reduced(
+            torch.tensor(numbers, dtype=torch.int64, device="cpu"), dist.ReduceOp.MAX
+        )
+
+    def sums(self, numbers: Sequence[float]) -> list[float]:
+        return self._reduced(
+            torch.tensor(numbers, dtype=torch.float64, device="cpu"), dist.ReduceOp.SUM
+        )
+
+    def for_saves(self) -> Team:
+        return self._saves or self
+
+    @contextmanager
+    def talking(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            raise RankError(
+                f"Rank {self.rank} has lost the others: one has failed or ended, or has not come "
+                "within ddp_timeout. Look for its own error. Every rank has to call train(), "
+                "evaluate() and predict() alike."
+            ) from error
+
+    def _reduced(self, numbers: torch.Tensor, operation: Any) -> list[Any]:
+        with self.talking():
+            dist.all_reduce(numbers, operation, self._group)
+        return numbers.tolist()
+
+    def _try(self, work: Callable[[], Any]) -> tuple[_Outcome, _Outcome]:
+        """Return the outcome, and its form for the other ranks."""
+        try:
+            outcome = _Outcome(work())
+        except Exception as error:
+            return _Outcome(error=error), _Outcome(error=self._portable(error))
+        return outcome, outcome
+
+    def _portable(self, error: Exception) -> BaseException:
+        copy: BaseException = RankError("".join(traceback.format_exception_only(error)).strip())
+        with suppress(Exception):
+            copy = pickle.loads(pickle.dumps(error))
+        copy.add_note(f"This happened on rank {self.rank}.")
+        return copy
+
+    @staticmethod
+    def _value_of(outcome: Any) -> Any:
+        if outcome.error:
+            raise outcome.error
+        return outcome.value

@@ -1,0 +1,87 @@
+"""Tensors that are split by their first axis among ranks: a file for each rank, and an index."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from safetensors import safe_open
+
+from orchestra.core import _untrusted
+from orchestra.core._plain import is_sharded
+from orchestra.core._untrusted import Count
+
+ReadRows = Callable[[int, int], Any]
+Place = Callable[[list[int], ReadRows], Any]
+"""Makes a tensor of a shape, given what reads its rows from one index up to another."""
+
+
+class _Index(msgspec.Struct):
+    """Rank r has the rows `rows_of(shape[0], r, ranks)` of each, and rank 0 any other tensor."""
+
+    ranks: Annotated[int, msgspec.Meta(ge=1, le=1 << 20)]
+    shapes: dict[str, Annotated[list[Count], msgspec.Meta(min_length=1)]]
+
+
+def index_name(file: str) -> str:
+    # Transformers would take "model.safetensors.index.json" for an index of whole tensors.
+    return f"{file.removesuffix('.safetensors')}.shards.json"
+
+
+def shard_name(file: str, rank: int, ranks: int) -> str:
+    return f"{file.removesuffix('.safetensors')}-{rank:05d}-of-{ranks:05d}.safetensors"
+
+
+def rows_of(length: int, rank: int, ranks: int) -> tuple[int, int]:
+    """Return a rank's range of rows, as `torch.chunk` cuts them."""
+    size = -(-length // ranks)
+    return min(rank * size, length), min((rank + 1) * size, length)
+
+
+def index_of(arrays: dict[str, Any], ranks: int) -> dict[str, Any] | None:
+    shapes = {name: list(array.shape) for name, array in arrays.items() if is_sharded(array)}
+    return {"ranks": ranks, "shapes": shapes} if shapes else None
+
+
+def whole(shape: list[int], read: ReadRows) -> Any:
+    return read(0, shape[0])
+
+
+def load(path: Path, listed: Callable[[str], bool], place: Place) -> dict[str, Any]:
+    """Return what *path* would hold. Only the rows that *place* asks for are read."""
+    index = msgspec.json.decode(
+        _untrusted.read_text(path.with_name(index_name(path.name))), type=_Index
+    )
+    with ExitStack() as stack:
+        files: dict[int, Any] = {}
+
+        def shard(rank: int) -> Any:
+            if rank not in files:
+                if not listed(name := shard_name(path.name, rank, index.ranks)):
+                    raise ValueError(f"the manifest does not list {name}")
+                files[rank] = stack.enter_context(safe_open(path.with_name(name), "pt"))
+            return files[rank]
+
+        return {
+            name: place(shape, partial(_read_rows, shard, index.ranks, name, shape))
+            if (shape := index.shapes.get(name))
+            else shard(0).get_tensor(name).clone()
+            for name in shard(0).keys()  # noqa: SIM118
+        }
+
+
+def _read_rows(
+    shard: Callable[[int], Any], ranks: int, name: str, shape: list[int], start: int, stop: int
+) -> Any:
+    import torch
+
+    parts = [shard(0).get_tensor(name)[:0]]
+    size = max(1, rows_of(shape[0], 0, ranks)[1])
+    for rank in range(start // size, -(-stop // size)):
+        first, last = rows_of(shape[0], rank, ranks)
+        if list((part := shard(rank).get_tensor(name)).shape) != [last - first, *shape[1:]]:
+            raise ValueError(f"the shard {rank} of {name} does not fit its shape {shape}")
+        parts.append(part[max(start - first, 0) : stop - first])
+    return torch.cat(parts)

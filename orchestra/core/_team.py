@@ -1,0 +1,41 @@
+"""`Team`: the ranks of a run. As it stands it is one process, for which all of this is trivial."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class Team:
+    """Every rank has to make the same calls, in the same order."""
+
+    rank = 0
+    local_rank = 0
+    size = 1
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is rank 0, which journals, prints and commits."""
+        return self.rank == 0
+
+    def from_leader(self, work: Callable[[], T]) -> T:
+        """Have rank 0 do the *work*. All get its result, or its error."""
+        return work()
+
+    def from_each(self, work: Callable[[], T]) -> list[T]:
+        """Have every rank do the *work*. All get every result, or raise if any rank did."""
+        return [work()]
+
+    def to_leader(self, work: Callable[[], T], then: Callable[[list[T]], None]) -> None:
+        """As `from_each`, but only rank 0 gets the results, and passes them to *then*."""
+        then([work()])
+
+    def maxima(self, numbers: Sequence[int]) -> list[int]:
+        return list(numbers)
+
+    def sums(self, numbers: Sequence[float]) -> list[float]:
+        return list(numbers)
+
+    def for_saves(self) -> "Team":
+        """Return the same ranks on a line of their own, which a background thread may use."""
+        return self

@@ -1,0 +1,51 @@
+"""Finds the stages of a plan that each rank need only run for its own batches."""
+
+from orchestra.dataset._plan import Node, Operation
+from orchestra.dataset._row_work import RowWork
+from orchestra.dataset._share import Grouping, Repeating, Share
+from orchestra.dataset._stages.batch import Batch
+from orchestra.dataset._stages.indexed import IndexedSource
+from orchestra.dataset._stages.map import Map
+from orchestra.dataset._stages.prefetch import Prefetch
+from orchestra.dataset._stages.repeat import Repeat
+from orchestra.dataset._stages.select import Project, Rename, Slice
+
+
+def shares(plan: Node, share: Share) -> dict[int, Share]:
+    """Go up from the last stage, by id, for as long as a row's place says where it will end up."""
+    found: dict[int, Share] = {}
+    node = plan
+    while _works_by_place(node):
+        found[id(node)] = share
+        if isinstance(node, Batch | Repeat):
+            if (stage := _routing_of(node)) is None:
+                break
+            share = share.before(stage)
+        if not isinstance(node, Operation):
+            break
+        node = node.input
+    return found
+
+
+def unshared_work(plan: Node, share: Share) -> list[Node]:
+    """Return the stages that work row by row, and that every rank has to run for every row."""
+    shared = shares(plan, share)
+    return [
+        n
+        for n in plan.walk()
+        if isinstance(n, RowWork) and id(n) not in shared and not n.callbacks()
+    ]
+
+
+def _works_by_place(node: Node) -> bool:
+    if isinstance(node, RowWork) and (node.may_drop() or node.callbacks()):
+        return False
+    if isinstance(node, Slice):
+        return (node.start, node.step) == (0, 1)
+    return isinstance(node, Batch | Repeat | Map | Project | Rename | Prefetch | IndexedSource)
+
+
+def _routing_of(node: Batch | Repeat) -> Grouping | Repeating | None:
+    if isinstance(node, Batch):
+        return Grouping(size) if (size := node.fixed_size()) else None
+    return Repeating(size, node.rounds_a_pass()) if (size := node.input.size()) else None

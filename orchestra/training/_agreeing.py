@@ -1,0 +1,93 @@
+"""The Trainer's policy among several ranks: whatever one of them asks for, all do, at that step."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from orchestra import events
+from orchestra.core._arrays import fingerprint
+from orchestra.core._control import stop_was_requested
+from orchestra.training._acting import ControlPolicy
+from orchestra.training._job import Job
+from orchestra.training._preemption import Due, Preemption
+
+_FLAGS = ("should_training_stop", "should_epoch_stop", "should_evaluate", "should_save")
+
+
+class AgreeingPolicy(ControlPolicy):
+    """One small collective carries the flags, signals and timers, and a digest of knobs set."""
+
+    def __init__(
+        self,
+        job: Job,
+        evaluate: Callable[[], dict[str, Any]],
+        save: Callable[[], None],
+        preemption: Preemption,
+    ) -> None:
+        super().__init__(job, evaluate, save, preemption.between_steps)
+        self._preemption = preemption
+        self._team = job.bench.team
+        self._feedback = job.feed.executor.feedback
+        self._feedback.knobs.news = []
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """What `on_epoch_begin` sets applies to the very next batch."""
+
+        def agree_on_knobs(_: events.EpochBegan) -> None:
+            if self._feedback.has_knobs:
+                self._settle_knobs(are_alike=False)
+
+        subscription = self._bench.bus.subscribe(events.EpochBegan, agree_on_knobs)
+        try:
+            yield
+        finally:
+            subscription.remove()
+
+    def agree(self) -> None:
+        self._agree(has_logged=False)
+
+    def _log_if_due(self) -> bool:
+        # A log needs no other rank, so it comes first, and its hooks' flags travel with the rest.
+        has_logged = super()._log_if_due()
+        if not self._agree(has_logged=has_logged):
+            if not has_logged:
+                self._hooks.set_flags(should_log=True)
+                super()._log_if_due()
+            self.agree()
+        return has_logged
+
+    def _agree(self, *, has_logged: bool) -> bool:
+        """Return whether the ranks have logged alike."""
+        control, news = self._hooks.control, self._feedback.knobs.news
+        digest = int(fingerprint(news)[:15], 16) if news else 0
+        flags = [bool(getattr(control, name)) for name in _FLAGS]
+        # A maximum of a number and of its negative shows whether it is the same everywhere.
+        own = [digest, -digest, has_logged, -has_logged, stop_was_requested(control)]
+        agreed = self._team.maxima([*own, *flags, *self._preemption.due()])
+        top_digest, minus_least_digest, some_logged, minus_all_logged, stop_is_requested, *rest = (
+            agreed
+        )
+        self._preemption.agreed = Due(*rest[len(flags) :])
+        raised = [
+            name
+            for name, own_flag, flag in zip(_FLAGS, flags, rest, strict=False)
+            if flag > own_flag
+        ]
+        self._hooks.adopt_flags(raised, stop_is_requested=bool(stop_is_requested))
+        self._settle_knobs(are_alike=top_digest == -minus_least_digest)
+        return some_logged == -minus_all_logged
+
+    def _settle_knobs(self, *, are_alike: bool) -> None:
+        """Of the ranks that have set a knob, the lowest has its way."""
+        knobs = self._feedback.knobs
+        own, knobs.news = knobs.news or [], []
+        if are_alike:
+            return
+        decided: set[str] = set()
+        instead = []
+        for rank, changes in enumerate(self._team.from_each(lambda: own)):
+            if rank != self._team.rank:
+                instead += [change for change in changes if change.name not in decided]
+            decided.update(change.name for change in changes)
+        knobs.adopt(own, instead)
