@@ -11,6 +11,7 @@ from orchestra.cli._folders import PATH, is_run, run_folder, runs_in
 from orchestra.cli._output import (
     WIDTH,
     clipped,
+    counted,
     json_option,
     pairs,
     say,
@@ -61,6 +62,9 @@ def _show_one(summary: Summary) -> None:
         at = "" if summary.best_step is None else f" at step {summary.best_step}"
         say_field("best", [_best(summary) + at])
     say_field("latest", pairs(summary.latest), "  ")
+    if last := summary.last_rejected:
+        latest = f"the last is {last['step']} ({last['reason']}, {last['action']})"
+        say_field("rejected", [counted(summary.rejected_steps, "step"), latest])
     say_field("checkpoints", summary.checkpoints or ["none"])
     if summary.data_wait_share is not None:
         say_field("data wait", [f"{summary.data_wait_share:.0%} of the loop's time"])

@@ -62,6 +62,9 @@ class Summary:
     best_step: int | None
     latest: dict[str, Any]
     """The latest value of each key of the logs."""
+    rejected_steps: int
+    last_rejected: dict[str, Any] | None
+    """The fields of the latest `StepRejected`."""
     attempts: list[Attempt]
     checkpoints: list[str]
     data_wait_share: float | None
@@ -96,6 +99,8 @@ def summarize(folder: str | os.PathLike[str]) -> Summary:
         best_metric=state.best_metric,
         best_step=state.best_global_step,
         latest=skimmed.latest,
+        rejected_steps=skimmed.rejected_steps,
+        last_rejected=skimmed.last_rejected,
         attempts=attempts,
         checkpoints=[save.path.name for save in CheckpointStore(path).saves()],
         data_wait_share=waited / seconds if seconds else None,
@@ -110,11 +115,13 @@ class _Skimmed:
         self._folder = folder
         self.attempts: list[Attempt] = []
         self.latest: dict[str, Any] = {}
+        self.rejected_steps = 0
+        self.last_rejected: dict[str, Any] | None = None
         self.fork: dict[str, Any] | None = None
         self.status: Status = "dead"
 
     def read(self, history: History) -> Iterator[Line]:
-        """Yield the lines of the history that change the state, other than its logs."""
+        """Yield the lines of the history that change the state, other than logs and rejections."""
         ends = JournalReader(self._folder).ends
         stops = {segment.number: segment.stop for segment in history.segments}
         for number in segment_numbers(self._folder):
@@ -126,6 +133,9 @@ class _Skimmed:
                 elif line.offset < stops.get(number, 0):
                     if line.kind == events.Logged.kind:
                         self.latest.update(line.record["data"]["logs"])
+                    elif line.kind in (events.StepRejected.kind, events.RolledBack.kind):
+                        self.rejected_steps += 1
+                        self.last_rejected = line.record["data"]
                     else:
                         yield line
             self._conclude(segment, of_attempt, ends.get(number, 0))

@@ -8,7 +8,7 @@ from time import monotonic, perf_counter
 from typing import Any, NamedTuple
 
 from orchestra import events
-from orchestra.checkpoint._store import CheckpointStore, checkpoint_name
+from orchestra.checkpoint._store import CheckpointStore
 from orchestra.core import _generators
 from orchestra.core._arrays import fingerprint
 from orchestra.core._logging import logger
@@ -21,6 +21,7 @@ from orchestra.training._committing import Committer
 from orchestra.training._evaluation import speed_metrics
 from orchestra.training._guarding import Rollback, guard_of, guarding
 from orchestra.training._job import Job
+from orchestra.training._needed import checkpoints_to_copy
 from orchestra.training._preemption import Preemption
 from orchestra.training._resuming import Resumption
 from orchestra.training._saving import Saver
@@ -70,7 +71,10 @@ class Attempt:
                 return choose_start(resume, store)
 
             def make_way() -> None:
-                needed = self._checkpoints_to_copy(start, store)
+                needed = {}
+                if self._resumption:
+                    keeps_best = not self._resumption.judges_anew()
+                    needed = checkpoints_to_copy(self._job, start, store, keeps_best=keeps_best)
                 stack.enter_context(_folder.making_way(store, start, bench))
                 for name, checkpoint in needed.items():
                     _folder.copy_in(store, checkpoint, name)
@@ -110,20 +114,6 @@ class Attempt:
                 self._job, start.checkpoint, start.record, load_callbacks, **how
             )
             self._bench.team.from_each(self._resumption.load)
-
-    def _checkpoints_to_copy(self, start: Start, store: CheckpointStore) -> dict[str, Path]:
-        """Return, by name, those that the run will need and that its folder lacks."""
-        needed: dict[str, Path] = {}
-        if not (self._resumption and start.checkpoint):
-            return needed
-        state = self._bench.fold.state
-        if best := self._resumption.best_model_to_copy(store, start.displaced):
-            needed[Path(state.best_model_checkpoint or "").name] = best
-        guard, own = guard_of(self._job), store.folder / checkpoint_name(state.global_step)
-        is_missing = own in start.displaced or not own.is_dir()
-        if guard and guard.action == "rollback" and start.record["save_is_pending"] and is_missing:
-            needed[own.name] = start.checkpoint
-        return needed
 
     def _roll_back(self, rollback: Rollback, store: CheckpointStore) -> Start:
         team, self._rollbacks = self._bench.team, rollback.rollbacks

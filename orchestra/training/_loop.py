@@ -181,24 +181,7 @@ class Loop:
             backend.clear_gradients()
             return False
         self.loss = loss
-        clipped_from: Any = backend.clip(self._max_grad_norm) if self._max_grad_norm else None
-        is_watched = policy.touches_gradients() or self.guard is not None
-        norm = self._norm_if_needed_now(is_watched) if clipped_from is None else clipped_from
-        # The end of a step implies these two events, so the journal has them either way.
-        if is_watched:
-            publish(events.GradientsReady(step=step))
-        rate = self._optimization.rate()
-        if self.guard and self._is_rejected(self.guard, step, policy, norm):
-            norm = self._gradient_norm  # a log has that of the last step which counted
-            self._optimization.after_dropped_step()
-        else:
-            was_skipped = backend.apply()
-            if is_watched:
-                publish(events.OptimizerStepped(step=step))
-            if not was_skipped:
-                self._optimization.after_step()
-        backend.clear_gradients(keep=norm is None)
-        self._gradient_norm = norm
+        rate, clipped_from = self._update(step, policy)
         self.rows_trained += rows
         if Deferred in (type(loss), type(clipped_from)) and policy.reads_loss():
             loss, clipped_from = float(loss), clipped_from and float(clipped_from)
@@ -209,6 +192,29 @@ class Loop:
             )
         )
         return True
+
+    def _update(self, step: int, policy: Policy) -> tuple[float, Any]:
+        """Clip and apply the gradients. Return the rate, and their norm if they were clipped."""
+        backend = self._backend
+        clipped_from = backend.clip(self._max_grad_norm) if self._max_grad_norm else None
+        is_watched = policy.touches_gradients() or self.guard is not None
+        norm = self._norm_if_needed_now(is_watched) if clipped_from is None else clipped_from
+        # The end of a step implies these two events, so the journal has them either way.
+        if is_watched:
+            self._publish(events.GradientsReady(step=step))
+        rate = self._optimization.rate()
+        if self.guard and self._is_rejected(self.guard, step, policy, norm):
+            norm = self._gradient_norm  # a log has that of the last step which counted
+            self._optimization.after_dropped_step()
+        else:
+            was_skipped = backend.apply()
+            if is_watched:
+                self._publish(events.OptimizerStepped(step=step))
+            if not was_skipped:
+                self._optimization.after_step()
+        backend.clear_gradients(keep=norm is None)
+        self._gradient_norm = norm
+        return rate, clipped_from
 
     def _accumulate(self, step: int, weights: Weights, policy: Policy) -> Number | None:
         backend, ranks, batches = self._backend, self._backend._ranks, self.batches

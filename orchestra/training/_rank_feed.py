@@ -31,8 +31,9 @@ class RankFeed(Feed):
         self._step_rows: int | None = None
         self._has_compared_streams = False
         if bus and (stages := unshared_work(batches._plan, self._share)):
+            names = ", ".join(each.op if each.inputs() else "source" for each in stages)
             logger.warning(
-                f"Every rank runs the pipeline's {', '.join(each.op for each in stages)} for all "
+                f"Every rank runs the pipeline's {names} for all "
                 "rows, since which rank a row goes to is decided only later. Put filters, skips "
                 "and shuffle buffers before costly maps."
             )

@@ -7,16 +7,15 @@ from typing import Any
 
 from orchestra import events
 from orchestra.callbacks import _states
-from orchestra.checkpoint import _contents, _manifest, _visibility
-from orchestra.checkpoint._store import CheckpointStore, checkpoint_name
+from orchestra.checkpoint import _contents
 from orchestra.core import _generators, _json
 from orchestra.core._arguments import OPERATIONAL_ARGUMENTS, batches_a_step
 from orchestra.core._control import TrainerControl, flags_of, stop_at_limit
 from orchestra.core._logging import logger
-from orchestra.core._state import CHECKPOINT_NAME, is_at_limit
+from orchestra.core._state import is_at_limit
 from orchestra.core._watching import StateWatcher
 from orchestra.dataset._executor import check_state
-from orchestra.errors import DamagedCheckpointError, ResumeError
+from orchestra.errors import ResumeError
 from orchestra.journal._writer import JournalWriter
 from orchestra.training._job import Job
 from orchestra.training._planning import data_difference
@@ -63,45 +62,20 @@ class Resumption:
         with _contents.restoring(self._checkpoint):
             self._load()
         if not self._is_rollback:
-            logger.info(f"Resuming from {self._checkpoint}, at step {self._step}.")
+            stopped = " A callback had stopped the run, so it takes no more." * self._stays_stopped
+            logger.info(f"Resuming from {self._checkpoint}, at step {self._step}.{stopped}")
 
     @property
     def evaluation_is_pending(self) -> bool:
         return bool(self._record.get("evaluation_is_pending"))
 
-    def best_model_to_copy(self, store: CheckpointStore, displaced: list[Path]) -> Path | None:
-        """Return the best checkpoint if it is not in the run folder. Raise if it will be missed."""
-        best = self._record["fold"]["state"]["best_model_checkpoint"]
-        needed = self._bench.args.load_best_model_at_end
-        if best is None or self._judges_anew():
-            return None
-        if not CHECKPOINT_NAME.fullmatch(best):
-            if needed:
-                raise ResumeError(
-                    f"Cannot resume from {self._checkpoint}: its best model, {best!r}, is not a "
-                    "checkpoint of the run. Turn load_best_model_at_end off, and load it yourself."
-                )
-            return None
-        local = store.folder / best
-        stays = local.is_dir() and local not in displaced
-        if stays and not needed:
-            return None
-        is_own = best == checkpoint_name(self._step)
-        elsewhere = self._checkpoint if is_own else self._checkpoint.resolve().parent / best
-        try:
-            _visibility.await_others_files(local if stays else elsewhere)
-            run = _manifest.verify(local if stays else elsewhere).run
-            if run != _manifest.read(self._checkpoint).run:
-                raise _manifest.damaged(local if stays else elsewhere, "it is of another run")
-        except DamagedCheckpointError as error:
-            if needed:
-                raise ResumeError(
-                    f"Cannot resume from {self._checkpoint}: load_best_model_at_end will need "
-                    f"the best model, {best}. {error} Put a copy of it beside the checkpoint, "
-                    "or turn load_best_model_at_end off."
-                ) from error
-            return None
-        return None if stays else elsewhere
+    def judges_anew(self) -> bool:
+        """Tell whether the best model so far was chosen by another metric."""
+        before, now = (
+            (str(each["metric_for_best_model"]).removeprefix("eval_"), each["greater_is_better"])
+            for each in (self._record["arguments"], self._job.arguments)
+        )
+        return before != now and self._bench.fold.state.best_metric is not None
 
     def announce(self, journal: JournalWriter, watcher: StateWatcher, saver: Saver) -> bool:
         """Repeat the begin hooks, and do what was pending. Return whether an epoch is under way."""
@@ -158,13 +132,6 @@ class Resumption:
         for callback in handler.callbacks:
             if getattr(callback, "_shows_history", False):
                 callback.on_train_begin(bench.args, bench.fold.state, bench.hooks.control)
-
-    def _judges_anew(self) -> bool:
-        before, now = (
-            (str(each["metric_for_best_model"]).removeprefix("eval_"), each["greater_is_better"])
-            for each in (self._record["arguments"], self._job.arguments)
-        )
-        return before != now and self._bench.fold.state.best_metric is not None
 
     def _check_kinds(self) -> None:
         for role, kind in self._job.optimization.kinds().items():
@@ -284,7 +251,7 @@ class Resumption:
             listed = ", ".join(f"{k} from {a!r} to {b!r}" for k, (a, b) in self._changes.items())
             logger.info(f"The resumed run changes {listed}.")
             publish(events.ArgumentsChanged(changes=self._changes))
-        if self._judges_anew():
+        if self.judges_anew():
             logger.warning(
                 "The best model is judged in another way now, so the search starts over."
             )

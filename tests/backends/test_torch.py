@@ -331,9 +331,15 @@ def test_a_dataloader_resumes_bit_for_bit(shuffle, batch_size):
 
 
 def test_a_dataloader_whose_order_cannot_be_repeated_is_refused_on_resume():
+    class Shuffling:
+        def __init__(self):
+            self.rng = np.random.default_rng(0)
+
+        def __iter__(self):
+            return iter(self.rng.permutation(len(ROWS)).tolist())
+
     def make():
-        generator = torch.Generator().manual_seed(0)
-        loader = DataLoader(ROWS, batch_size=2, shuffle=True, generator=generator)
+        loader = DataLoader(ROWS, batch_size=2, sampler=Shuffling())
         return build(data=loader, save_steps=5, max_steps=12)
 
     make().train()

@@ -12,6 +12,7 @@ import orchestra
 import orchestra.dataset as ds
 from orchestra import LossGuardCallback, Run, events, hapi
 from orchestra.runs._summary import summarize
+from tests.cli.commands import cli
 from tests.resume.jobs import at_event
 from tests.support.toys import Crash, linear_model, make_trainer, on, rows, saves
 from tests.survival.helpers import assert_same_run, saved_weights
@@ -50,6 +51,7 @@ def test_it_stops_before_the_update_and_journals_the_rows(label, reason, warning
 
     assert rejections() == [(8, reason, "stop", [14, 15])]
     assert "on the rows 14, 15" in warnings_logged()[-1]
+    assert f"1 step, the last is 8 ({reason}, stop)" in cli("show", "run").stdout
     assert trainer.model.params["w"].tolist() == saved_weights("run/checkpoint-7")["w"].tolist()
     assert guarded(LossGuardCallback(), save_steps=7).train("auto").global_step == 8
     assert guarded(LossGuardCallback(), save_steps=7).train(True).global_step == 10
