@@ -72,7 +72,7 @@ def trainer_step(width, data, folder):
 def small_collective():
     began = time.perf_counter()
     for _ in range(STEPS):
-        dist.all_reduce(torch.zeros(13, dtype=torch.int64))
+        dist.all_reduce(torch.zeros(15, dtype=torch.int64))
     return (time.perf_counter() - began) / STEPS
 
 

@@ -7,7 +7,7 @@ T = TypeVar("T")
 
 
 class Team:
-    """Every rank has to make the same calls, in the same order."""
+    """But for `after_leader`, every rank has to make the same calls, in the same order."""
 
     rank = 0
     local_rank = 0
@@ -29,6 +29,10 @@ class Team:
     def to_leader(self, work: Callable[[], T], then: Callable[[list[T]], None]) -> None:
         """As `from_each`, but only rank 0 gets the results, and passes them to *then*."""
         then([work()])
+
+    def after_leader(self, name: str, work: Callable[[], None]) -> None:
+        """Have rank 0 do the *work*. The others wait for it, but may also leave this call out."""
+        work()
 
     def maxima(self, numbers: Sequence[int]) -> list[int]:
         return list(numbers)

@@ -1,14 +1,20 @@
 """Finds the stages of a plan that each rank need only run for its own batches."""
 
+from typing import Any
+
+from orchestra.core._arrays import fingerprint
+from orchestra.core._plain import is_tensor
 from orchestra.dataset._plan import Node, Operation
 from orchestra.dataset._row_work import RowWork
 from orchestra.dataset._share import Grouping, Repeating, Share
 from orchestra.dataset._stages.batch import Batch
-from orchestra.dataset._stages.indexed import IndexedSource
+from orchestra.dataset._stages.indexed import ArraySource, IndexedSource, is_plain_sequence
 from orchestra.dataset._stages.map import Map
 from orchestra.dataset._stages.prefetch import Prefetch
 from orchestra.dataset._stages.repeat import Repeat
 from orchestra.dataset._stages.select import Project, Rename, Slice
+
+_SAMPLED = 16
 
 
 def shares(plan: Node, share: Share) -> dict[int, Share]:
@@ -35,6 +41,25 @@ def unshared_work(plan: Node, share: Share) -> list[Node]:
         for n in plan.walk()
         if isinstance(n, RowWork) and id(n) not in shared and not n.callbacks()
     ]
+
+
+def source_samples(plan: Node) -> str:
+    """Return a digest of a few rows of the indexed sources, as far as that runs no user code."""
+    held = [
+        each.arrays if isinstance(each, ArraySource) else [getattr(each, "items", None)]
+        for each in plan.walk()
+        if isinstance(each, IndexedSource)
+    ]
+    return fingerprint([list(map(_sample, columns)) for columns in held])
+
+
+def _sample(items: Any) -> Any:
+    if is_plain_sequence(items) or is_tensor(items):
+        return [items[index] for index in range(0, len(items), len(items) // _SAMPLED + 1)]
+    # These are the attributes of torch's Subset and TensorDataset.
+    known = vars(items) if type(items).__module__ == "torch.utils.data.dataset" else {}
+    parts = [known[name] for name in ("indices", "dataset") if name in known]
+    return list(map(_sample, [*parts, *known.get("tensors", ())]))
 
 
 def _works_by_place(node: Node) -> bool:

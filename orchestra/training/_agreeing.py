@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from numbers import Real
+from typing import Any, cast
 
 from orchestra import events
 from orchestra.core._arrays import fingerprint
@@ -10,6 +11,7 @@ from orchestra.core._control import stop_was_requested
 from orchestra.training._acting import ControlPolicy
 from orchestra.training._job import Job
 from orchestra.training._preemption import Due, Preemption
+from orchestra.training._rank_feed import RankFeed
 
 _FLAGS = ("should_training_stop", "should_epoch_stop", "should_evaluate", "should_save")
 
@@ -27,6 +29,7 @@ class AgreeingPolicy(ControlPolicy):
         super().__init__(job, evaluate, save, preemption.between_steps)
         self._preemption = preemption
         self._team = job.bench.team
+        self._feed = cast(RankFeed, job.feed)
         self._feedback = job.feed.executor.feedback
         self._feedback.knobs.news = []
 
@@ -57,26 +60,30 @@ class AgreeingPolicy(ControlPolicy):
             self.agree()
         return has_logged
 
+    def _judge(self, metrics: dict[str, Any]) -> None:
+        """An override of `evaluate` may have added values that differ from rank to rank."""
+        sendable = {name: v if isinstance(v, Real) else repr(v) for name, v in metrics.items()}
+        super()._judge(self._team.from_leader(lambda: sendable))
+
     def _agree(self, *, has_logged: bool) -> bool:
         """Return whether the ranks have logged alike."""
         control, news = self._hooks.control, self._feedback.knobs.news
         digest = int(fingerprint(news)[:15], 16) if news else 0
         flags = [bool(getattr(control, name)) for name in _FLAGS]
         # A maximum of a number and of its negative shows whether it is the same everywhere.
-        own = [digest, -digest, has_logged, -has_logged, stop_was_requested(control)]
-        agreed = self._team.maxima([*own, *flags, *self._preemption.due()])
-        top_digest, minus_least_digest, some_logged, minus_all_logged, stop_is_requested, *rest = (
-            agreed
-        )
-        self._preemption.agreed = Due(*rest[len(flags) :])
-        raised = [
-            name
-            for name, own_flag, flag in zip(_FLAGS, flags, rest, strict=False)
-            if flag > own_flag
-        ]
+        place = self._feed.place
+        compared = [digest, place, has_logged]
+        own = [*compared, *(-each for each in compared), stop_was_requested(control), *flags]
+        agreed = self._team.maxima([*own, *self._preemption.due()])
+        same_knobs, same_place, same_logs = (agreed[i] == -agreed[i + 3] for i in range(3))
+        stop_is_requested, *agreed_flags = agreed[6 : len(own)]
+        if not same_place:
+            raise self._feed.parting_error()
+        self._preemption.agreed = Due(*agreed[len(own) :])
+        raised = [n for n, was, now in zip(_FLAGS, flags, agreed_flags, strict=True) if now > was]
         self._hooks.adopt_flags(raised, stop_is_requested=bool(stop_is_requested))
-        self._settle_knobs(are_alike=top_digest == -minus_least_digest)
-        return some_logged == -minus_all_logged
+        self._settle_knobs(are_alike=same_knobs)
+        return same_logs
 
     def _settle_knobs(self, *, are_alike: bool) -> None:
         """Of the ranks that have set a knob, the lowest has its way."""

@@ -87,9 +87,13 @@ class Attempt:
             team.from_leader(make_way)
             while True:
                 try:
-                    return self._train_from(start, store)
+                    output = self._train_from(start, store)
+                    break
                 except Rollback as rollback:
                     start = self._roll_back(rollback, store)
+        if team.size > 1:  # what the script draws next, such as a split, must be the same on all
+            _generators.restore(team.from_leader(_generators.capture))
+        return output
 
     def run_unrecorded(self) -> None:
         """Train without a folder: no journal and no checkpoints."""

@@ -29,8 +29,7 @@ def write_extras(bench: Workbench, folder: Path) -> None:
 def save_model(bench: Workbench, folder: Path) -> None:
     ranks = bench.backend._ranks
     with ranks.unsharded() if ranks else nullcontext():
-        if bench.team.leads:
-            _write_model(bench, folder)
+        bench.team.after_leader(f"saving {str(folder)!a}", lambda: _write_model(bench, folder))
 
 
 def _write_model(bench: Workbench, folder: Path) -> None:

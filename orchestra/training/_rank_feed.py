@@ -6,10 +6,14 @@ from typing import Any
 from orchestra import events
 from orchestra.backends._protocol import Ranks
 from orchestra.core._logging import logger
+from orchestra.dataset._positions import source_positions
 from orchestra.dataset._share import Share
-from orchestra.dataset._sharing import unshared_work
+from orchestra.dataset._sharing import source_samples, unshared_work
 from orchestra.errors import RankError
 from orchestra.training._batches import Batches, Feed, SizedBatch, Weights
+
+_INDEXED = -1
+"""In place of a stream's first position, for all the indexed sources."""
 
 
 def feed_of(
@@ -29,7 +33,10 @@ class RankFeed(Feed):
         self._share = Share(self._team.rank, self._team.size)
         super().__init__(batches, bus, eval_data)
         self._step_rows: int | None = None
-        self._has_compared_streams = False
+        self._has_compared_sources = False
+        self._may_skip = any(getattr(each, "skips_errors", False) for each in batches._plan.walk())
+        self.place = 0
+        """A digest of where the latest batches ended, which is the same on all ranks."""
         if bus and (stages := unshared_work(batches._plan, self._share)):
             names = ", ".join(each.op if each.inputs() else "source" for each in stages)
             logger.warning(
@@ -42,7 +49,12 @@ class RankFeed(Feed):
         """Return this rank's part of the next *count*. Fillers of size 0 make all parts as long."""
         team = self._team
         dealt = self.executor.next_rows(count) if self.executor.epoch == epoch else []
-        self._compare_streams()
+        self._compare_sources()
+        last = source_positions(dealt[-1].positions[0])[-1] if dealt else -1
+        self.place = abs(hash((self.executor.epoch, len(dealt), last)))
+        # A read may fail on one machine alone, which could then be short of a whole step.
+        if self._may_skip and team.maxima([self.place, -self.place]) != [self.place, -self.place]:
+            raise self.parting_error()
         self.last_round = len(dealt)
         # Only of its own batches does the Trainer know the size without making them.
         knows_sizes = self.batches.batch_size is not None
@@ -69,16 +81,23 @@ class RankFeed(Feed):
         )
         return Weights.of(sizes, rows, None if uncounted else labels, all_labels, ranks)
 
-    def _compare_streams(self) -> None:
+    def parting_error(self) -> RankError:
+        return RankError(
+            "The ranks have come to different rows: one has skipped or filtered a row that another "
+            "has kept, or its stream has another length. Make all read the same, and resume."
+        )
+
+    def _compare_sources(self) -> None:
         """One that is already split by rank would be split again, and lose most of its rows."""
-        if self._has_compared_streams:
+        if self._has_compared_sources:
             return
-        self._has_compared_streams = True
-        first, *others = self._team.from_each(lambda: dict(self.executor.stream_heads))
-        for rank, heads in enumerate(others, 1):
-            if any(heads.get(source, head) != head for source, head in first.items()):
+        self._has_compared_sources = True
+        own = {**self.executor.stream_heads, _INDEXED: source_samples(self.batches._plan)}
+        first, *others = self._team.from_each(lambda: own)
+        for rank, samples in enumerate(others, 1):
+            if any(samples.get(source, sample) != sample for source, sample in first.items()):
                 raise RankError(
-                    f"The data of the ranks 0 and {rank} begins with different rows. Give every "
-                    "rank the same, whole dataset, with no DistributedSampler or split by rank: "
+                    f"The ranks 0 and {rank} have different data. Give every rank the same, whole "
+                    "dataset, built after set_seed(), with no DistributedSampler or split by rank: "
                     "Orchestra deals it out."
                 )

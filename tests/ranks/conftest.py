@@ -39,7 +39,16 @@ def ranks(count, *options):
 
 @pytest.fixture(scope="session")
 def two(launch):
-    own = ["loading", "arithmetic", "decisions", "knobs", "collectives", "printing", "refusals"]
+    own = [
+        "loading",
+        "arithmetic",
+        "decisions",
+        "knobs",
+        "collectives",
+        "printing",
+        "refusals",
+        "judging",
+    ]
     others = ["slow_and_full_disks", "interruptions", "elastic_start", "pretrained"]
     return launch("two", ranks(2), [*ON_ANY_NUMBER, *own, *others])
 

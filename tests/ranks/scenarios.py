@@ -49,6 +49,35 @@ class OwnStep(orchestra.Trainer):
         return loss.detach()
 
 
+class RawStep(orchestra.Trainer):
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        (loss := model(**inputs, num_items_in_batch=num_items_in_batch)["loss"]).backward()
+        return loss.detach()
+
+
+class Heads(torch.nn.Module):
+    """Rows choose between heads of one shape. It has a cache, and overwrites a view."""
+
+    def __init__(self):
+        super().__init__()
+        self.trunk = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.ReLU(inplace=True))
+        self.even, self.odd = torch.nn.Linear(4, 1), torch.nn.Linear(4, 1)
+        self.register_buffer("cache", torch.zeros(1), persistent=False)
+
+    def forward(self, x, labels):
+        self.cache = torch.zeros(int(labels) + 1)
+        head = self.odd if labels == 1 else self.even
+        return {"loss": (head(self.trunk(x[None].repeat(2, 1, 1))) - labels).square().mean()}
+
+
+class Sparse(torch.nn.Embedding):
+    def __init__(self):
+        super().__init__(3, 2, sparse=True)
+
+    def forward(self, labels):
+        return {"loss": super().forward(labels.long()).square().mean()}
+
+
 class Thaw(orchestra.TrainerCallback):
     def on_step_begin(self, args, state, control, model, **kwargs):
         model.layers[0].requires_grad_(state.global_step >= 2)
@@ -82,17 +111,20 @@ JOBS = {
     "stream": lambda folder, **arguments: trainer(folder, data=stream(), max_steps=5, **arguments),
     "tokens": partial(tagging, eval_strategy="epoch"),
     "own step": partial(tagging, kind=OwnStep),
+    "raw step": partial(tagging, kind=RawStep),
+    "heads": partial(trainer, model=Heads, optim="sgd"),
     "own optimizer": with_own_optimizer,
+}
+DDP_JOBS = {
+    "thawed": partial(trainer, callbacks=[Thaw()]),
+    "sparse": partial(trainer, model=Sparse, optim="sgd"),
 }
 
 
 def same_jobs():
     found = {}
     for mode, arguments in MODES.items():
-        jobs = {
-            **JOBS,
-            **({"thawed": partial(trainer, callbacks=[Thaw()])} if mode == "ddp" else {}),
-        }
+        jobs = {**JOBS, **(DDP_JOBS if mode == "ddp" else {})}
         for name, build in jobs.items():
             (built := build(f"{name} {mode}", **arguments)).train()
             built.save_model(f"{name} {mode}/final")
@@ -175,6 +207,23 @@ def decisions():
         "log", callbacks=[Poke("on_step_end", 2, "should_log")] * (RANK == 1), logging_steps=100
     ).train()
     return found
+
+
+def judging():
+    class Sampling(orchestra.Trainer):
+        def evaluate(self):
+            return {**super().evaluate(), "eval_score": self.state.global_step * (-1) ** RANK}
+
+    built = trainer(
+        "judging",
+        kind=Sampling,
+        eval_strategy="epoch",
+        save_strategy="epoch",
+        metric_for_best_model="score",
+    )
+    built.train()
+    built.save_model("judging/final")
+    return [built.state.best_global_step, torch.rand(()).item(), os.listdir("judging/final")]
 
 
 def knobs():
@@ -349,8 +398,23 @@ def refusals():
         model.prepare(torch.optim.SGD(network.parameters(), lr=0.1), torch.nn.MSELoss())
         model.fit(rows(4))
 
+    def fail_on_one_rank(x):
+        if RANK and x[0] == 0:
+            raise OSError("this machine cannot read it")
+        return x
+
+    in_order = ds.GeneratorDataset(rows(13), ["x", "labels"], shuffle=False)
+    skipping = in_order.map(fail_on_one_rank, on_error="skip")
+    filtered = in_order.repeat().filter(lambda x: not (RANK and x[0] == 0))
     trainer("saved").train()
     return {
+        "split": error_of(lambda: trainer("refused", data=rows(16)[RANK::2]).train()),
+        "subset": error_of(
+            lambda: trainer("refused").predict(torch.utils.data.Subset(rows(8), [RANK, 5]))
+        ),
+        "skip": error_of(lambda: trainer("refused", data=skipping).train()),
+        "filter": error_of(lambda: trainer("refused", data=filtered, max_steps=2).train()),
+        "lazy": error_of(lambda: trainer("refused", partial(torch.nn.LazyLinear, 2))),
         "sampler": error_of(lambda: with_sampler().train()),
         "shard": error_of(lambda: trainer("refused", data=pipeline(24).shard(2, RANK)).train()),
         "numpy": error_of(lambda: trainer("refused", linear_model)),
@@ -390,6 +454,7 @@ def pretrained():
                 optim="sgd",
                 save_steps=2,
                 gradient_checkpointing=True,
+                gradient_checkpointing_kwargs={"use_reentrant": not has_adapters},
                 **arguments,
             )
             with contextlib.suppress(Crash):

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 from orchestra import Run, events
 from tests.ranks.launching import PATIENCE, free_port, results, started
 from tests.ranks.parts import whole_weights
-from tests.ranks.scenarios import JOBS, MODES, elastic_job
+from tests.ranks.scenarios import DDP_JOBS, JOBS, MODES, elastic_job
 from tests.support.toys import saves
 
 
@@ -40,7 +40,8 @@ def several(request):
 
 
 @pytest.mark.parametrize(
-    "job", [*(f"{name} {mode}" for name in JOBS for mode in MODES), "thawed ddp"]
+    "job",
+    [*(f"{name} {mode}" for name in JOBS for mode in MODES), *(f"{name} ddp" for name in DDP_JOBS)],
 )
 def test_any_number_of_ranks_gives_the_rows_the_logs_and_the_weights_of_one(job, several, one):
     [expected] = results(one, "same_jobs")
@@ -99,6 +100,13 @@ def test_what_one_rank_asks_for_all_do_at_that_step(two):
     assert steps_of(two / "on_step_end should_evaluate", events.Evaluated) == [2]
     assert first["on_step_end should_epoch_stop"] == 5
     assert [entry["step"] for entry in Run(two / "log").metrics() if "loss" in entry] == [2]
+
+
+def test_all_ranks_go_by_rank_0s_metric_and_leave_with_its_generators_and_its_files(two):
+    first, second = results(two, "judging")
+
+    assert first == second
+    assert (first[0], first[2]) == (6, ["model.safetensors"])
 
 
 def test_a_knob_follows_the_lowest_rank_that_sets_it(two):
@@ -212,7 +220,9 @@ def test_a_checkpoint_commits_by_what_the_ranks_report_and_only_if_all_have_writ
 
 def test_what_would_go_wrong_silently_is_refused_on_every_rank(two):
     for found in results(two, "refusals"):
-        assert "no DistributedSampler" in found["sampler"]
+        assert all("have different data" in found[case] for case in ("sampler", "split", "subset"))
+        assert all("come to different rows" in found[case] for case in ("skip", "filter"))
+        assert "no shape yet" in found["lazy"]
         assert "Rank 1 would train on other steps than rank 0" in found["shard"]
         assert "only a torch.nn.Module" in found["numpy"]
         assert "hapi.Model works in one process" in found["hapi"]

@@ -14,11 +14,18 @@ from orchestra.core._plain import is_sharded
 
 def place(model: torch.nn.Module, args: TrainingArguments) -> None:
     """A model that the user has put on an accelerator, or spread over several, stays there."""
-    kinds = {tensor.device.type for tensor in (*model.parameters(), *model.buffers())}
+    devices = {tensor.device for tensor in (*model.parameters(), *model.buffers())}
+    kinds = {each.type for each in devices}
     if kinds - {"cpu"} and args.use_cpu:
         model.to("cpu")
     elif kinds == {"cpu"} and args.device.type != "cpu" and not hasattr(model, "hf_device_map"):
         model.to(args.device)
+    elif (
+        args.world_size > 1
+        and kinds == {"cuda"}
+        and len(devices - {args.device}) == len(devices) == 1
+    ):
+        model.to(args.device)  # the script's .cuda() has put every rank's on the first GPU
 
 
 def place_unsharded(module: torch.nn.Module, args: TrainingArguments) -> None:

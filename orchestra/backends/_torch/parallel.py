@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from orchestra.backends._torch.backend import TorchBackend
 from orchestra.backends._torch.team import TorchTeam
+from orchestra.core._arrays import is_unmaterialized
 from orchestra.core._deferred import Number
 
 _BROADCAST_BYTES = 1 << 25
@@ -23,6 +24,11 @@ class ParallelBackend(TorchBackend):
     closes_step = True
 
     def __init__(self, model: torch.nn.Module, team: TorchTeam) -> None:
+        if any(map(is_unmaterialized, model.parameters())):
+            raise ValueError(
+                "The ranks cannot share parameters that have no shape yet. Call the model once, on "
+                "any batch, before you give it to the Trainer."
+            )
         super().__init__(model)
         self.team = team
         self._ranks = self
@@ -43,14 +49,14 @@ class ParallelBackend(TorchBackend):
         loss = self._mean_of(own)
         # Now, and not before the next forward pass, so that hooks, evaluations and checkpoints
         # see the same model on every rank.
-        self._take_from_leader(self._model.buffers())
+        self._take_buffers_from_leader()
         return loss
 
     @contextmanager
     def evaluating(self, seed: int) -> Iterator[None]:
         with super().evaluating(seed):
             yield
-        self._take_from_leader(self._model.buffers())
+        self._take_buffers_from_leader()
 
     def place(self, shape: list[int], read_rows: Callable[[int, int], Any]) -> Any:
         return read_rows(0, shape[0])
@@ -60,6 +66,15 @@ class ParallelBackend(TorchBackend):
 
     @abstractmethod
     def _mean_of(self, own: Number) -> Number: ...
+
+    def _take_buffers_from_leader(self) -> None:
+        """One that is not persistent is a cache of this rank's own, of any size."""
+        self._take_from_leader(
+            buffer
+            for module in self._model.modules()
+            for name, buffer in module._buffers.items()
+            if buffer is not None and name not in module._non_persistent_buffers_set
+        )
 
     def _take_from_leader(self, tensors: Iterable[torch.Tensor]) -> None:
         """Small tensors travel together."""

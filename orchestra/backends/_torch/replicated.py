@@ -33,17 +33,29 @@ class _Gate(torch.nn.Module):
         return loss
 
 
+def _no_rows_of(weight: torch.Tensor) -> torch.Tensor:
+    indices = torch.empty(1, 0, dtype=torch.int64, device=weight.device)
+    return torch.sparse_coo_tensor(
+        indices, weight.new_empty(0, *weight.shape[1:]), weight.shape, check_invariants=False
+    )
+
+
 class ReplicatedBackend(ParallelBackend):
     _gate: _Gate
     _ddp: Any = None
-    _is_averaged = False
+    _is_averaged = _averages_afterwards = False
 
     def configure(self, args: TrainingArguments, custom: Customization) -> None:
         is_first = self._configured_as is None
         super().configure(args, custom)
         self.stepper.before_backward = self._before_backward
+        # A step of the user's own may have several backward passes, and has the loss only later.
+        # Reentrant checkpointing hides parameters from DDP's search.
+        is_reentrant = (args.gradient_checkpointing_kwargs or {}).get("use_reentrant")
+        self._averages_afterwards = bool(self.stepper.own_step or is_reentrant)
         if is_first:
-            self._take_from_leader([*self._model.parameters(), *self._model.buffers()])
+            self._take_from_leader(self._model.parameters())
+            self._take_buffers_from_leader()
 
     def begin_training(self, optimizer: Any, seed: int, *, resuming: bool) -> None:
         super().begin_training(optimizer, seed, resuming=resuming)
@@ -58,14 +70,18 @@ class ReplicatedBackend(ParallelBackend):
         self._gate.tally.grad = None
         # Now DDP counts it as used.
         torch.autograd.backward(self._gate.tally, torch.zeros_like(self._gate.tally))
+        for (
+            weight
+        ) in self._gate.sparse.parameters():  # DDP needs one, also of a rank without a batch
+            if weight.requires_grad:
+                weight.grad = _no_rows_of(weight)
         self._is_averaged = False
 
     def accumulate(self, batch: Any, share: float) -> Number:
         return 0.0 if batch is None else super().accumulate(batch, share)
 
     def _before_backward(self, weighted_loss: torch.Tensor) -> Any:
-        # A step of the user's own may have several backward passes, and has the loss only later.
-        if self.stepper.own_step:
+        if self._averages_afterwards:
             return weighted_loss
         self._tallied().add_(weighted_loss.detach().sum())
         self._is_averaged = self.closes_step

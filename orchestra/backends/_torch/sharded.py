@@ -11,6 +11,7 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, Shard
+from torch.utils._pytree import tree_leaves
 
 from orchestra.backends._protocol import Customization
 from orchestra.backends._torch import device, pretrained
@@ -54,9 +55,12 @@ class ShardedBackend(ParallelBackend):
             return super().accumulate(batch, share)
         put_back = self.hold_buffers()
         self.stepper.before_backward = lambda loss: loss * 0
+        # A step of the user's own may call backward() itself.
+        silencing = self._model.register_forward_hook(_without_gradients)
         try:
             super().accumulate(batch, share)
         finally:
+            silencing.remove()
             self.stepper.before_backward = None
             put_back()
         return 0.0
@@ -83,7 +87,7 @@ class ShardedBackend(ParallelBackend):
         self._with_sharded_state(optimizer)
 
     def place(self, shape: list[int], read_rows: Callable[[int, int], Any]) -> Any:
-        size = -(-shape[0] // self.team.size)
+        size = -(-shape[0] // self.team.size)  # as torch.chunk cuts
         start, stop = (min(shape[0], size * (self.team.rank + end)) for end in (0, 1))
         local = read_rows(start, stop).to(self._mover.device)
         stride = torch.empty(shape, device="meta").stride()
@@ -130,13 +134,22 @@ class ShardedBackend(ParallelBackend):
         model = self._model
         before = dict(model.named_parameters())
         if not any(isinstance(each, DTensor) for each in before.values()):
+            if scalars := [name for name, each in before.items() if not each.ndim]:
+                raise ValueError(
+                    f"FSDP cannot split {scalars[0]}, which has no axis. Give it the shape (1,), "
+                    "or leave fsdp off."
+                )
             mesh = init_device_mesh(args.device.type, (self.team.size,))
             for unit in [*_layers_of(model), model]:
                 # A unit at a time, since the whole model may not fit on the device.
                 device.place_unsharded(unit, args)
                 self._take_from_leader(p for p in unit.parameters() if not isinstance(p, DTensor))
+                unit.register_forward_hook(_without_view)
                 fully_shard(unit, mesh=mesh)
-            self._take_from_leader(model.buffers())
+            self._take_buffers_from_leader()
+        # Or ranks that use different parameters of one shape would add up each other's gradients.
+        if reduce_unused := getattr(model, "set_reduce_scatter_unused_params", None):
+            reduce_unused(True)
         after: dict[str, Any] = dict(model.named_parameters())
         for name, parameter in after.items():
             if getattr(parameter, "placements", None) != (Shard(0),):
@@ -164,6 +177,18 @@ class ShardedBackend(ParallelBackend):
             type(value) is torch.Tensor and isinstance(own, DTensor) and value.shape == own.shape
         )
         return self.place(list(value.shape), lambda a, b: value[a:b].clone()) if is_whole else value
+
+
+def _without_view(module: Any, inputs: Any, output: Any) -> Any:
+    """An operation in place on a view would drop the hook by which FSDP gathers for backward."""
+    is_view = isinstance(output, torch.Tensor) and output._base is not None
+    return output.clone() if is_view else None
+
+
+def _without_gradients(module: Any, inputs: Any, output: Any) -> None:
+    for tensor in tree_leaves(output):
+        if isinstance(tensor, torch.Tensor) and tensor.requires_grad:
+            tensor.register_hook(torch.zeros_like)  # type: ignore[no-untyped-call]
 
 
 def _layers_of(model: torch.nn.Module) -> list[torch.nn.Module]:

@@ -4,6 +4,7 @@ import atexit
 import pickle
 import sys
 import traceback
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed.distributed_c10d import _get_default_store
 
 from orchestra.backends._torch import meeting
 from orchestra.core import _logging, _ranks
@@ -62,6 +64,7 @@ class TorchTeam(Team):
         self.world = dist.group.WORLD
         self._group = group
         self._saves = saves
+        self._calls: Counter[str] = Counter()
 
     def from_leader(self, work: Callable[[], T]) -> T:
         own, sent = self._try(work) if self.leads else (_Outcome(), None)
@@ -86,6 +89,22 @@ class TorchTeam(Team):
             dist.gather_object(sent, received if self.leads else None, 0, self._group)
         self.from_leader(lambda: then(list(map(self._value_of, [own, *received[1:]]))))
 
+    def after_leader(self, name: str, work: Callable[[], None]) -> None:
+        self._calls[name] += 1
+        store, key = _get_default_store(), f"orchestra/{name}/{self._calls[name]}"
+        if not self.leads:
+            with self.talking():
+                has_failed = store.get(key) != b"done"
+            if has_failed:
+                raise RankError(f"Rank 0 has failed at {name}. Look for its own error.")
+            return
+        outcome = "failed"
+        try:
+            work()
+            outcome = "done"
+        finally:
+            store.set(key, outcome)
+
     def maxima(self, numbers: Sequence[int]) -> list[int]:
         return self._reduced(
             torch.tensor(numbers, dtype=torch.int64, device="cpu"), dist.ReduceOp.MAX
@@ -104,6 +123,8 @@ class TorchTeam(Team):
         try:
             yield
         except RuntimeError as error:
+            if not (isinstance(error, dist.DistError) or "gloo" in str(error)):
+                raise
             raise RankError(
                 f"Rank {self.rank} has lost the others: one has failed or ended, or has not come "
                 "within ddp_timeout. Look for its own error. Every rank has to call train(), "
