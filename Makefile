@@ -1,12 +1,14 @@
 PYTHON ?= python3
 DEV := .venv
 DEMO := .venv-demo
+PEERS := .venv-peers
 PIP_OPTIONS ?=
+PEERS_OPTIONS ?=
 
 # Tests start hundreds of processes, which would each compile whatever has no bytecode yet.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo dev test lint format soak bench
+.PHONY: demo dev test lint format soak bench bench-peers
 
 demo: $(DEMO)/.installed
 	$(DEMO)/bin/orchestra demo
@@ -30,13 +32,15 @@ soak: $(DEV)/.installed
 	$(DEV)/bin/python -m tests.survival.soak
 
 bench: $(DEV)/.installed
-	$(DEV)/bin/python benchmarks/loop.py
-	$(DEV)/bin/python benchmarks/saves.py
 	$(DEV)/bin/python benchmarks/ranks.py
-	$(DEV)/bin/python benchmarks/data.py
+	$(DEV)/bin/python benchmarks/memory.py
 	$(DEV)/bin/python benchmarks/files.py
 	$(DEV)/bin/python benchmarks/tuning.py
 	$(DEV)/bin/python benchmarks/journal.py
+	$(MAKE) bench-peers
+
+bench-peers: $(PEERS)/.installed
+	$(PEERS)/bin/python -m benchmarks.peers $(PEERS_OPTIONS)
 
 $(DEV)/.installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(DEV)
@@ -46,4 +50,9 @@ $(DEV)/.installed: pyproject.toml requirements-dev.txt
 $(DEMO)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(DEMO)
 	$(DEMO)/bin/pip install --quiet -e ".[demo]"
+	touch $@
+
+$(PEERS)/.installed: pyproject.toml requirements-peers.txt
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/pip install --quiet $(PIP_OPTIONS) -r requirements-peers.txt
 	touch $@

@@ -1,0 +1,1 @@
+"""Orchestra and its peers, side by side: `python -m benchmarks.peers [WORKLOAD...]`."""

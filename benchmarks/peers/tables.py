@@ -1,0 +1,54 @@
+"""Writes results as Markdown."""
+
+
+def heading(report):
+    machine = report["machine"]
+    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
+    return (
+        f"# Orchestra and its peers\n\nRounds: {report['rounds']}. {machine['cores']} cores, "
+        f"{machine['platform']}, Python {machine['python']}.\n{versions}.\n"
+    )
+
+
+def figures(name, result):
+    rows = [
+        [contender, each["role"], *_median_and_range(each["median"], each["figures"])]
+        if not each["problem"]
+        else [contender, each["role"], each["problem"], ""]
+        for contender, each in result["contenders"].items()
+    ]
+    table = _table(["Contender", "Role", f"Median, {result['unit']}", "Range"], rows)
+    work = ", ".join(f"{what}: {value}" for what, value in result["work"].items())
+    return f"## {name}\n\n{result['description'].strip()}\n\n{table}\nChecked: {work}.\n"
+
+
+def targets(results):
+    rows = [
+        [name, result["unit"], verdict["subject"], verdict["rival"], *_verdict_cells(verdict)]
+        for name, result in results.items()
+        for verdict in result["targets"]
+    ]
+    columns = ["Workload", "Unit", "Of", "Over", "Ratio", "Range", "Target", "Met"]
+    return f"## Targets\n\n{_table(columns, rows)}"
+
+
+def _verdict_cells(verdict):
+    if verdict["problem"]:
+        return ["", "", verdict["bound"], f"unknown: {verdict['problem']}"]
+    ratio = _median_and_range(verdict["median"], verdict["ratios"])
+    return [*ratio, verdict["bound"], "yes" if verdict["met"] else "**no**"]
+
+
+def _median_and_range(median, values):
+    return _number(median), f"{_number(min(values))} to {_number(max(values))}"
+
+
+def _number(value):
+    rounded = float(f"{value:.3g}")
+    return f"{rounded:,.0f}" if abs(rounded) >= 100 else f"{rounded:#.3g}"
+
+
+def _table(columns, rows):
+    lines = [" | ".join(cell.replace("|", "\\|") for cell in row) for row in [columns, *rows]]
+    header, *body = [f"| {line} |\n" for line in lines]
+    return "".join([header, "|---" * len(columns) + "|\n", *body])

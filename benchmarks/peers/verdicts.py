@@ -1,0 +1,34 @@
+"""Decides whether a target is met."""
+
+import statistics
+
+
+def judge(target, results):
+    """Compare within each round, since a machine's speed drifts between them."""
+    higher_is_better = target.at_least is not None
+    verdict = {
+        "subject": target.subject,
+        "rival": ", ".join(target.rivals),
+        "bound": f"≥ {target.at_least:g}" if higher_is_better else f"≤ {target.at_most:g}",
+        "ratios": [],
+        "median": None,
+        "met": None,
+        "problem": None,
+    }
+    if absent := [name for name in [target.subject, *target.rivals] if results[name]["problem"]]:
+        return verdict | {"problem": f"no figure for {', '.join(absent)}"}
+
+    best = max if higher_is_better else min
+    rival = best(target.rivals, key=lambda name: results[name]["median"])
+    ours, theirs = results[target.subject]["figures"], results[rival]["figures"]
+    if min(theirs) <= 0:  # an overhead is a difference, which noise can push below zero
+        return verdict | {"problem": f"{rival} measured {min(theirs):.3g}"}
+
+    ratios = [our / their for our, their in zip(ours, theirs, strict=True)]
+    median = statistics.median(ratios)
+    return verdict | {
+        "rival": f"{rival}, the best peer" if len(target.rivals) > 1 else rival,
+        "ratios": ratios,
+        "median": median,
+        "met": median >= target.at_least if higher_is_better else median <= target.at_most,
+    }

@@ -1,0 +1,21 @@
+"""One module for each workload. A contender imports its own tool, so no other is in its process."""
+
+import importlib
+
+NAMES = (
+    "loop",
+    "arrays",
+    "rowmap",
+    "generator",
+    "jpeg",
+    "gil",
+    "seek",
+    "save_stall",
+    "imports",
+    "digits",
+    "distilgpt2",
+)
+
+
+def load(name):
+    return importlib.import_module(f"{__name__}.{name}").WORKLOAD
