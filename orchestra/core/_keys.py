@@ -1,5 +1,6 @@
 """Random keys derived from a seed and a place in the run. Results depend on every line here."""
 
+from collections.abc import Callable
 from hashlib import blake2b
 from typing import Any
 
@@ -20,6 +21,17 @@ def derive_int(*parts: int | str, bits: int = 64) -> int:
 def generator(*parts: int | str) -> Generator:
     """Return a NumPy generator of its own for this place, ten times as fast as `default_rng`."""
     return Generator(PCG64(_Key(derive(*parts))))  # type: ignore[arg-type]
+
+
+def generators(*common: int | str) -> Callable[[tuple[int, ...]], Generator]:
+    """Return what gives `generator(*common, *place)`, for less than that call would cost."""
+    prefix = "/".join(map(str, common)).replace("%", "%%").encode()
+
+    def at(place: tuple[int, ...]) -> Generator:
+        key = blake2b((prefix + b"/%d" * len(place)) % place, digest_size=32).digest()
+        return Generator(PCG64(_Key(key)))  # type: ignore[arg-type]
+
+    return at
 
 
 class _Key(ISeedSequence):

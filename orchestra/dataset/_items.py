@@ -38,6 +38,8 @@ class ItemReader:
         """
         if self._opaque:
             return item
+        if type(item) is np.ndarray and self.names and len(self.names) == 1:
+            return (item.copy(),)
         if type(item) is not tuple or self.names is None or len(item) != len(self.names):
             item = self._values(item)
         return [value.copy() if type(value) is np.ndarray else _owned(value) for value in item]

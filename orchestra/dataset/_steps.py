@@ -155,7 +155,7 @@ def _apply(
     draws: Draws | None,
     first: int = 0,
 ) -> None:
-    rows, rng_name = outcome.rows, step.rng_name
+    rows, rng_at = outcome.rows, step.rng_name and _keys.generators(*step.rng_name)
     call = step.hooks.around(step.call) if step.hooks else step.call
     arguments = step.arguments(task, rows)
     results: list[Any] = []
@@ -164,7 +164,7 @@ def _apply(
     for start, stop in draws.spans(task.offset, count) if draws else [(0, count)]:
         for index in range(start, min(stop, count)):
             progress[1] = first + index
-            rng = rng_name and _keys.generator(*rng_name, *task.origins[index])
+            rng = rng_at(task.origins[index]) if rng_at else None
             try:
                 result = call(arguments[index], rng)
             except HookFailed as failed:

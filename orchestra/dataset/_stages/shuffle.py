@@ -51,12 +51,13 @@ class _ShuffleCursor(OperationCursor):
         incoming = self._held.read(count + room, buffer)
         buffer += incoming[:room]
         arrivals = incoming[room:]
+        draws = self._numbers.at(emitted, min(count, len(buffer) + len(arrivals)))
         chosen = []
-        for index, draw in enumerate(
-            self._numbers.at(emitted, min(count, len(buffer) + len(arrivals)))
-        ):
-            if index < len(arrivals):
-                buffer.append(arrivals[index])
+        for draw, arrival in zip(draws, arrivals, strict=False):
+            if (slot := draw % self._capacity) < len(buffer):
+                arrival, buffer[slot] = buffer[slot], arrival  # noqa: PLW2901
+            chosen.append(arrival)
+        for draw in draws[len(arrivals) :]:
             slot = draw % len(buffer)
             chosen.append(buffer[slot])
             buffer[slot] = buffer[-1]
