@@ -1,6 +1,7 @@
 """The examples in the README, the docs and `examples/` run."""
 
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -28,6 +29,13 @@ def run_python(*arguments):
 def test_the_examples_of_a_page_run(page):
     Path("page.py").write_text("\n".join(python_blocks(page)))
     run_python("page.py")
+
+
+def test_the_reference_page_is_current():
+    page = runpy.run_path(str(ROOT / "docs/make_reference.py"))["page"]()
+
+    assert "`LossGuardCallback(action='stop', *" in page
+    assert (ROOT / "docs/reference.md").read_text() == page, "Run docs/make_reference.py."
 
 
 def test_the_readme_shows_the_torch_example_which_learns_and_reruns_without_a_step():

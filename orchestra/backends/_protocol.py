@@ -135,7 +135,7 @@ class Backend(ABC):
         """Return the user's optimiser in the form that the loop needs."""
         return optimizer
 
-    def restore_optimizer(self, optimizer: Any, state: dict[str, Any]) -> None:
+    def _restore_optimizer(self, optimizer: Any, state: dict[str, Any]) -> None:
         optimizer.load_state_dict(state)
 
     def rate(self, optimizer: Any) -> float:

@@ -78,7 +78,7 @@ class Optimization:
     def restore(self, state: dict[str, Any], changed_arguments: set[str]) -> None:
         """Load the saved state, but let the arguments that the user changed take effect."""
         groups = self.optimizer.param_groups
-        self._backend.restore_optimizer(self.optimizer, state["optimizer"])
+        self._backend._restore_optimizer(self.optimizer, state["optimizer"])
         loaded = self.optimizer.param_groups
         # Loading makes new groups, but a callback may have kept one of the old.
         for old, new in zip(groups, loaded, strict=False):

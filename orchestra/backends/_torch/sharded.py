@@ -82,8 +82,8 @@ class ShardedBackend(ParallelBackend):
         own = self._model.state_dict()
         super().load_weights({name: self._like(own.get(name), v) for name, v in weights.items()})
 
-    def restore_optimizer(self, optimizer: Any, state: dict[str, Any]) -> None:
-        super().restore_optimizer(optimizer, state)
+    def _restore_optimizer(self, optimizer: Any, state: dict[str, Any]) -> None:
+        super()._restore_optimizer(optimizer, state)
         self._with_sharded_state(optimizer)
 
     def place(self, shape: list[int], read_rows: Callable[[int, int], Any]) -> Any:
