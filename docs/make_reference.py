@@ -2,7 +2,9 @@
 
 import importlib
 import inspect
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 PAGE = Path(__file__).with_name("reference.md")
 MODULES = [
@@ -19,7 +21,7 @@ MODULES = [
 INTRODUCTION = """\
 # Reference
 
-Every public name, with the first paragraph of its docstring; `help()` has the rest. Anything else is
+Every public name, with the first paragraph of its docstring; `help()` has the rest. All else is
 private. `python docs/make_reference.py` writes this page.
 """
 LONGEST_SIGNATURE = 400
@@ -29,14 +31,14 @@ class Shown(str):
     __repr__ = str.__str__
 
 
-def parameters_of(value):
+def parameters_of(value: Any) -> str:
     """Return the signature without annotations, and with the same text in every process."""
     try:
         parameters = inspect.signature(value).parameters.values()
     except (TypeError, ValueError):
         return ""
 
-    def plain(parameter):
+    def plain(parameter: inspect.Parameter) -> inspect.Parameter:
         default = parameter.default
         is_plain = default is parameter.empty or isinstance(
             default, int | float | str | tuple | None
@@ -49,7 +51,7 @@ def parameters_of(value):
     return text if len(text) <= LONGEST_SIGNATURE else "(...)"
 
 
-def line(name, value, indent=""):
+def line(name: str, value: Any, indent: str = "") -> str:
     is_own = getattr(value, "__module__", "").startswith("orchestra") or isinstance(value, property)
     summary = " ".join(inspect.cleandoc(value.__doc__ or "").split("\n\n")[0].split()) * is_own
     takes_none = isinstance(value, type) and issubclass(value, BaseException | str)
@@ -57,7 +59,7 @@ def line(name, value, indent=""):
     return f"{indent}- `{name}{parameters}`{f': {summary}' if summary else ''}"
 
 
-def members_of(cls, public):
+def members_of(cls: type, public: set[type]) -> Iterator[tuple[str, Any]]:
     """Yield its methods and properties, with those of bases that have no entry of their own."""
     seen = set()
     for base in cls.__mro__:
@@ -69,7 +71,7 @@ def members_of(cls, public):
                     yield name, getattr(cls, name)
 
 
-def page():
+def page() -> str:
     modules = list(map(importlib.import_module, MODULES))
     values = [getattr(module, name) for module in modules for name in module.__all__]
     public = {value for value in values if isinstance(value, type)}

@@ -71,8 +71,7 @@ class AgreeingPolicy(ControlPolicy):
         digest = int(fingerprint(news)[:15], 16) if news else 0
         flags = [bool(getattr(control, name)) for name in _FLAGS]
         # A maximum of a number and of its negative shows whether it is the same everywhere.
-        place = self._feed.place
-        compared = [digest, place, has_logged]
+        compared = [digest, self._feed.place, has_logged]
         own = [*compared, *(-each for each in compared), stop_was_requested(control), *flags]
         agreed = self._team.maxima([*own, *self._preemption.due()])
         same_knobs, same_place, same_logs = (agreed[i] == -agreed[i + 3] for i in range(3))
