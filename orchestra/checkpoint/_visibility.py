@@ -23,12 +23,13 @@ def is_all_there(checkpoint: Path) -> bool:
     return _comes_true(checkpoint, lambda: _shows_every_file(checkpoint), PATIENCE_SECONDS)
 
 
-def await_others_files(checkpoint: Path) -> None:
-    """Give the files of a fresh checkpoint time to show, before it is taken for damaged."""
+def verify(checkpoint: Path) -> _manifest.Manifest:
+    """Verify a checkpoint. If it is fresh, other ranks' files first get time to show."""
     with suppress(OSError, DamagedCheckpointError):
         if any(name.startswith("rank-") for name in _manifest.read(checkpoint).files):
             age = max(0.0, time.time() - (checkpoint / _manifest.MANIFEST_NAME).stat().st_mtime)
             _comes_true(checkpoint, lambda: _shows_every_file(checkpoint), PATIENCE_SECONDS - age)
+    return _manifest.verify(checkpoint)
 
 
 def _shows_every_file(checkpoint: Path) -> bool:

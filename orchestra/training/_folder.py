@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from orchestra import events
-from orchestra.checkpoint import _manifest, _previous, _visibility
+from orchestra.checkpoint import _previous, _visibility
 from orchestra.checkpoint._store import CheckpointStore
 from orchestra.core import _files
 from orchestra.core._logging import logger
@@ -113,8 +113,7 @@ def await_checkpoint(team: Team, checkpoint: Path) -> None:
 
 def verify_on_all(team: Team, checkpoint: Path) -> None:
     def verify() -> None:
-        _visibility.await_others_files(checkpoint)
-        _manifest.verify(checkpoint)
+        _visibility.verify(checkpoint)  # the manifest need not travel to the other ranks
 
     team.from_leader(verify)
     await_checkpoint(team, checkpoint)

@@ -9,7 +9,7 @@ from typing import Any
 
 from orchestra import events
 from orchestra.callbacks._loss_guard import Action, LossGuardCallback
-from orchestra.checkpoint import _contents, _manifest, _visibility
+from orchestra.checkpoint import _contents, _visibility
 from orchestra.checkpoint._store import Save
 from orchestra.core._arguments import batches_a_step
 from orchestra.core._logging import logger
@@ -162,8 +162,7 @@ class _Guarding:
 
     def _can_return_to(self, save: Save) -> bool:
         try:
-            _visibility.await_others_files(save.path)
-            _manifest.verify(save.path)
+            _visibility.verify(save.path)
             best = _contents.read_record(save.path)["fold"]["state"]["best_model_checkpoint"]
         except DamagedCheckpointError as error:
             logger.warning(str(error))

@@ -48,8 +48,7 @@ def _check_best(name: str, path: Path, resumed: Path) -> None:
             "run. Turn load_best_model_at_end off, and load it yourself."
         )
     try:
-        _visibility.await_others_files(path)
-        if _manifest.verify(path).run != _manifest.read(resumed).run:
+        if _visibility.verify(path).run != _manifest.read(resumed).run:
             raise _manifest.damaged(path, "it is of another run")
     except DamagedCheckpointError as error:
         raise ResumeError(

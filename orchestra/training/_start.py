@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 
 from orchestra import events
-from orchestra.checkpoint import _contents, _manifest, _visibility
+from orchestra.checkpoint import _contents, _visibility
 from orchestra.checkpoint._manifest import Manifest
 from orchestra.checkpoint._store import CheckpointStore, Save
 from orchestra.core._logging import logger
@@ -135,9 +135,8 @@ def _newest_intact(
     ]
     problems: list[str] = []
     for _, _, path in sorted(own, reverse=True):
-        _visibility.await_others_files(path)
         try:
-            manifest, record = _manifest.verify(path), _contents.read_record(path)
+            manifest, record = _visibility.verify(path), _contents.read_record(path)
         except DamagedCheckpointError as error:
             problems.append(str(error))
             continue
@@ -158,9 +157,8 @@ def _verified(path: Path) -> tuple[Manifest, dict[str, Any]]:
             f"Cannot resume from {path}: it is a run folder, not a checkpoint. Give one of its "
             f'checkpoints, such as {saves[-1].path}, or make it the output_dir and use "auto".'
         )
-    _visibility.await_others_files(path)
     try:
-        return _manifest.verify(path), _contents.read_record(path)
+        return _visibility.verify(path), _contents.read_record(path)
     except DamagedCheckpointError as error:
         raise DamagedCheckpointError(
             f'Cannot resume: {error} Give another checkpoint\'s folder, or "auto" for the newest '

@@ -70,9 +70,8 @@ class ReplicatedBackend(ParallelBackend):
         self._gate.tally.grad = None
         # Now DDP counts it as used.
         torch.autograd.backward(self._gate.tally, torch.zeros_like(self._gate.tally))
-        for (
-            weight
-        ) in self._gate.sparse.parameters():  # DDP needs one, also of a rank without a batch
+        # DDP needs a sparse gradient also from a rank without a batch.
+        for weight in self._gate.sparse.parameters():
             if weight.requires_grad:
                 weight.grad = _no_rows_of(weight)
         self._is_averaged = False

@@ -36,7 +36,7 @@ class Repeat(Operation):
         return self.count or _ENDLESS_ROUNDS
 
     def open(self, context: Context) -> Cursor:
-        return _RepeatCursor(self.input.open_measured(context), self.count)
+        return _RepeatCursor(self.input.open_measured(context), self.count, self.rounds_a_pass())
 
 
 class RoundsCursor(Cursor):
@@ -80,15 +80,16 @@ class RoundsCursor(Cursor):
 
 
 class _RepeatCursor(RoundsCursor):
-    def __init__(self, source: Cursor, count: int | None) -> None:
+    def __init__(self, source: Cursor, count: int | None, rounds_a_pass: int) -> None:
         self._input = source
         self._count = count
+        self._rounds_a_pass = rounds_a_pass
         self._skips = Skips()
         self._first_pass = self._round = 0
         self._round_has_rows = False
 
     def begin(self, pass_index: int) -> None:
-        self._first_pass = pass_index * (self._count or _ENDLESS_ROUNDS)
+        self._first_pass = pass_index * self._rounds_a_pass
         self._skips = Skips()
         self._begin_round(0)
 
@@ -97,7 +98,7 @@ class _RepeatCursor(RoundsCursor):
         return {**own, "skips": self._skips.state(), "input": self._input.state()}
 
     def restore(self, pass_index: int, state: dict[str, Any]) -> None:
-        self._first_pass = pass_index * (self._count or _ENDLESS_ROUNDS)
+        self._first_pass = pass_index * self._rounds_a_pass
         self._round, self._round_has_rows = state["round"], state["round_has_rows"]
         self._skips = Skips.restored(state["skips"])
         self._input.restore(self._first_pass + self._round, state["input"])
