@@ -1,0 +1,153 @@
+"""Freezes what this version writes: `python -m tests.formats.write v2`. See docs/format.md."""
+
+import argparse
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack, chdir
+from pathlib import Path
+
+import attrs
+
+import orchestra.dataset as ds
+from orchestra import Run
+from tests.formats import observing
+from tests.formats.jobs import iterators
+from tests.ranks.launching import LOOPBACK, PATIENCE, ROOT
+
+# A journal has the absolute paths of its data files and of a fork's parent. These name nobody.
+SCRATCH = Path("/tmp/orchestra-formats")
+KILL, TERM = signal.SIGKILL, signal.SIGTERM
+STOPS = {
+    "mixed": [(KILL, 6), (KILL, 10)],
+    "guarded": [(TERM, 9)],
+    "torch_model": [(TERM, 2)],
+    "jax_model": [(KILL, 6)],
+    "fit": [(TERM, 6)],
+    "sharded": [(TERM, 2)],
+}
+"""For each job, the signal that ends each of its attempts, and the step."""
+RANKS = {"sharded": 2}
+FORKED_JOB, FORKED_STEP = "guarded", 8
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("name", help="the new folder in tests/formats, such as v2")
+    target = Path(__file__).with_name(parser.parse_args().name)
+    if not target.match("v[0-9]*"):
+        parser.error(f"The tests would not find {target.name}. Use v and a number.")
+    if target.exists():
+        parser.error(f"{target} is frozen. Choose the next number, or delete it if unreleased.")
+    if SCRATCH.exists():
+        parser.error(f"{SCRATCH} exists. Delete it, unless another of these commands is running.")
+    SCRATCH.mkdir(mode=0o700)
+    try:
+        with chdir(SCRATCH):
+            write_all(draft := SCRATCH / "draft")
+        shutil.copytree(draft, target)
+    finally:
+        shutil.rmtree(SCRATCH)
+    size = sum(path.stat().st_size for path in target.rglob("*") if path.is_file())
+    print(f"Wrote {size // 1000} kB to {target}.")
+
+
+def write_all(draft):
+    for job, stops in STOPS.items():
+        whole, broken = Path(f"{job}-unbroken"), Path(job)
+        attempt(whole, job)
+        weights = json.loads((whole / "weights.json").read_text())
+        unbroken = observing.finished(whole / "run", weights)
+        for sent, step in stops:
+            attempt(broken, job, sent, step)
+            if sent == KILL:
+                tear(max(broken.glob("run/journal/*.jsonl")))
+        keep(broken / "run", draft / job, job, unbroken)
+        if job == FORKED_JOB:
+            Run(broken / "run").fork(FORKED_STEP, "fork")
+            keep(Path("fork"), draft / "fork", job, unbroken)
+    dump(draft / "iterators.json", {name: iterator_state(name) for name in iterators.PLANS})
+    dump(draft / "versions.json", {"formats": observing.formats(), "events": declared_events()})
+    refuse_own_paths(draft)
+    (draft / observing.SUMS).write_text(observing.sums(draft))
+
+
+def attempt(folder, job, sent=None, step=None):
+    folder.mkdir(exist_ok=True)
+    ranks, stop = RANKS.get(job, 1), [sent.name, str(step)] if sent else []
+    command = [sys.executable, "-m", "tests.formats.attempt", job, *stop]
+    common = {
+        **os.environ,
+        "PYTHONPATH": str(ROOT),
+        "WORLD_SIZE": str(ranks),
+        "GLOO_SOCKET_IFNAME": LOOPBACK,
+        "CUDA_VISIBLE_DEVICES": "",
+        "OMP_NUM_THREADS": "1",
+    }
+    with ExitStack() as stack:
+        processes = []
+        for rank in range(ranks):
+            own = {**common, "RANK": str(rank), "LOCAL_RANK": str(rank)}
+            process = subprocess.Popen(command, cwd=folder, env=own, stdout=subprocess.DEVNULL)
+            processes.append(stack.enter_context(process))
+            stack.callback(process.kill)
+        statuses = {process.wait(PATIENCE) for process in processes}
+    if statuses != {{None: 0, KILL: -KILL, TERM: 128 + TERM}[sent]}:
+        sys.exit(f"The attempt {[job, *stop]} ended with the status {statuses}.")
+
+
+def tear(segment):
+    """Cut into the last line, since a kill hardly ever lands inside a write."""
+    os.truncate(segment, segment.stat().st_size - 30)
+
+
+def keep(run, folder, job, unbroken):
+    shutil.copytree(run, folder / "run")
+    dump(folder / "opened.json", observing.opened(run))
+    dump(folder / "unbroken.json", {"job": job, "ranks": RANKS.get(job, 1), **unbroken})
+
+
+def iterator_state(name):
+    ds.config.set_seed(5)
+    with iterators.iterator(name) as rows:
+        list(rows)
+        for _ in range(5):
+            next(rows)
+        return {"state": json.loads(json.dumps(rows.state_dict())), "rest": iterators.rest_of(rows)}
+
+
+def declared_events():
+    return {
+        kind: {"version": cls.version, "fields": list(attrs.fields_dict(cls))}
+        for kind, cls in sorted(observing.event_classes().items())
+    }
+
+
+def refuse_own_paths(draft):
+    places = [os.fsencode(f"{each}/") for each in (ROOT, Path.home(), sys.prefix)]
+    for path in filter(Path.is_file, draft.rglob("*")):
+        if found := [each for each in places if each in path.read_bytes()]:
+            sys.exit(f"{path} has a path of this machine: {found[0].decode()}")
+
+
+def dump(path, parts):
+    """Write JSON with a line for each item of each part, which is small and still readable."""
+
+    def text(value):
+        return json.dumps(value, separators=(",", ":"))
+
+    def lines(part):
+        if isinstance(part, list):
+            return "[\n" + ",\n".join(map(text, part)) + "\n]"
+        if isinstance(part, dict):
+            return "{\n" + ",\n".join(f"{text(k)}:{text(v)}" for k, v in part.items()) + "\n}"
+        return text(part)
+
+    path.write_text("{" + ",\n".join(f"{text(k)}:{lines(v)}" for k, v in parts.items()) + "}\n")
+
+
+if __name__ == "__main__":
+    main()
