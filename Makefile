@@ -37,6 +37,7 @@ bench: $(DEV)/.installed
 	$(DEV)/bin/python benchmarks/files.py
 	$(DEV)/bin/python benchmarks/tuning.py
 	$(DEV)/bin/python benchmarks/journal.py
+	$(DEV)/bin/python benchmarks/growth.py
 	$(MAKE) bench-peers
 
 bench-peers: $(PEERS)/.installed

@@ -92,13 +92,13 @@ class HookAdapter:
         return bool(
             hooks["on_pre_optimizer_step"]
             or hooks["on_optimizer_step"]
-            or listeners(events.GradientsReady) > 1
-            or listeners(events.OptimizerStepped) > 1
+            or listeners[events.GradientsReady] > 1
+            or listeners[events.OptimizerStepped] > 1
         )
 
     def has_loss_listeners(self) -> bool:
         """Tell whether user code sees a step's loss as soon as it ends."""
-        return self.handler._wants("loss") or self._bus._listeners(events.StepEnded) > 1
+        return self.handler._wants("loss") or self._bus._listeners[events.StepEnded] > 1
 
     def _call(self, hook: str, cleared: dict[str, bool], _: events.Event) -> None:
         if cleared:

@@ -1,5 +1,6 @@
 """Arrays and tensors as raw bytes, and checksums of whatever holds them."""
 
+import functools
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +14,7 @@ from orchestra.core._plain import JSON_SCALARS, is_jax_array, is_jax_key, is_sha
 
 _MAX_FINGERPRINT_DEPTH = 8
 _USER_DEFINED = 2
+_SMALL_BYTES = 1 << 16
 
 
 def raw_bytes(array: Any) -> memoryview:
@@ -94,7 +96,14 @@ def fingerprint(value: Any) -> str:
 
 
 def _feed(digest: xxhash.xxh3_64, value: Any, depth: int) -> None:
-    if type(value) in JSON_SCALARS:
+    # The first two are shortcuts for a stream's rows, one of which is fed for each batch.
+    if type(value) is np.ndarray and value.nbytes < _SMALL_BYTES and not value.dtype.hasobject:
+        digest.update(_heading(value.dtype, value.shape) + value.tobytes())
+    elif type(value) is tuple and depth:
+        digest.update(b"tuple")
+        for part in value:
+            _feed(digest, part, depth - 1)
+    elif type(value) in JSON_SCALARS:
         digest.update(f"{value!a};".encode())
     elif isinstance(value, bytes | bytearray):
         digest.update(value)
@@ -111,6 +120,11 @@ def _feed(digest: xxhash.xxh3_64, value: Any, depth: int) -> None:
         digest.update(type(value).__name__.encode())
         for part in _parts(value) if depth else ():
             _feed(digest, part, depth - 1)
+
+
+@functools.lru_cache(maxsize=256)
+def _heading(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    return f"{dtype_name(np.empty(0, dtype))}{shape}".encode()
 
 
 def _parts(value: Any) -> Any:

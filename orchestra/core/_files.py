@@ -5,7 +5,6 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -24,11 +23,13 @@ _PASSING = {errno.EIO, errno.EAGAIN, errno.EBUSY, errno.ESTALE, errno.ETIMEDOUT}
 _FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 
 
-def retrying(path: Path, work: Callable[[], T], again: Callable[[], T] | None = None) -> T:
-    """Return `work()`. After a fault that may pass, pause and call it, or *again*, once more."""
+def retrying(
+    path: Path, work: Callable[..., T], *arguments: object, again: Callable[[], T] | None = None
+) -> T:
+    """Return `work(*arguments)`. After a fault that may pass, pause and repeat it, or *again*."""
     for pause in _RETRY_PAUSES:
         try:
-            return work()
+            return work(*arguments)
         except OSError as error:
             if error.errno not in _PASSING or isinstance(error, RunFolderError):
                 raise
@@ -36,18 +37,19 @@ def retrying(path: Path, work: Callable[[], T], again: Callable[[], T] | None = 
                 f"{path}: {error.strerror}. Trying again in {pause:g} s.", extra=OF_THIS_RANK
             )
         time.sleep(pause)
-        work = again or work
-    return work()
+        if again:
+            work, arguments = again, ()
+    return work(*arguments)
 
 
 def create(path: Path) -> int:
-    return retrying(path, lambda: _disk.create(path))
+    return retrying(path, _disk.create, path)
 
 
 def append(path: Path, descriptor: int, data: bytes) -> None:
     """Write all of *data* to the open file. A call that fails has written nothing."""
     while data:
-        data = data[retrying(path, partial(_disk.write, descriptor, data)) :]
+        data = data[retrying(path, _disk.write, descriptor, data) :]
 
 
 def write(path: Path, data: bytes) -> None:
@@ -79,7 +81,7 @@ def sync(path: Path, size: int | None = None, expected: str | None = None) -> No
             _rewrite(path, path.stat().st_size if size is None else size, expected)
         once()
 
-    retrying(path, once, again)
+    retrying(path, once, again=again)
 
 
 def rename(source: Path, target: Path) -> None:
@@ -89,7 +91,7 @@ def rename(source: Path, target: Path) -> None:
         if os.path.lexists(source):  # a server may have done it, and lost only its answer
             _disk.rename(source, target)
 
-    retrying(target, lambda: _disk.rename(source, target), again)
+    retrying(target, _disk.rename, source, target, again=again)
     for folder in dict.fromkeys([target.parent, source.parent]):
         sync(folder)
 
@@ -100,7 +102,7 @@ def make_folder(path: Path, *, durably: bool = True) -> None:
         return
     make_folder(path.parent)
     try:
-        retrying(path, lambda: _disk.make_folder(path))
+        retrying(path, _disk.make_folder, path)
     except FileExistsError:
         if not path.is_dir():
             raise
@@ -116,7 +118,7 @@ def remove_tree(path: Path) -> None:
         remove_tree(entry)
     remove = _disk.remove_folder if is_folder else _disk.remove_file
     with suppress(FileNotFoundError):
-        retrying(path, lambda: remove(path))
+        retrying(path, remove, path)
 
 
 @contextmanager

@@ -12,6 +12,7 @@ _FLOAT = "$float"
 _LITERAL = "$literal"
 # Copying and comparing recurse, and Python's stack has room for about twice as many levels.
 _DEEPEST = 200
+_NEVER_TAGGED = frozenset({type(None), bool, int, str})
 
 encode_finite = msgspec.json.Encoder().encode
 """The fast path, only for data known to hold no NaN or infinity: msgspec writes those as null."""
@@ -63,6 +64,8 @@ def _is_too_deep(value: Any, text: bytes) -> bool:
 
 
 def _tagged(value: Any) -> Any:
+    if type(value) in _NEVER_TAGGED:
+        return value
     if isinstance(value, float):
         return value if math.isfinite(value) else {_FLOAT: repr(value)}
     if isinstance(value, msgspec.Struct):

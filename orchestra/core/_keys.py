@@ -1,12 +1,12 @@
 """Random keys derived from a seed and a place in the run. Results depend on every line here."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from hashlib import blake2b
-from typing import Any
 
-import numpy as np
-from numpy.random import PCG64, Generator
-from numpy.random.bit_generator import ISeedSequence
+from numpy.random import Generator
+
+from orchestra.core._registers import Recycled
 
 
 def derive(*parts: int | str) -> bytes:
@@ -18,27 +18,33 @@ def derive_int(*parts: int | str, bits: int = 64) -> int:
     return int.from_bytes(derive(*parts)[: bits // 8], "little")
 
 
-def generator(*parts: int | str) -> Generator:
-    """Return a NumPy generator of its own for this place, ten times as fast as `default_rng`."""
-    return Generator(PCG64(_Key(derive(*parts))))  # type: ignore[arg-type]
+def deriving(*common: int | str) -> Callable[[tuple[int, ...]], bytes]:
+    """Return what gives `derive(*common, *place)`, for a third of what that call would cost."""
+    started = blake2b("/".join(map(str, common)).encode(), digest_size=32).copy
 
-
-def generators(*common: int | str) -> Callable[[tuple[int, ...]], Generator]:
-    """Return what gives `generator(*common, *place)`, for less than that call would cost."""
-    prefix = "/".join(map(str, common)).replace("%", "%%").encode()
-
-    def at(place: tuple[int, ...]) -> Generator:
-        key = blake2b((prefix + b"/%d" * len(place)) % place, digest_size=32).digest()
-        return Generator(PCG64(_Key(key)))  # type: ignore[arg-type]
+    def at(place: tuple[int, ...]) -> bytes:
+        digest = started()
+        digest.update(b"/%d" * len(place) % place)
+        return digest.digest()
 
     return at
 
 
-class _Key(ISeedSequence):
-    """Hands a key to a bit generator as it is; `SeedSequence` would hash it again."""
+def generator(*parts: int | str) -> Generator:
+    """Return a NumPy generator of its own for this place, ten times as fast as `default_rng`."""
+    return _THREAD.generators.keyed(derive(*parts))
 
-    def __init__(self, key: bytes) -> None:
-        self._key = key
 
-    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> Any:
-        return np.frombuffer(self._key, dtype, n_words)
+def generators(
+    common: tuple[int | str, ...], places: Iterable[tuple[int, ...]]
+) -> Iterator[Generator]:
+    """Yield `generator(*common, *place)` for each place. Dropping each in time makes it faster."""
+    return map(_THREAD.generators.keyed, map(deriving(*common), places))
+
+
+class _OfThread(threading.local):
+    def __init__(self) -> None:
+        self.generators = Recycled()
+
+
+_THREAD = _OfThread()

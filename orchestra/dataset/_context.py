@@ -86,9 +86,11 @@ class Context:
 
     def origins(self, positions: Sequence[Position]) -> Sequence[Origin]:
         """Return what each row's `rng` depends on. A batch's is that of its first row."""
-        if not isinstance(positions, range):
-            positions = [first_position(position) for position in positions]
-        if max(positions) < SOURCE_STRIDE:
+        if isinstance(positions, range):
+            highest = max(positions[0], positions[-1])
+        else:
+            highest = max(positions := [first_position(position) for position in positions])
+        if highest < SOURCE_STRIDE:
             return self.sources[0].locate(positions)
         return [self._origin(position) for position in positions]
 

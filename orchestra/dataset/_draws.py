@@ -14,9 +14,19 @@ import numpy as np
 
 from orchestra.core._keys import derive
 from orchestra.core._packing import pack, unpack
+from orchestra.core._registers import (
+    GLOBAL_TWISTER,
+    Pcg,
+    Twister,
+    TwisterState,
+    public_state,
+    twister_state,
+)
 
 ROW_BLOCK = 64
 """How many rows share one seeding. Results depend on it. A batch is a block of its own."""
+
+_TWISTER_BYTES = 624 * 4
 
 _set_bit_generator: Any = np.random.set_bit_generator  # type: ignore[attr-defined, unused-ignore]
 _get_bit_generator: Any = np.random.get_bit_generator  # type: ignore[attr-defined, unused-ignore]
@@ -30,17 +40,17 @@ class Shelter:
 
     def __init__(self) -> None:
         # Swapping NumPy's generator for a small one is far cheaper than copying its state.
-        self._scratch = np.random.PCG64(0)
+        self._scratch = Pcg().bits
 
     def __enter__(self) -> None:
         torch = sys.modules.get("torch")
-        self._python = random.getstate()
+        self._python = GLOBAL_TWISTER.get()
         self._numpy = _get_bit_generator()
         self._torch = torch and torch.default_generator.get_state()
         _set_bit_generator(self._scratch)
 
     def __exit__(self, *_: object) -> None:
-        random.setstate(self._python)
+        GLOBAL_TWISTER.set(self._python)
         _set_bit_generator(self._numpy)
         if self._torch is not None:
             sys.modules["torch"].default_generator.set_state(self._torch)
@@ -54,12 +64,14 @@ class Draws:
 
     def __init__(self, seed: int | None, stage: str, block: int) -> None:
         self.block = block
-        self._name = (seed or 0, "globals", stage)
+        self._name = f"{seed or 0}/globals/{stage}"
         self._is_frozen = seed is None
         self.reports = False
         """Whether `drawn` is going to be asked, also at the end of a block."""
         self._pass = self._last_block = 0
         self._parked: dict[str, Any] = {}
+        self._pcg = Pcg()
+        self._undrawn_numpy: bytes | None = None
 
     def begin(self, pass_index: int) -> None:
         self._pass, self._parked = pass_index, {}
@@ -99,7 +111,7 @@ class Draws:
         fresh = self._fresh(self._last_block)
         drawn = {name: s for name, s in self._parked.items() if not _same(s, fresh[name])}
         if "python" in drawn:
-            version, words, gaussian = drawn["python"]
+            version, words, gaussian = public_state(drawn["python"])
             drawn["python"] = (version, np.array(words, np.uint32), gaussian)
         if "torch" in drawn:
             drawn["torch"] = drawn["torch"].numpy()
@@ -114,7 +126,8 @@ class Draws:
         drawn = unpack(state) if offset % self.block else {}
         if "python" in drawn:
             version, words, gaussian = drawn["python"]
-            drawn["python"] = (version, tuple(words.tolist()), gaussian)
+            (checked := random.Random(0)).setstate((version, tuple(words.tolist()), gaussian))
+            drawn["python"] = Twister(checked).get()
         if "torch" in drawn:
             import torch
 
@@ -124,44 +137,46 @@ class Draws:
             drawn["numpy"]["state"] = words
         self._parked = {**self._fresh(self._last_block), **drawn} if drawn else {}
 
-    def _seeds(self, block_index: int) -> tuple[int, dict[str, Any], int]:
-        pass_index = 0 if self._is_frozen else self._pass
-        key = int.from_bytes(derive(*self._name, pass_index, block_index), "little")
-        low, high = key & (2**128 - 1), key >> 128
-        numpy = {
-            "bit_generator": "PCG64",
-            "state": {"state": low, "inc": high | 1},
-            "has_uint32": 0,
-            "uinteger": 0,
-            "has_gauss": 0,
-            "gauss": 0.0,
-        }
-        # Python and torch both run a Mersenne Twister, so they must not share a seed.
-        return low >> 64, numpy, high >> 64
+    def _seeds(self, pcg: Pcg, block_index: int) -> tuple[TwisterState, int]:
+        """Seed *pcg*, whose first outputs are Python's state and torch's seed."""
+        pcg.set(derive(f"{self._name}/{0 if self._is_frozen else self._pass}/{block_index}"))
+        words = pcg.bits.random_raw(_TWISTER_BYTES // 8 + 1)
+        return twister_state(words.tobytes()[:_TWISTER_BYTES]), words.item(-1)
 
     def _seed(self, block_index: int) -> None:
-        python, numpy, torch_seed = self._seeds(block_index)
-        random.seed(python)
-        np.random.set_state(numpy)
+        python, torch_seed = self._seeds(self._pcg, block_index)
+        GLOBAL_TWISTER.set(python)
+        _set_bit_generator(self._pcg.bits)
+        self._undrawn_numpy = self._pcg.get()
         if torch := sys.modules.get("torch"):
             torch.default_generator.manual_seed(torch_seed)
 
     def _fresh(self, block_index: int) -> dict[str, Any]:
-        python, numpy, torch_seed = self._seeds(block_index)
-        fresh = {"python": random.Random(python).getstate(), "numpy": numpy}
+        python, torch_seed = self._seeds(pcg := Pcg(), block_index)
+        fresh = {"python": python, "numpy": pcg.get()}
         if torch := sys.modules.get("torch"):
             fresh["torch"] = torch.Generator().manual_seed(torch_seed).get_state()
         return fresh
 
     def _park(self) -> dict[str, Any]:
-        parked = {"python": random.getstate(), "numpy": np.random.get_state(legacy=False)}
+        """NumPy's state is a key until it is drawn from. Then it may have a cached Gaussian."""
+        numpy: Any = self._undrawn_numpy
+        if self._pcg.get() != numpy or _get_bit_generator() is not self._pcg.bits:
+            numpy = np.random.get_state(legacy=False)
+        parked = {"python": GLOBAL_TWISTER.get(), "numpy": numpy}
         if torch := sys.modules.get("torch"):
             parked["torch"] = torch.default_generator.get_state()
         return parked
 
     def _unpark(self) -> None:
-        random.setstate(self._parked["python"])
-        np.random.set_state(self._parked["numpy"])
+        GLOBAL_TWISTER.set(self._parked["python"])
+        _set_bit_generator(self._pcg.bits)
+        if type(numpy := self._parked["numpy"]) is bytes:
+            self._pcg.set(numpy)
+            self._undrawn_numpy = numpy
+        else:
+            np.random.set_state(numpy)
+            self._undrawn_numpy = None
         if "torch" in self._parked:
             sys.modules["torch"].default_generator.set_state(self._parked["torch"])
 

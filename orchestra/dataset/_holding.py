@@ -63,11 +63,11 @@ class HeldInput:
 
     def _take(self, count: int) -> list[Entry]:
         rows = self._cursor.take(count)
-        self.ended |= len(rows) < count
-        if not rows:
+        offsets = range(self.count, self.count + len(rows.positions))
+        self.ended |= len(offsets) < count
+        if not offsets:
             return []
         self.names = rows.names
-        offsets = range(self.count, self.count + len(rows))
         self.count = offsets.stop
         entries = list(zip(offsets, rows.positions, *map(values, rows.columns), strict=True))
         if self._is_replayed:
@@ -77,8 +77,8 @@ class HeldInput:
     def rows(self, entries: list[Entry]) -> Rows:
         if not entries:
             return NO_ROWS
-        _, positions, *columns = map(list, zip(*entries, strict=True))
-        return Rows(self.names, list(columns), positions)
+        _, positions, *columns = zip(*entries, strict=True)
+        return Rows(self.names, list(map(list, columns)), list(positions))
 
     def state(self, held: Iterable[Entry]) -> dict[str, Any]:
         entries = list(held)

@@ -1,6 +1,6 @@
 """Turns the items of a user's source into columns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -10,6 +10,10 @@ from orchestra.dataset._positions import Position
 from orchestra.dataset._rows import Column, Rows
 
 OPAQUE_NAMES = ("row",)
+_LONE_VALUES: dict[type, Callable[[Any], Any]] = {
+    np.ndarray: np.ndarray.copy,
+    **dict.fromkeys((bool, int, float, str), np.array),
+}
 
 
 def default_names(count: int) -> tuple[str, ...]:
@@ -38,8 +42,8 @@ class ItemReader:
         """
         if self._opaque:
             return item
-        if type(item) is np.ndarray and self.names and len(self.names) == 1:
-            return (item.copy(),)
+        if (own := _LONE_VALUES.get(type(item))) and self.names and len(self.names) == 1:
+            return (own(item),)
         if type(item) is not tuple or self.names is None or len(item) != len(self.names):
             item = self._values(item)
         return [value.copy() if type(value) is np.ndarray else _owned(value) for value in item]

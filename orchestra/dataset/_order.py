@@ -1,6 +1,7 @@
 """Maps a source's positions to its rows."""
 
 from collections.abc import Callable, Sequence
+from itertools import repeat
 from typing import Any
 
 import attrs
@@ -92,7 +93,9 @@ class SourceOrder:
         if self._seed is None:
             places: Indices | range = range(start, stop, self._step)
         else:
-            places = self._permutation(pass_index).slice(start, stop)[:: self._step]
+            permutation = self._permutations.get(pass_index) or self._permutation(pass_index)
+            places = permutation.slice(start, stop)
+            places = places[:: self._step] if self._step > 1 else places
         return self._in_source(places) if self._subsets else places
 
     def locate(self, positions: Sequence[int]) -> list[tuple[int, int]]:
@@ -101,7 +104,7 @@ class SourceOrder:
             pass_index, start = divmod(positions.start, self.stride)
             if start + len(positions) <= self.stride:
                 rows = self.indices(pass_index, start, start + len(positions))
-                return [(pass_index, row) for row in as_ints(rows)]
+                return list(zip(repeat(pass_index), as_ints(rows)))
         places = [divmod(position, self.stride) for position in positions]
         rows_by_pass = {
             each: iter(self._rows_at(each, [offset for p, offset in places if p == each]))

@@ -4,18 +4,26 @@ Journals store positions, not row numbers, so these functions are part of the st
 They use no NumPy generator, since those may change between releases.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 from numpy.typing import NDArray
 
 Indices = NDArray[np.int64]
+OfHalf = Callable[[Indices], Indices]
 
 # A Feistel network is measurably biased on small sets, and with four rounds on any set.
 _SORTED_UP_TO = 4096
 _ROUNDS = 8
-_WINDOW = 8192
+# As 0-d arrays, which NumPy takes faster than its scalars.
+_MIXING = [
+    (np.array(multiplier, np.uint32), np.array(shift, np.uint32))
+    for multiplier, shift in ((0x85EBCA6B, 15), (0xC2B2AE35, 16))
+]
+_NO_INDICES = np.empty(0, np.int64)
+_WINDOW = 16384
 _NUMBERS_AHEAD = 1024
 
 
@@ -58,20 +66,17 @@ class Permutation:
     def __init__(self, size: int, key: int) -> None:
         self._size = size
         # One attribute, so that a prefetching thread never sees half of a change.
-        self._window: tuple[int, Indices] = 0, np.empty(0, np.int64)
+        self._window: tuple[int, Indices] = 0, _NO_INDICES
         if size <= _SORTED_UP_TO:
             self._window = 0, np.argsort(splitmix64(key, 0, size), kind="stable").astype(np.int64)
-        self._round_keys = splitmix64(key, 0, _ROUNDS).astype(np.uint32)
-        # The network permutes a grid that is barely larger than size, so few results fall
-        # outside and have to go round again.
-        self._low_bits = size.bit_length() // 2
-        self._high_size = -(-size >> self._low_bits)
+        else:
+            self._network = _Network.of(size, key)
 
     def slice(self, start: int, stop: int) -> Indices:
         first, window = self._window
         if start < first or stop > first + len(window):
             # NumPy's cost for each call would swamp a batch's worth of arithmetic.
-            end = min(self._size, max(stop, start + _WINDOW))
+            end = min(self._size, max(stop, start + (_WINDOW if len(window) else 0)))
             first, window = self._window = start, self._computed(np.arange(start, end))
         return window[start - first : stop - first]
 
@@ -80,27 +85,63 @@ class Permutation:
         return self._window[1][indices] if self._size <= _SORTED_UP_TO else self._computed(indices)
 
     def _computed(self, places: Indices) -> Indices:
-        result = self._feistel(places)
-        while (outside := np.flatnonzero(result >= self._size)).size:
-            result[outside] = self._feistel(result[outside])
+        if len(places) >= self._network.high_size and not self._network.is_tabulated:
+            self._network = self._network.tabulated()
+        result = self._network(places)
+        while (outside := (result >= self._size).nonzero()[0]).size:
+            result[outside] = self._network(result[outside])
         return result
 
-    def _feistel(self, places: Indices) -> Indices:
-        mask, high_size = np.uint32((1 << self._low_bits) - 1), np.uint32(self._high_size)
-        high = (places >> self._low_bits).astype(np.uint32)
-        low = places.astype(np.uint32) & mask
-        for low_key, high_key in self._round_keys.reshape(-1, 2):
-            low ^= _mixed(high, low_key) & mask
-            high += _mixed(low, high_key) % high_size
-            # Unsigned subtraction wraps, so the minimum is the sum modulo high_size.
-            np.minimum(high, high - high_size, out=high)
-        return (high.astype(np.int64) << self._low_bits) | low
+
+@attrs.frozen
+class _Network:
+    """A Feistel network on a grid that is barely larger than the set, so that few results fall
+    outside and have to go round again.
+
+    The high half is left to grow, and each function of it takes it modulo *high_size*.
+    """
+
+    low_bits: int
+    high_size: int
+    rounds: list[tuple[OfHalf, OfHalf]]
+    """In pairs: what the high half flips in the low one, and what that then adds to it."""
+    high_part: OfHalf
+    is_tabulated: bool = False
+
+    @classmethod
+    def of(cls, size: int, key: int) -> "_Network":
+        low_bits = size.bit_length() // 2
+        high_size = -(-size >> low_bits)
+        mask, modulus = np.array((1 << low_bits) - 1), np.array(high_size)
+        keys = splitmix64(key, 0, _ROUNDS).astype(np.uint32)
+
+        def pair(low_key: Any, high_key: Any) -> tuple[OfHalf, OfHalf]:
+            return (
+                lambda high: _mixed(high % modulus, low_key) & mask,
+                lambda low: _mixed(low, high_key) % modulus,
+            )
+
+        rounds = [pair(keys[i, ...], keys[i + 1, ...]) for i in range(0, _ROUNDS, 2)]
+        return cls(low_bits, high_size, rounds, lambda high: high % modulus << low_bits)
+
+    def tabulated(self) -> "_Network":
+        """Return the same network, three times as fast: a half has few values to look up."""
+        highs = np.arange(self.high_size * (len(self.rounds) + 1))
+        lows = np.arange(1 << self.low_bits)
+        rounds: Any = [(flip(highs).take, add(lows).take) for flip, add in self.rounds]
+        return _Network(self.low_bits, self.high_size, rounds, self.high_part(highs).take, True)
+
+    def __call__(self, places: Indices) -> Indices:
+        high, low = places >> self.low_bits, places & ((1 << self.low_bits) - 1)
+        for flip, add in self.rounds:
+            low ^= flip(high)
+            high += add(low)
+        return self.high_part(high) | low
 
 
-def _mixed(half: NDArray[np.uint32], key: Any) -> NDArray[np.uint32]:
-    x: NDArray[np.uint32] = half ^ key
-    x *= np.uint32(0x85EBCA6B)
-    x ^= x >> np.uint32(15)
-    x *= np.uint32(0xC2B2AE35)
-    x ^= x >> np.uint32(16)
-    return x
+def _mixed(half: Indices, key: Any) -> Indices:
+    x = half.astype(np.uint32) ^ key
+    for multiplier, shift in _MIXING:
+        x *= multiplier
+        x ^= x >> shift
+    return x.astype(np.int64)  # type: ignore[no-any-return]

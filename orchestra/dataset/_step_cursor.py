@@ -1,6 +1,6 @@
 """Runs the steps of row-by-row stages: inline, or ahead of the consumer on workers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -34,10 +34,11 @@ class StepCursor(OperationCursor):
         self._wants_rng = any(step.rng_name for step in steps)
         self._crew = crew
         may_use_processes = crew and crew.is_pure and not crew.threads
-        self._run = _steps.run_as_in_a_process if may_use_processes else _steps.run
+        self._run: Callable[..., Outcome] = (
+            _steps.run_as_in_a_process if may_use_processes else _steps.run
+        )
         self._pacer = Pacer(pace, context.knobs) if pace else None
         self._dispatcher: Dispatcher | None = None
-        self._progress = [0, 0]
         self._names: tuple[str, ...] = ()
         context.may_skip_rows |= steps[-1].skips_errors
         self._reset(0)
@@ -53,7 +54,7 @@ class StepCursor(OperationCursor):
         try:
             while count and (rows := self._next_rows(count)) is not None:
                 parts.append(rows)
-                count -= len(rows)
+                count -= len(rows.positions)
             if count:
                 self._skips.end_pass()
         except PipelineError:
@@ -121,7 +122,7 @@ class StepCursor(OperationCursor):
 
     def _next_rows(self, count: int) -> Rows | None:
         """Return at most *count* rows, and perhaps none; or None at the end of the pass."""
-        if not self._ready:
+        if not self._ready.positions:
             if self._error:
                 raise self._error
             if (dispatcher := self._working_dispatcher()) is None:
@@ -146,11 +147,11 @@ class StepCursor(OperationCursor):
             rows = self._input.take(count)
         except PipelineError as error:
             rows, self._error = self._input.salvaged(), error
-        if not rows:
+        if not rows.positions:
             return NO_ROWS if self._error else None
         if not rows.names:  # another rank's
             return self._accept(rows, Outcome(rows))
-        outcome = self._run(self._steps, self._task(rows, self._offset), self._progress)
+        outcome = self._run(self._steps, self._task(rows, self._offset))
         if self._crew and self._crew.is_measured:
             self._crew.note_task(len(rows), outcome.timing, inline=True)
             if outcome.timing.cpu_seconds is not None:

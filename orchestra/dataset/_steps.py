@@ -4,7 +4,7 @@ import sys
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import MutableSequence, Sequence
+from collections.abc import Callable, Iterator, MutableSequence, Sequence
 from typing import Any
 
 import attrs
@@ -23,6 +23,9 @@ DROP: Any = object()
 
 Progress = MutableSequence[int]
 """The step and the row that are under way, where the consumer can see them."""
+
+CallRows = Callable[[int, int, Iterator[Any] | None, list[Any]], None]
+"""Takes a start, a stop and any `rng`s, and appends the results of those rows to the list."""
 
 
 @attrs.define(kw_only=True, slots=False)
@@ -51,6 +54,10 @@ class Step(ABC):
 
     @abstractmethod
     def call(self, argument: Any, rng: Any) -> Any: ...
+
+    def shortcut(self, task: "Task", rows: Rows) -> CallRows | None:
+        """Return a quicker way than `call`, where no row is hooked, skipped or watched."""
+        return None
 
     @abstractmethod
     def assemble(self, rows: Rows, results: list[Any]) -> Rows:
@@ -89,14 +96,17 @@ class Outcome:
     timing: Timing = attrs.Factory(Timing)
 
 
-def run(steps: Sequence[Step], task: Task, progress: Progress, *, seeded: bool = True) -> Outcome:
+def run(
+    steps: Sequence[Step], task: Task, progress: Progress | None = None, *, seeded: bool = True
+) -> Outcome:
     """Apply the steps in turn. Only the last may drop rows, so that all count rows alike."""
     outcome = Outcome(task.rows)
     cpu_before = time.thread_time() if task.measures_cpu else 0.0
     marks = outcome.timing.marks = [time.perf_counter()]
     for number, step in enumerate(steps):
-        progress[0] = number
-        if outcome.rows:
+        if progress:
+            progress[0] = number
+        if outcome.rows.positions:
             apply = _apply_to_share if step.share else _apply
             apply(step, number, task, outcome, progress, step.draws if seeded else None)
         marks.append(time.perf_counter())
@@ -106,14 +116,14 @@ def run(steps: Sequence[Step], task: Task, progress: Progress, *, seeded: bool =
     return outcome
 
 
-def run_as_in_a_process(steps: Sequence[Step], task: Task, progress: Progress) -> Outcome:
+def run_as_in_a_process(steps: Sequence[Step], task: Task) -> Outcome:
     """A worker's torch has one thread, and large sums round differently with more."""
     torch = sys.modules.get("torch")
     if torch is None or (threads := torch.get_num_threads()) == 1:
-        return run(steps, task, progress)
+        return run(steps, task)
     torch.set_num_threads(1)
     try:
-        return run(steps, task, progress)
+        return run(steps, task)
     finally:
         torch.set_num_threads(threads)
 
@@ -130,7 +140,12 @@ def run_from_state(steps: Sequence[Step], task: Task, progress: Progress) -> Out
 
 
 def _apply_to_share(
-    step: Step, number: int, task: Task, outcome: Outcome, progress: Progress, draws: Draws | None
+    step: Step,
+    number: int,
+    task: Task,
+    outcome: Outcome,
+    progress: Progress | None,
+    draws: Draws | None,
 ) -> None:
     assert step.share
     rows, parts = outcome.rows, []
@@ -151,36 +166,48 @@ def _apply(
     number: int,
     task: Task,
     outcome: Outcome,
-    progress: Progress,
+    progress: Progress | None,
     draws: Draws | None,
     first: int = 0,
 ) -> None:
-    rows, rng_at = outcome.rows, step.rng_name and _keys.generators(*step.rng_name)
-    call = step.hooks.around(step.call) if step.hooks else step.call
-    arguments = step.arguments(task, rows)
+    rows, count = outcome.rows, len(outcome.rows.positions)
+    rngs = _keys.generators(step.rng_name, task.origins) if step.rng_name else None
+    shortcut = None if progress or step.hooks or step.skips_errors else step.shortcut(task, rows)
+    call_rows = shortcut or _row_by_row(step, task, outcome, progress, first)
     results: list[Any] = []
-    dropped = outcome.dropped
-    count = len(rows)
-    for start, stop in draws.spans(task.offset, count) if draws else [(0, count)]:
-        for index in range(start, min(stop, count)):
-            progress[1] = first + index
-            rng = rng_at(task.origins[index]) if rng_at else None
+    try:
+        for start, stop in draws.spans(task.offset, count) if draws else [(0, count)]:
+            call_rows(start, stop, rngs, results)
+    except Exception as error:
+        count = len(results) + len(outcome.dropped)
+        cause = error.error if isinstance(error, HookFailed) else error
+        culprit = f"{error.hook} raised " if isinstance(error, HookFailed) else ""
+        outcome.failure = Failure(number, count, culprit + describe(cause), cause)
+    if len(results) < len(rows.positions):
+        rows = rows.at([index for index in range(count) if index not in outcome.dropped])
+    outcome.rows = step.assemble(rows, results) if results else NO_ROWS
+
+
+def _row_by_row(
+    step: Step, task: Task, outcome: Outcome, progress: Progress | None, first: int
+) -> CallRows:
+    call = step.hooks.around(step.call) if step.hooks else step.call
+    arguments, dropped = step.arguments(task, outcome.rows), outcome.dropped
+
+    def call_rows(start: int, stop: int, rngs: Iterator[Any] | None, results: list[Any]) -> None:
+        for index in range(start, stop):
+            if progress:
+                progress[1] = first + index
             try:
-                result = call(arguments[index], rng)
-            except HookFailed as failed:
-                text = f"{failed.hook} raised {describe(failed.error)}"
-                outcome.failure, count = Failure(number, index, text, failed.error), index
-                break
+                result = call(arguments[index], next(rngs) if rngs else None)
             except Exception as error:
-                if step.skips_errors and not isinstance(error, MemoryError):
-                    dropped[index] = describe(error)
-                    continue
-                outcome.failure, count = Failure(number, index, describe(error), error), index
-                break
+                if not step.skips_errors or isinstance(error, HookFailed | MemoryError):
+                    raise
+                dropped[index] = describe(error)
+                continue
             if result is DROP:
                 dropped[index] = None
             else:
                 results.append(result)
-    if len(results) < len(rows):
-        rows = rows.at([index for index in range(count) if index not in dropped])
-    outcome.rows = step.assemble(rows, results) if results else NO_ROWS
+
+    return call_rows

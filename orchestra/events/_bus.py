@@ -5,6 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
+from functools import partial
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ from blinker import Signal
 from orchestra.events._base import Event
 
 E = TypeVar("E")
+V = TypeVar("V")
 Handler = Callable[[Any], object]
 
 
@@ -39,7 +41,17 @@ class Subscription:
     def remove(self) -> None:
         """Stop deliveries, from the next event on. Removing it again does nothing."""
         self._signal.disconnect(self)
-        self._bus._handlers.clear()
+        self._bus._forget_handlers()
+
+
+class _ByType(dict[type, V]):
+    """Works each value out when it is first asked for."""
+
+    def __init__(self, find: Callable[[type], V]) -> None:
+        self._find = find
+
+    def __missing__(self, event_type: type) -> V:
+        return self.setdefault(event_type, self._find(event_type))
 
 
 class EventBus:
@@ -53,8 +65,8 @@ class EventBus:
         self._subscription_numbers = itertools.count()
         # Signal.send costs microseconds and knows nothing of base classes, so each concrete
         # type keeps the merged receivers of its signals.
-        self._handlers: dict[type, tuple[Handler, ...]] = {}
-        self._listener_counts: dict[type, int] = {}
+        self._handlers = _ByType(partial(_handlers_of, self._signals))
+        self._listeners = _ByType(partial(_count_listeners, self._signals))
         self._waiting: deque[Callable[[], Event]] = deque()
         self._delivering = self._is_withholding = False
 
@@ -71,7 +83,7 @@ class EventBus:
 
     def publish(self, event: Any) -> None:
         """Deliver *event*: at once, or from inside a handler, after the current event."""
-        handlers = self._handlers.get(type(event)) or self._handlers_of(type(event))
+        handlers = self._handlers[type(event)]
         if self._delivering:
             self._waiting.append(lambda: event)
             return
@@ -81,7 +93,7 @@ class EventBus:
                 handler(event)
             while self._waiting:
                 waited = self._waiting.popleft()()
-                for handler in self._handlers_of(type(waited)):
+                for handler in self._handlers[type(waited)]:
                     handler(waited)
         except BaseException:
             self._waiting.clear()
@@ -93,8 +105,12 @@ class EventBus:
         signal = self._signals[event_type]
         subscription = Subscription(self, signal, fn, turn)
         signal.connect(subscription, weak=False)
-        self._handlers.clear()
+        self._forget_handlers()
         return subscription
+
+    def _forget_handlers(self) -> None:
+        self._handlers.clear()
+        self._listeners.clear()
 
     def _publish_later(self, make_event: Callable[[], Event]) -> None:
         """Queue an event that is built only when its turn comes, from the facts of that moment."""
@@ -125,27 +141,23 @@ class EventBus:
             self._waiting.clear()
             self._delivering = self._is_withholding = False
 
-    def _listeners(self, event_type: type) -> int:
-        """Count the subscribers other than the fold and the journal."""
-        if event_type not in self._handlers:
-            self._handlers_of(event_type)
-        return self._listener_counts[event_type]
 
-    def _handlers_of(self, event_type: type) -> tuple[Handler, ...]:
-        if event_type not in self._handlers:
-            if not issubclass(event_type, Event) or "kind" not in vars(event_type):
-                raise TypeError(
-                    f"Cannot publish a {event_type.__name__}: it is not an event. "
-                    'Declare its class with @orchestra.event("myapp.name").'
-                )
-            subscriptions = sorted(self._subscriptions_to(event_type), key=attrgetter("_order"))
-            self._listener_counts[event_type] = sum(
-                each._order[0] == Turn.HANDLE for each in subscriptions
-            )
-            self._handlers[event_type] = tuple(each._fn for each in subscriptions)
-        return self._handlers[event_type]
+def _handlers_of(signals: dict[type, Signal], event_type: type) -> tuple[Handler, ...]:
+    if not issubclass(event_type, Event) or "kind" not in vars(event_type):
+        raise TypeError(
+            f"Cannot publish a {event_type.__name__}: it is not an event. "
+            'Declare its class with @orchestra.event("myapp.name").'
+        )
+    subscriptions = sorted(_subscriptions_to(signals, event_type), key=attrgetter("_order"))
+    return tuple(each._fn for each in subscriptions)
 
-    def _subscriptions_to(self, event_type: type) -> Iterator[Any]:
-        for base in event_type.__mro__:
-            if base in self._signals:
-                yield from self._signals[base].receivers.values()
+
+def _count_listeners(signals: dict[type, Signal], event_type: type) -> int:
+    """Count the subscribers other than the fold and the journal."""
+    return sum(each._order[0] == Turn.HANDLE for each in _subscriptions_to(signals, event_type))
+
+
+def _subscriptions_to(signals: dict[type, Signal], event_type: type) -> Iterator[Any]:
+    for base in event_type.__mro__:
+        if base in signals:
+            yield from signals[base].receivers.values()

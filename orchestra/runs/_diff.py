@@ -1,5 +1,6 @@
 """Why two runs differ."""
 
+import os
 from collections.abc import Iterator
 from itertools import chain, zip_longest
 from pathlib import Path
@@ -157,4 +158,14 @@ def _alike(one: Any, other: Any) -> bool:
     """A user's event compares NaN as Python does."""
     if one is None or other is None or one.kind != other.kind:
         return False
-    return bool(comparable(fields_of(one)) == comparable(fields_of(other)))
+    return bool(comparable(_without_folders(one)) == comparable(_without_folders(other)))
+
+
+def _without_folders(event: events.Event) -> dict[str, Any]:
+    """The same data may lie elsewhere on another machine."""
+    fields = fields_of(event)
+    if isinstance(event, events.StepRejected):
+        fields["files"] = [file and Path(file).name for file in event.files]
+    elif isinstance(event, events.RowSkipped) and (folder := os.path.dirname(event.row)):
+        fields.update({name: fields[name].replace(folder, "") for name in ("row", "error")})
+    return fields

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,9 @@ class ControlPolicy:
         self._evaluate = evaluate
         self._save = save
         self.between_steps = between_steps
+        self.touches_gradients = self._hooks.has_gradient_listeners
+        self.reads_loss = self._hooks.has_loss_listeners
+        self.reads_outputs = partial(self._hooks.handler._wants, "outputs")
 
     def act(self) -> None:
         # Each of these runs hooks, which may replace the control.
@@ -50,15 +54,6 @@ class ControlPolicy:
 
     def stops(self) -> bool:
         return bool(self._hooks.control.should_training_stop)
-
-    def touches_gradients(self) -> bool:
-        return self._hooks.has_gradient_listeners()
-
-    def reads_loss(self) -> bool:
-        return self._hooks.has_loss_listeners()
-
-    def reads_outputs(self) -> bool:
-        return self._hooks.handler._wants("outputs")
 
     def load_best_model(self, saver: Saver) -> None:
         state = self._bench.fold.state

@@ -39,7 +39,8 @@ class Committer:
         self._journal = journal
         self._run = run
         self._stager = Stager()
-        self._writing: _Writing | None = None
+        self.under_way: _Writing | None = None
+        """The background save that `wait` has yet to see through."""
         self.left_at = monotonic()
         """When training last went on from a save."""
 
@@ -48,7 +49,7 @@ class Committer:
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         """After an error, let a background save land. What follows it is left to the resume."""
-        if (writing := self._writing) is None or error_type is KeyboardInterrupt:
+        if (writing := self.under_way) is None or error_type is KeyboardInterrupt:
             return
         if error := writing.outcome.exception():
             logger.warning(f"The background save failed too. {error}")
@@ -67,7 +68,7 @@ class Committer:
         write = partial(self._write, name, aside, extras, snapshot, contents)
         if in_background:
             committed = events.CheckpointCommitted(name=name, stall=monotonic() - began)
-            self._writing = _Writing(committed, self._store.in_background(write), then)
+            self.under_way = _Writing(committed, self._store.in_background(write), then)
         else:
             write()
             self._bench.bus.publish(events.CheckpointCommitted(name=name))
@@ -75,13 +76,13 @@ class Committer:
         self.left_at = monotonic()
 
     def is_writing(self) -> bool:
-        return self._writing is not None and not self._writing.outcome.done()
+        return self.under_way is not None and not self.under_way.outcome.done()
 
     def wait(self) -> None:
         """See the background save through, or raise what it failed with."""
-        if writing := self._writing:
+        if writing := self.under_way:
             wait([writing.outcome])
-            self._writing = None
+            self.under_way = None
             writing.outcome.result()
             self._bench.bus.publish(writing.committed)
             writing.then()

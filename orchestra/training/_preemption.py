@@ -40,6 +40,7 @@ class Preemption:
         self._signals = signals
         self._deadline = started + (bench.args.time_limit_seconds or math.inf)
         self._interval = bench.args.save_every_seconds or math.inf
+        self._is_timed = bool(bench.args.time_limit_seconds or bench.args.save_every_seconds)
         self._first_step = bench.fold.state.global_step
         self._is_evaluating = self._can_leave_evaluation = False
         self._kept_logs = 0
@@ -74,6 +75,13 @@ class Preemption:
             self._stop(number, "there is nothing new to save")
 
     def between_steps(self) -> None:
+        if not (
+            self._is_timed
+            or self._signals.received
+            or self.agreed
+            or self._saver.committer.under_way
+        ):
+            return
         due = self.agreed or self.due()
         if not due.is_writing:
             self._saver.committer.wait()

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from orchestra.core._keys import derive, derive_int, generator
+from orchestra.core._keys import derive, derive_int
 from orchestra.dataset._permutation import Permutation, splitmix64
 from orchestra.testing._drawn_pipelines import parts
 
@@ -59,7 +59,8 @@ class Place(NamedTuple):
     def keywords(self, draw, row):
         if draw != "rng":
             return {}
-        return {"rng": generator(self.seed, "rng", self.stage, *row.origin.key())}
+        bits = keyed_bits(self.seed, "rng", self.stage, *row.origin.key())
+        return {"rng": np.random.Generator(bits)}
 
     def row_stream(self):
         return GlobalStream(self, 1 if self.batched else ROWS_PER_SEEDING)
@@ -101,13 +102,18 @@ class GlobalStream:
         return result
 
     def _seed(self, block_index):
-        high, low = divmod(int.from_bytes(derive(*self._name, block_index), "little"), 2**128)
-        random.seed(low >> 64)
-        words = {"state": low, "inc": high | 1}
-        np.random.set_state(
-            {"bit_generator": "PCG64", "state": words, "has_uint32": 0, "uinteger": 0}
-        )
-        torch.default_generator.manual_seed(high >> 64)
+        bits = keyed_bits(*self._name, block_index)
+        words = bits.random_raw(312).view(np.uint32).tolist()
+        random.setstate((3, (*words, 624), None))
+        torch.default_generator.manual_seed(bits.random_raw())
+        np.random.set_state(bits.state)
+
+
+def keyed_bits(*place):
+    high, low = divmod(int.from_bytes(derive(*place), "little"), 2**128)
+    bits = np.random.PCG64(0)
+    bits.state = {**bits.state, "state": {"state": low, "inc": high | 1}}
+    return bits
 
 
 def source_order(count, shuffle, seed, pass_index):

@@ -62,10 +62,10 @@ def test_the_buffered_shuffle_is_fixed():
     [
         (
             lambda a, *, rng: rng.bit_generator.random_raw() % 10**6,
-            [501415, 950900, 854051, 391707],
+            [154177, 135791, 984417, 777200],
         ),
-        (lambda a: int(random.random() * 1e6), [994499, 551134, 170966, 527667]),
-        (lambda a: int(np.random.random() * 1e6), [682806, 86197, 612287, 876385]),
+        (lambda a: int(random.random() * 1e6), [641178, 241635, 573747, 641363]),
+        (lambda a: int(np.random.random() * 1e6), [770433, 840886, 686816, 538303]),
     ],
     ids=["rng", "random", "numpy"],
 )

@@ -231,3 +231,27 @@ def test_a_fork_of_fit_forgets_a_stop_that_waited_for_the_end_of_the_epoch(step)
     assert fit("parent", [Stop()]) == 4
     Run("parent").fork(step, "child")
     assert fit("child", []) == 12
+
+
+def test_a_diff_ignores_the_folder_of_skipped_and_rejected_rows():
+    def number(text):
+        return float(text.item())
+
+    def train_on(folder, name="rows.txt"):
+        Path(folder).mkdir()
+        Path(folder, name).write_text("\n".join(["1", "2", "bad", "3", "nan", "4", "5"]))
+        lines = orchestra.dataset.TextFileDataset(Path(folder, name), shuffle=False)
+        orchestra.Trainer(
+            orchestra.NumpyModel({}, lambda params, batch, rng: (batch["text"].mean(), {})),
+            orchestra.TrainingArguments(
+                f"{folder}/run", max_steps=3, per_device_train_batch_size=2
+            ),
+            train_dataset=lines.map(number, on_error="skip"),
+            callbacks=[orchestra.LossGuardCallback("skip")],
+        ).train()
+        return Run(f"{folder}/run")
+
+    here = train_on("here")
+    assert {events.RowSkipped, events.StepRejected} <= set(map(type, here.events()))
+    assert here.diff(train_on("there")).same_history
+    assert not here.diff(train_on("renamed", "other.txt")).same_history

@@ -40,7 +40,7 @@ def test_trackers_beside_forked_workers_change_neither_weights_nor_history():
     assert plain.model.params["w"].tobytes() == tracked.model.params["w"].tobytes()
     assert list(Run("plain").events()) == list(Run("run").events())
     assert all(read(tracker)["train/loss"] == journaled("loss") for tracker in ALL)
-    assert tracked.bus._listeners(StepEnded) == plain.bus._listeners(StepEnded)
+    assert tracked.bus._listeners[StepEnded] == plain.bus._listeners[StepEnded]
     hooks = [each.callback_handler._current_hooks() for each in (plain, tracked)]
     more = {name for name in hooks[0] if len(hooks[0][name]) != len(hooks[1][name])}
     assert more == {"on_train_begin", "on_log", "on_train_end"}

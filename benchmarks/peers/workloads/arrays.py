@@ -1,5 +1,6 @@
 """200,000 rows of 32 float32 and a label, shuffled in full, in batches of 256. Each peer is tuned
-by hand to gather whole batches at once. DataLoader is fastest when it leaves them as arrays.
+by hand to gather whole batches at once. DataLoader is fastest when it gets NumPy's permutation and
+leaves the batches as arrays. Its last row is the usual advice, a `BatchSampler` over tensors.
 """
 
 from functools import partial
@@ -43,6 +44,15 @@ def with_dataloader(folder, collate=lambda batch: batch):
     return rate(lambda: loader(sampler=shuffled_indices()))
 
 
+def with_batch_sampler(folder):
+    import torch
+    from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
+
+    rows = TensorDataset(torch.from_numpy(X), torch.from_numpy(Y))
+    loader = DataLoader(rows, None, sampler=BatchSampler(RandomSampler(rows), BATCH, False))
+    return rate(lambda: loader)
+
+
 def with_grain(folder):
     import grain
 
@@ -70,8 +80,12 @@ WORKLOAD = Workload(
     peers={
         "DataLoader": with_dataloader,
         "DataLoader, converting to tensors": partial(with_dataloader, collate=None),
+        "DataLoader with a BatchSampler": with_batch_sampler,
         "Grain": with_grain,
         "tf.data": with_tf_data,
     },
-    targets=[Target("Orchestra", ["DataLoader"], at_least=3)],
+    targets=[
+        Target("Orchestra", ["DataLoader"], at_least=3),
+        Target("Orchestra", ["DataLoader with a BatchSampler"], at_least=3),
+    ],
 )

@@ -13,7 +13,7 @@ from benchmarks.peers import trainers
 from benchmarks.peers.definitions import Target, Workload
 
 MODEL = "distilbert/distilgpt2"
-STEPS, BATCH, LENGTH, LEARNING_RATE = 8, 2, 64, 5e-5
+STEPS, BATCH, LENGTH, LEARNING_RATE = 14, 2, 64, 5e-5
 ARGUMENTS = {
     "max_steps": STEPS,
     "per_device_train_batch_size": BATCH,

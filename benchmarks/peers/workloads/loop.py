@@ -2,8 +2,9 @@
 of 8, with a constant rate, no clipping and 10 callbacks on step begin and end. In each process the
 contender alternates with the bare loop, and a run's start, first steps and end are not timed.
 
-The bare loop calls `zero_grad()`. Orchestra sets `p.grad = None`, which is faster and which any
-peer could do too; two rows show what it saves. The hooks never read their keywords.
+The bare loop calls `backward()`, `step()` and `zero_grad()`. Orchestra goes round the Python
+wrappers of the first two and sets `p.grad = None`. Any peer's user could do that too, so two rows
+show what those shortcuts save. The hooks never read their keywords.
 """
 
 import statistics
@@ -15,7 +16,7 @@ import torch
 from benchmarks.peers import trainers
 from benchmarks.peers.definitions import Target, Workload
 
-STEPS, UNTIMED_STEPS, BATCH, CALLBACKS, RUNS = 400, 20, 8, 10, 9
+STEPS, UNTIMED_STEPS, BATCH, CALLBACKS, RUNS = 400, 20, 8, 10, 15
 X = torch.randn(STEPS * BATCH, 1, generator=torch.Generator().manual_seed(0))
 READY = [{"x": x, "labels": x} for x in X.split(BATCH)]
 
@@ -44,23 +45,33 @@ def idle_hook(self, args, state, control, **kwargs):
     pass
 
 
-def step_function(model, *, zero_grad):
-    optimizer, parameters = sgd(model), list(model.parameters())
+def usual_step(model):
+    optimizer = sgd(model)
 
     def step(engine, batch):
         model(**batch)["loss"].backward()
         optimizer.step()
-        if zero_grad:
-            optimizer.zero_grad()
-        else:
-            for parameter in parameters:
-                parameter.grad = None
+        optimizer.zero_grad()
 
     return step
 
 
-def bare(model, folder, *, zero_grad=True):
-    step = step_function(model, zero_grad=zero_grad)
+def step_with_shortcuts(model):
+    from orchestra.backends._torch import shortcuts
+
+    update, parameters = shortcuts.step_function(sgd(model)), list(model.parameters())
+
+    def step(engine, batch):
+        shortcuts.backward(model(**batch)["loss"])
+        update()
+        for parameter in parameters:
+            parameter.grad = None
+
+    return step
+
+
+def bare(model, folder, *, make_step=usual_step):
+    step = make_step(model)
     for batch in READY:
         step(None, batch)
 
@@ -85,10 +96,10 @@ def with_orchestra(model, folder, *, ready=True):
     trainers.require_journal(folder, STEPS)
 
 
-def with_ignite(model, folder, *, zero_grad=True):
+def with_ignite(model, folder, *, make_step=usual_step):
     from ignite.engine import Engine, Events
 
-    engine = Engine(step_function(model, zero_grad=zero_grad))
+    engine = Engine(make_step(model))
     for event in [Events.ITERATION_STARTED, Events.ITERATION_COMPLETED] * CALLBACKS:
         engine.add_event_handler(event, lambda engine: None)
     engine.run(READY)
@@ -156,14 +167,14 @@ WORKLOAD = Workload(
     description=__doc__,
     unit="µs added to a step",
     work={"steps": STEPS, "bare loop's weights": True},
-    limit={"Bare loop, p.grad = None": partial(overhead, bare, zero_grad=False)},
+    limit={"Bare loop with the shortcuts": partial(overhead, bare, make_step=step_with_shortcuts)},
     orchestra={
         "Orchestra": partial(overhead, with_orchestra),
         "Orchestra, also shuffling and batching": partial(overhead, with_orchestra, ready=False),
     },
     peers={
         "Ignite": partial(overhead, with_ignite),
-        "Ignite, p.grad = None": partial(overhead, with_ignite, zero_grad=False),
+        "Ignite with the shortcuts": partial(overhead, with_ignite, make_step=step_with_shortcuts),
         "Transformers": partial(overhead, with_transformers),
         "Lightning": partial(overhead, with_lightning),
     },

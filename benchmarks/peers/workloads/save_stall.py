@@ -1,6 +1,7 @@
 """How long a save of 1.2 GB of weights and AdamW state holds training up. A first save, which
 allocates any buffers, is not timed, and each save is on the disk before the next begins. Only
 Orchestra's have checksums. The files go to the temporary folder, so `TMPDIR` chooses the disk.
+Orchestra clips gradients, as by default. Without that, the save has to measure their norm.
 """
 
 import os
@@ -55,7 +56,7 @@ def with_copy(folder):
     return outcome(stalls, [sum(buffer.nbytes for buffer in buffers.values())] * SAVES)
 
 
-def with_orchestra(folder, *, save_async):
+def with_orchestra(folder, *, save_async, max_grad_norm=1.0):
     import orchestra
 
     began, stalls, committed = [], [], []
@@ -73,7 +74,11 @@ def with_orchestra(folder, *, save_async):
                 stalls.append(time.perf_counter() - began[-1])
 
     arguments = trainers.plain_arguments(
-        folder / "run", max_steps=10_000, optim="adamw_torch_fused", save_async=save_async
+        folder / "run",
+        max_steps=10_000,
+        optim="adamw_torch_fused",
+        save_async=save_async,
+        max_grad_norm=max_grad_norm,
     )
     trainer = orchestra.Trainer(
         Wide(),
@@ -125,6 +130,9 @@ WORKLOAD = Workload(
     limit={"A copy into used buffers": with_copy},
     orchestra={
         "Orchestra, background": partial(with_orchestra, save_async=True),
+        "Orchestra, background, no clipping": partial(
+            with_orchestra, save_async=True, max_grad_norm=0
+        ),
         "Orchestra, foreground": partial(with_orchestra, save_async=False),
     },
     peers={"async_save, reused stager": with_async_save, "safetensors and fsync": with_safetensors},

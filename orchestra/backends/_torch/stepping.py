@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from orchestra.backends._protocol import LABELS, Customization
+from orchestra.backends._torch import shortcuts
 from orchestra.backends._torch.inputs import ITEMS_KEYWORD, Prepared, Signature
 from orchestra.backends._torch.outputs import loss_of, map_tensors, no_loss
 
@@ -82,7 +83,9 @@ class Stepper:
         return self._signature.label_count(batch) if self.counts_labels else None
 
     def backward(self, loss: Any) -> None:
-        self.scaled(self.before_backward(loss) if self.before_backward else loss).backward()
+        shortcuts.backward(
+            self.scaled(self.before_backward(loss) if self.before_backward else loss)
+        )
 
     def scaled(self, loss: Any) -> Any:
         return self.scaler.scale(loss) if self.scaler else loss
@@ -115,13 +118,15 @@ class Stepper:
             return model(**{**self._fixed, **taken})
 
     def train(self, model: Any, batch: Any, share: float, *, outputs: bool) -> tuple[Any, Any]:
-        """Add *share* of the batch's gradients. Return its loss unscaled, and the outputs."""
+        """Add *share* of the batch's gradients. Return its loss unscaled, and any *outputs*."""
         if self.is_plain:
             loss = loss_of(returned := model(**batch))
         else:
             loss, returned = self.loss(model, batch, outputs=outputs)
         if not (getattr(loss, "requires_grad", False) and loss.numel() == 1):
             raise no_loss(returned, loss, batch)
+        if not outputs:
+            returned = None  # a language model's logits would otherwise outlast the backward pass
         if not share:  # without a label that counts, a mean is NaN
             if self.runs_every_backward:
                 self.backward(loss)

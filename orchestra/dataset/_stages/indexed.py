@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import attrs
@@ -82,16 +83,17 @@ class ArraySource(IndexedSource):
         return len(self.arrays[0])
 
     def open(self, context: Context) -> Cursor:
-        return self._cursor(context, self._gather)
+        # take() is twice as fast as indexing, but first copies a strided array whole.
+        takes = [a.take if _is_dense(a) else partial(_indexed, a) for a in self.arrays]
+        return self._cursor(context, partial(self._gather, takes))
 
-    def _gather(self, indices: Indices | range, positions: range) -> Rows:
+    def _gather(self, takes: list[Any], indices: Indices | range, positions: range) -> Rows:
         # Always copies, so that a map or a model that works in place leaves the source alone.
         columns: list[Column]
         if isinstance(indices, range):
             columns = [a[indices.start : indices.stop : indices.step].copy() for a in self.arrays]
         else:
-            # take() is twice as fast as indexing, but first copies a strided array whole.
-            columns = [a.take(indices, 0) if _is_dense(a) else a[indices] for a in self.arrays]
+            columns = [take(indices, 0) for take in takes]
         return Rows(self.names, columns, positions)
 
 
@@ -158,6 +160,10 @@ def is_plain_sequence(items: Any) -> bool:
 
 def _is_dense(array: np.ndarray[Any, Any]) -> bool:
     return array.flags.c_contiguous and array.flags.aligned
+
+
+def _indexed(array: np.ndarray[Any, Any], indices: Indices, axis: int) -> Any:
+    return array[indices]
 
 
 def _indices_as_rows(indices: Indices | range, positions: range) -> Rows:

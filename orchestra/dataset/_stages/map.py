@@ -1,6 +1,6 @@
 """User functions, applied row by row: `map` and `filter`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -23,7 +23,7 @@ from orchestra.dataset._feedback.knob import Knob, KnobUse, knob_setting
 from orchestra.dataset._plan import Cursor, Operation
 from orchestra.dataset._row_work import INLINE, Parallelism, RowWork
 from orchestra.dataset._rows import Rows, values
-from orchestra.dataset._steps import DROP, Step, Task
+from orchestra.dataset._steps import DROP, CallRows, Step, Task
 from orchestra.errors import PipelineError
 
 Function = Callable[..., Any]
@@ -164,16 +164,42 @@ class _Transform(_FunctionStep):
             argument = (result,) if type(result) is np.ndarray else _as_arrays(result)
         return argument
 
-    def assemble(self, rows: Rows, results: list[tuple[Any, ...]]) -> Rows:
+    def shortcut(self, task: Task, rows: Rows) -> CallRows | None:
+        """The usual map, one function of one column, needs no tuple for a row."""
+        inputs = self._indices(rows.names)
+        if len(self.calls) > 1 or len(inputs) > 1:
+            return None
+        function, column, array = self._bound_function(task), rows.columns[inputs[0]], np.ndarray
+        if isinstance(column, array) and column.ndim == 1:
+            column = values(column)
+
+        def call_rows(
+            start: int, stop: int, rngs: Iterator[Any] | None, results: list[Any]
+        ) -> None:
+            for value in column[start:stop]:
+                result = function(value, rng=next(rngs)) if rngs else function(value)
+                results.append(result if type(result) is array else _as_arrays(result))
+
+        return call_rows
+
+    def assemble(self, rows: Rows, results: list[Any]) -> Rows:
+        inputs = self._indices(rows.names)
+        return with_outputs(self.title, rows, inputs, self.output_columns, self._outputs(results))
+
+    def _bound_function(self, task: Task) -> Function:
+        return self.calls[0][0]
+
+    def _outputs(self, results: list[Any]) -> list[list[Any]]:
+        if tuple not in (kinds := set(map(type, results))):
+            return [results]
+        if len(kinds) > 1:
+            results = [each if type(each) is tuple else (each,) for each in results]
         if len(counts := set(map(len, results))) > 1:
             raise PipelineError(
                 f"{self.title} returned {min(counts)} value(s) for one row and {max(counts)} for "
                 "another. Return one value for each output column."
             )
-        outputs = [list(column) for column in zip(*results, strict=True)]
-        return with_outputs(
-            self.title, rows, self._indices(rows.names), self.output_columns, outputs
-        )
+        return [list(column) for column in zip(*results, strict=True)]
 
 
 @attrs.define(kw_only=True, slots=False)
@@ -191,6 +217,9 @@ class _KnobbedTransform(_Transform):
         for (function, wants_rng), knobs in zip(self.calls, keywords, strict=True):
             row = _as_arrays(function(*row, **knobs, **({"rng": rng} if wants_rng else {})))
         return tuple(row)
+
+    def _bound_function(self, task: Task) -> Function:
+        return partial(self.calls[0][0], **{name: task.knobs[name] for name in self.knob_names[0]})
 
     def _first_function(self) -> Function:
         return partial(self.calls[0][0], **dict.fromkeys(self.knob_names[0]))

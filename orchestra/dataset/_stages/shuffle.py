@@ -52,9 +52,9 @@ class _ShuffleCursor(OperationCursor):
         buffer += incoming[:room]
         arrivals = incoming[room:]
         draws = self._numbers.at(emitted, min(count, len(buffer) + len(arrivals)))
-        chosen = []
+        chosen, capacity, filled = [], self._capacity, len(buffer)
         for draw, arrival in zip(draws, arrivals, strict=False):
-            if (slot := draw % self._capacity) < len(buffer):
+            if (slot := draw % capacity) < filled:
                 arrival, buffer[slot] = buffer[slot], arrival  # noqa: PLW2901
             chosen.append(arrival)
         for draw in draws[len(arrivals) :]:

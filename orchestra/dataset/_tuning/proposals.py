@@ -9,7 +9,7 @@ from orchestra.dataset._tuning.crew import Buffer, Crew, Usage
 
 # A stage that keeps its consumer waiting for less of the time than this is left alone.
 HOLDS_UP = 0.03
-_TASK_SECONDS = 0.02
+_TASK_SECONDS = 0.04
 _TASKS_A_SECOND = 400
 MOST_CHUNK_ROWS = 2048
 # Handing a cheaper row to a worker and back costs more than it saves.

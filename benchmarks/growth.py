@@ -1,0 +1,91 @@
+"""Whether cost grows faster than the work: one job at 100,000 and at a million steps.
+
+It has a shuffled source, logs every 500 steps, and evaluates and saves every 10,000. The model does
+next to nothing, so the time is Orchestra's. Each run and each resume is a fresh process.
+"""
+
+import json
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+import orchestra
+import orchestra.dataset as ds
+
+LENGTHS, ROUNDS, RESUMES = (100_000, 1_000_000), 3, 5
+FIGURES = ("µs a step", "peak MB", "ms to resume", "peak MB of a resume")
+
+
+class Stop(Exception):
+    pass
+
+
+def run_until(folder, last_step):
+    """Return the seconds from `train()` to the step after *last_step*, and the peak memory."""
+
+    def loss_and_grad(params, batch, rng):
+        if trainer.state.global_step == last_step:
+            raise Stop
+        return batch["x"].mean(), {}
+
+    rows = ds.NumpySlicesDataset({"x": np.random.default_rng(0).random(1_000_000)})
+    args = orchestra.TrainingArguments(
+        folder,
+        max_steps=2 * max(LENGTHS),
+        per_device_train_batch_size=32,
+        eval_strategy="steps",
+        eval_steps=10_000,
+        save_steps=10_000,
+        save_total_limit=2,
+        disable_tqdm=True,
+    )
+    model = orchestra.NumpyModel({}, loss_and_grad)
+    trainer = orchestra.Trainer(model, args, train_dataset=rows, eval_dataset=rows.take(32))
+    trainer.remove_callback(orchestra.PrinterCallback)
+    started = time.perf_counter()
+    try:
+        trainer.train("auto")
+    except Stop:
+        seconds = time.perf_counter() - started
+    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def in_a_process(folder, last_step):
+    command = [sys.executable, __file__, folder, str(last_step)]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+
+
+def measure(steps):
+    with tempfile.TemporaryDirectory() as folder:
+        # One step more, so that the last evaluation and save are done.
+        seconds, memory = in_a_process(folder, steps + 1)
+        resumes = [in_a_process(folder, steps + 1) for _ in range(RESUMES)]
+        began_at = [each.step for each in orchestra.Run(folder).events("run.attempt_started")]
+    if began_at[-1] != steps:
+        raise SystemExit(f"The resume began at step {began_at[-1]}, not {steps}.")
+    resume_seconds, resume_memory = map(statistics.median, zip(*resumes, strict=True))
+    return seconds / steps * 1e6, memory, resume_seconds * 1e3, resume_memory
+
+
+def main():
+    rounds = [[measure(steps) for steps in LENGTHS] for _ in range(ROUNDS)]
+    print(f"{'':20}{LENGTHS[0]:>10,}{LENGTHS[1]:>11,}{'ratio':>7}  range")
+    for index, name in enumerate(FIGURES):
+        short, long = ([each[side][index] for each in rounds] for side in (0, 1))
+        ratios = [after / before for before, after in zip(short, long, strict=True)]
+        first, second, ratio = map(statistics.median, (short, long, ratios))
+        spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+        print(f"{name:20}{first:10.1f}{second:11.1f}{ratio:7.2f}  {spread}")
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        print(json.dumps(run_until(Path(sys.argv[1]), int(sys.argv[2]))))
+    else:
+        main()
