@@ -27,7 +27,9 @@ class Stop(Exception):
 
 
 def run_until(folder, last_step):
-    """Return the seconds from `train()` to the step after *last_step*, and the peak memory."""
+    """Return the seconds from `train()` to the step after *last_step*, the peak memory, and the
+    step at which training began.
+    """
 
     def loss_and_grad(params, batch, rng):
         if trainer.state.global_step == last_step:
@@ -48,15 +50,18 @@ def run_until(folder, last_step):
     model = orchestra.NumpyModel({}, loss_and_grad)
     trainer = orchestra.Trainer(model, args, train_dataset=rows, eval_dataset=rows.take(32))
     trainer.remove_callback(orchestra.PrinterCallback)
+    attempts = []
+    trainer.bus.subscribe(orchestra.events.AttemptStarted, attempts.append)
     started = time.perf_counter()
     try:
         trainer.train("auto")
     except Stop:
         seconds = time.perf_counter() - started
-    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024, attempts[0].step
 
 
 def in_a_process(folder, last_step):
+    """A child's peak memory starts at its parent's, so this one does nothing else."""
     command = [sys.executable, __file__, folder, str(last_step)]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
@@ -64,12 +69,11 @@ def in_a_process(folder, last_step):
 def measure(steps):
     with tempfile.TemporaryDirectory() as folder:
         # One step more, so that the last evaluation and save are done.
-        seconds, memory = in_a_process(folder, steps + 1)
+        seconds, memory, _ = in_a_process(folder, steps + 1)
         resumes = [in_a_process(folder, steps + 1) for _ in range(RESUMES)]
-        began_at = [each.step for each in orchestra.Run(folder).events("run.attempt_started")]
-    if began_at[-1] != steps:
-        raise SystemExit(f"The resume began at step {began_at[-1]}, not {steps}.")
-    resume_seconds, resume_memory = map(statistics.median, zip(*resumes, strict=True))
+    resume_seconds, resume_memory, began_at = map(statistics.median, zip(*resumes, strict=True))
+    if began_at != steps:
+        raise SystemExit(f"The resume began at step {began_at}, not {steps}.")
     return seconds / steps * 1e6, memory, resume_seconds * 1e3, resume_memory
 
 

@@ -117,8 +117,8 @@ def compare_with_grid(name, build):
         # It gets a bus too, since publishing each batch is 2% of the time on trivial rows.
         with build(best).batch(BATCH).create_tuple_iterator(bus=orchestra.EventBus()) as fixed:
             rates = in_turns(tuned, fixed)
-    with iter(build(best).batch(BATCH)) as untuned:
-        same = all(fingerprint(next(untuned)) == checksum for checksum in checksums)
+    with iter(build(0).batch(BATCH)) as untuned:
+        same = all(fingerprint(next(untuned)) == each for each in checksums)
     counts = f"{workers:5}{changes[-1][1]:5}{best:5}"
     medians = "".join(f"{statistics.median(each):10,.0f}" for each in zip(*rates, strict=True))
     print(f"{name:14}{counts}{settled_at:9.1f}{medians}   {spread(rates):22}{same}")

@@ -16,15 +16,17 @@ def comparisons(report):
     for name, result in report["workloads"].items():
         seen = set()
         for verdict in result["targets"]:
-            rival = verdict["rival"].removesuffix(", the best peer")
-            if verdict["problem"] or rival in seen or result["contenders"][rival]["role"] != "peer":
+            subject, rival = verdict["subject"], verdict["rival"].removesuffix(", the best peer")
+            # An overhead that was measured as less than nothing has no ratio to draw.
+            if verdict["problem"] or min(verdict["ratios"]) <= 0 or (subject, rival) in seen:
                 continue
-            seen.add(rival)
+            seen.add((subject, rival))
             sign, bound = verdict["bound"].split()
             ratios = [verdict["median"], float(bound), *verdict["ratios"]]
-            # An overhead can be measured as less than nothing.
-            speeds = [each if sign == "≥" else 1 / max(each, 1 / TICKS[-1]) for each in ratios]
-            yield f"{name.replace('_', ' ')}: {rival}", verdict["met"], speeds
+            case = "" if subject.partition(",")[2] in rival else subject.removeprefix("Orchestra")
+            if result["contenders"][rival]["role"] == "peer":
+                speeds = [each if sign == "≥" else 1 / each for each in ratios]
+                yield f"{name.replace('_', ' ')}{case}: {rival}", verdict["met"], speeds
 
 
 def draw(report, path):

@@ -31,7 +31,7 @@ def deriving(*common: int | str) -> Callable[[tuple[int, ...]], bytes]:
 
 
 def generator(*parts: int | str) -> Generator:
-    """Return a NumPy generator of its own for this place, ten times as fast as `default_rng`."""
+    """Return a NumPy generator for this place, which nobody else holds."""
     return _THREAD.generators.keyed(derive(*parts))
 
 

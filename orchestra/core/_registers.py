@@ -11,11 +11,11 @@ import random
 import struct
 import sys
 from sys import getrefcount
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.random import PCG64, Generator
-from numpy.random.bit_generator import ISeedSequence
+from numpy.random.bit_generator import ISpawnableSeedSequence
 
 TwisterState = tuple[bytes, float | None]
 """The index and the words, and the cached second Gaussian."""
@@ -60,7 +60,7 @@ class Pcg:
     """A `PCG64`, as `bits`. A key's halves are its state and its increment, little-endian."""
 
     def __init__(self) -> None:
-        self.bits = PCG64(_UNSEEDED)
+        self.bits = PCG64(_Unseeded())  # type: ignore[arg-type]
         self._key, self._half_word = (_view(self.bits, place) for place in _PCG_PLACES)
 
     def __reduce__(self) -> Any:
@@ -108,11 +108,24 @@ def _pcg_state(key: bytes) -> Any:
     }
 
 
-class _Unseeded(ISeedSequence):
-    """A real `SeedSequence` would take ten times as long, for a state that is replaced."""
+class _Unseeded(ISpawnableSeedSequence):
+    """Lets one `PCG64` be built. A `SeedSequence` takes ten times as long, for a state that is
+    replaced. To anyone else it would give the same seed on every row, so it refuses them.
+    """
+
+    _is_used = False
 
     def generate_state(self, n_words: int, dtype: Any = np.uint32) -> Any:
+        if self._is_used:
+            self.spawn(1)
+        self._is_used = True
         return np.zeros(n_words, dtype)
+
+    def spawn(self, n_children: int) -> NoReturn:
+        raise TypeError(
+            "rng has no seed sequence. For a generator of your own, use "
+            "np.random.default_rng(rng.integers(2**63))."
+        )
 
 
 def _packed(generator: random.Random) -> bytes:
@@ -143,12 +156,11 @@ def _twister_place() -> slice | None:
 
 def _pcg_places() -> tuple[slice | None, slice | None]:
     """Those of the state, and of the half of a 64-bit draw that is kept for the next 32-bit one."""
-    probe, key, half = PCG64(_UNSEEDED), bytes(range(1, _KEY_BYTES + 1)), 0x9E3779B9
+    probe, key, half = PCG64(0), bytes(range(1, _KEY_BYTES + 1)), 0x9E3779B9
     probe.state = _pcg_state(key) | {"has_uint32": 1, "uinteger": half}
     return _place(probe, PCG64, key), _place(probe, PCG64, struct.pack("=iI", 1, half))
 
 
-_UNSEEDED: Any = _Unseeded()
 _TWISTER_PLACE = _twister_place()
 _PCG_PLACES = _pcg_places()
 GLOBAL_TWISTER = Twister(random.getstate.__self__)  # type: ignore[attr-defined]

@@ -72,6 +72,7 @@ class Draws:
         self._parked: dict[str, Any] = {}
         self._pcg = Pcg()
         self._undrawn_numpy: bytes | None = None
+        """NumPy's key as the block was seeded, or None once it is known to have drawn."""
 
     def begin(self, pass_index: int) -> None:
         self._pass, self._parked = pass_index, {}

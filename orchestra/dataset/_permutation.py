@@ -126,6 +126,7 @@ class _Network:
 
     def tabulated(self) -> "_Network":
         """Return the same network, three times as fast: a half has few values to look up."""
+        # Each round adds less than high_size to the high half.
         highs = np.arange(self.high_size * (len(self.rounds) + 1))
         lows = np.arange(1 << self.low_bits)
         rounds: Any = [(flip(highs).take, add(lows).take) for flip, add in self.rounds]

@@ -175,17 +175,22 @@ def _apply(
     shortcut = None if progress or step.hooks or step.skips_errors else step.shortcut(task, rows)
     call_rows = shortcut or _row_by_row(step, task, outcome, progress, first)
     results: list[Any] = []
-    try:
-        for start, stop in draws.spans(task.offset, count) if draws else [(0, count)]:
+    for start, stop in draws.spans(task.offset, count) if draws else [(0, count)]:
+        try:
             call_rows(start, stop, rngs, results)
-    except Exception as error:
-        count = len(results) + len(outcome.dropped)
-        cause = error.error if isinstance(error, HookFailed) else error
-        culprit = f"{error.hook} raised " if isinstance(error, HookFailed) else ""
-        outcome.failure = Failure(number, count, culprit + describe(cause), cause)
-    if len(results) < len(rows.positions):
-        rows = rows.at([index for index in range(count) if index not in outcome.dropped])
+        except Exception as error:
+            outcome.failure = _failure(number, len(results) + len(outcome.dropped), error)
+            break
+    if len(results) < count:
+        done = len(results) + len(outcome.dropped)
+        rows = rows.at([index for index in range(done) if index not in outcome.dropped])
     outcome.rows = step.assemble(rows, results) if results else NO_ROWS
+
+
+def _failure(step: int, row: int, error: Exception) -> Failure:
+    if isinstance(error, HookFailed):
+        return Failure(step, row, f"{error.hook} raised {describe(error.error)}", error.error)
+    return Failure(step, row, describe(error), error)
 
 
 def _row_by_row(

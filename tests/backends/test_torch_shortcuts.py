@@ -1,5 +1,7 @@
 """The Trainer goes round two of torch's wrappers, which nobody must be able to notice."""
 
+import functools
+import runpy
 import weakref
 
 import pytest
@@ -36,7 +38,7 @@ def test_the_weights_are_those_of_the_public_calls(kind):
 
 def test_both_shortcuts_are_taken_with_this_torch(monkeypatch):
     weight, optimizer = weight_and_optimizer()
-    monkeypatch.setattr(torch.autograd, "backward", None)
+    monkeypatch.setattr(torch.autograd, "_make_grads", None)
     monkeypatch.setattr(torch.autograd.profiler, "record_function", None)
     shortcuts.backward(weight.sum())
     shortcuts.step_function(optimizer)()
@@ -68,6 +70,17 @@ def test_a_replaced_step_is_called(owner, monkeypatch):
     step = shortcuts.step_function(optimizer)
     monkeypatch.setattr(owner(optimizer), "step", lambda *_: "replaced")
     assert step() == "replaced"
+
+
+@pytest.mark.parametrize("is_early", [False, True], ids=["after the import", "before it"])
+@pytest.mark.parametrize("owner", [torch.Tensor, torch.autograd], ids=["method", "function"])
+def test_a_replaced_backward_is_called(owner, is_early, monkeypatch):
+    calls = []
+    patch = functools.wraps(owner.backward)(lambda *_, **__: calls.append("patch"))
+    monkeypatch.setattr(owner, "backward", patch)
+    module = runpy.run_path(shortcuts.__file__) if is_early else vars(shortcuts)
+    module["backward"](weight_and_optimizer()[0].sum())
+    assert calls == ["patch"]
 
 
 def test_the_profiler_sees_the_step():

@@ -92,3 +92,22 @@ def test_threads_do_not_share_a_generator():
     with ThreadPoolExecutor(1) as thread:
         theirs = thread.submit(lambda: _keys._THREAD.generators).result()
     assert theirs is not _keys._THREAD.generators
+
+
+@pytest.mark.parametrize(
+    "derive", [lambda rng: rng.spawn(1), lambda rng: np.random.Philox(rng.bit_generator.seed_seq)]
+)
+def test_a_seed_that_would_be_the_same_on_every_row_is_refused(derive):
+    with pytest.raises(TypeError, match=r"default_rng\(rng.integers"):
+        derive(_keys.generator(0))
+
+
+def test_a_row_that_draws_and_puts_the_state_back_gets_the_same_on_workers():
+    def peek(a):
+        state, value = random.getstate(), random.random()
+        if a:
+            random.setstate(state)
+        return value
+
+    ds.config.set_seed(0)
+    assert firsts(numbers(9).map(peek, num_parallel_workers=2)) == firsts(numbers(9).map(peek))

@@ -245,3 +245,14 @@ class TestDiffFromASnapshot:
         make_trainer("copy", max_steps=4).train("whole/checkpoint-4")
 
         assert Run("copy").diff("other").event.step == 4
+
+
+@pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
+def test_damage_to_any_file_of_a_sharded_checkpoint_is_named(damage):
+    original = Path(__file__).parents[1] / "formats/v1/sharded/run"
+    names = sorted(os.listdir(original / "resume-2"))
+    assert "model-00001-of-00002.safetensors" in names
+    for name in names:
+        shutil.rmtree("run", ignore_errors=True)
+        damage(shutil.copytree(original, Path("run")) / "resume-2" / name)
+        assert any("resume-2" in problem for problem in Run("run").verify()), name

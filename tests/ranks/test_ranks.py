@@ -120,7 +120,7 @@ def test_a_knob_follows_the_lowest_rank_that_sets_it(two):
     ]
 
 
-def test_a_step_averages_its_gradients_once_and_adds_one_collective(two):
+def test_a_step_has_one_synchronised_backward_pass_and_one_agreement(two):
     assert results(two, "collectives") == [[["all_reduce", "sync"]] * 3] * 2
 
 

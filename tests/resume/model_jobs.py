@@ -328,6 +328,7 @@ def jobs(draw, call):
         "drift": one_of(0, 0, 1, 2),
         "waits": one_of(None, None, "epoch", "rows", "batches"),
         "buffer": one_of(0, 3),
+        "autotune": one_of(False, True),
         "size_lag": one_of(None, None, None, 0, 1, 2),
     }
     if job["waits"] == "rows":  # either would need more rows for a step than the map lets through

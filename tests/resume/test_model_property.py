@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from hypothesis import given, settings
@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from orchestra import Run
 from tests.resume.model_jobs import jobs, run
 from tests.support.toys import Crash
+from tests.support.tuning import restless_autotune
 from tests.survival.helpers import handler_for
 
 ROOT = Path(__file__).parents[2]
@@ -44,10 +45,12 @@ def check_that_interruptions_change_nothing(job, data):
 
         # Uniform, because Hypothesis favours small numbers, which come before any checkpoint.
         uniform = data.draw(st.randoms(use_true_random=True), label="interruptions")
-        for _ in range(uniform.randint(1, 3)):
-            with handler_for(signal.SIGTERM), suppress(Crash, SystemExit):
-                run(job, broken, interrupt_at(uniform.randrange(len(seen)), uniform.random() < 0.5))
-        found = run(job, broken, ignore)
+        with restless_autotune(uniform.random()) if job["autotune"] else nullcontext():
+            for _ in range(uniform.randint(1, 3)):
+                handle = interrupt_at(uniform.randrange(len(seen)), uniform.random() < 0.5)
+                with handler_for(signal.SIGTERM), suppress(Crash, SystemExit):
+                    run(job, broken, handle)
+            found = run(job, broken, ignore)
 
         assert list(Run(broken).events()) == list(Run(unbroken).events())
         assert found == expected

@@ -1,6 +1,7 @@
 """`check_callback` passes exact callbacks, and explains the faults of others."""
 
 import random
+import time
 from functools import partial
 
 import numpy as np
@@ -150,6 +151,17 @@ def test_a_job_of_ones_own_is_used():
     options = {"make_trainer": make_trainer, "arguments": {"eval_strategy": "no"}, "examples": 3}
     check_callback(callbacks.Stateless, **options)
     assert ": the attribute 'average' is not exported." in message_of(Averaging, **options)
+
+
+@pytest.mark.usefixtures("unshrunk")
+def test_a_transform_that_reads_the_clock_is_caught_through_make_trainer():
+    def make_trainer(args, callback):
+        data = ds.NumpySlicesDataset({"x": np.ones(4)}).map(lambda x: x * time.perf_counter())
+        model = orchestra.NumpyModel({}, lambda params, batch, rng: (batch["x"].mean(), {}))
+        return orchestra.Trainer(model, args, train_dataset=data.repeat(), callbacks=[callback])
+
+    options = {"make_trainer": make_trainer, "arguments": {"eval_strategy": "no"}, "examples": 1}
+    assert "StepEnded.loss is" in message_of(callbacks.Stateless, **options)
 
 
 SINGLE = callbacks.Stateless()

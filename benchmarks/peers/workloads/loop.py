@@ -3,8 +3,8 @@ of 8, with a constant rate, no clipping and 10 callbacks on step begin and end. 
 contender alternates with the bare loop, and a run's start, first steps and end are not timed.
 
 The bare loop calls `backward()`, `step()` and `zero_grad()`. Orchestra goes round the Python
-wrappers of the first two and sets `p.grad = None`. Any peer's user could do that too, so two rows
-show what those shortcuts save. The hooks never read their keywords.
+wrappers of the first two and sets `p.grad = None`. A peer's user could do that too, so in the rows
+"all with shortcuts" the bare loop and Ignite do. The hooks never read their keywords.
 """
 
 import statistics
@@ -149,11 +149,11 @@ def microseconds_a_step(model):
     return (times[-1] - times[0]) / (len(times) - 1) * 1e6
 
 
-def overhead(train, folder, **options):
+def overhead(train, folder, baseline=usual_step, **options):
     torch.set_num_threads(1)
     added = []
     for number in range(RUNS):
-        bare(reference := Net(), folder)
+        bare(reference := Net(), folder, make_step=baseline)
         train(model := Net(), folder / str(number), **options)
         added.append(microseconds_a_step(model) - microseconds_a_step(reference))
     # Rows in another order give slightly different weights.
@@ -163,6 +163,8 @@ def overhead(train, folder, **options):
     return statistics.median(added), {"steps": len(model.step_times), "bare loop's weights": same}
 
 
+net_of_shortcuts = partial(overhead, baseline=step_with_shortcuts)
+
 WORKLOAD = Workload(
     description=__doc__,
     unit="µs added to a step",
@@ -170,11 +172,14 @@ WORKLOAD = Workload(
     limit={"Bare loop with the shortcuts": partial(overhead, bare, make_step=step_with_shortcuts)},
     orchestra={
         "Orchestra": partial(overhead, with_orchestra),
+        "Orchestra, all with shortcuts": partial(net_of_shortcuts, with_orchestra),
         "Orchestra, also shuffling and batching": partial(overhead, with_orchestra, ready=False),
     },
     peers={
         "Ignite": partial(overhead, with_ignite),
-        "Ignite with the shortcuts": partial(overhead, with_ignite, make_step=step_with_shortcuts),
+        "Ignite, all with shortcuts": partial(
+            net_of_shortcuts, with_ignite, make_step=step_with_shortcuts
+        ),
         "Transformers": partial(overhead, with_transformers),
         "Lightning": partial(overhead, with_lightning),
     },
@@ -182,5 +187,6 @@ WORKLOAD = Workload(
         Target("Orchestra", ["Ignite"], at_most=1.5),
         Target("Orchestra", ["Transformers"], at_most=1 / 8),
         Target("Orchestra", ["Ignite"], at_most=1),
+        Target("Orchestra, all with shortcuts", ["Ignite, all with shortcuts"], at_most=1.5),
     ],
 )

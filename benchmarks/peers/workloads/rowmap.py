@@ -28,11 +28,12 @@ def rate(epoch):
     return reading.read_rate(epoch, partial(reading.inspect_table, double(X)))
 
 
-def with_numpy(folder):
-    def batch(indices):
-        return np.array([double(x) for x in X.take(indices, 0)]), Y.take(indices)
+def whole_batch(indices):
+    return np.array([double(x) for x in X.take(indices, 0)]), Y.take(indices)
 
-    return rate(lambda: map(batch, shuffled_indices()))
+
+def with_numpy(folder):
+    return rate(lambda: map(whole_batch, shuffled_indices()))
 
 
 def with_orchestra(folder, function=double, **options):
@@ -72,6 +73,16 @@ def with_dataloader(folder):
     return rate(lambda: loader)
 
 
+def with_getitems(folder):
+    from torch.utils.data import DataLoader
+
+    class InBatches(Doubled):
+        __getitems__ = staticmethod(whole_batch)
+
+    loader = DataLoader(InBatches(), BATCH, shuffle=True, collate_fn=lambda batch: batch)
+    return rate(lambda: loader)
+
+
 def with_grain(folder):
     import grain
 
@@ -81,6 +92,7 @@ def with_grain(folder):
 
 
 PEERS = {"DataLoader": with_dataloader, "Grain": with_grain}
+BY_HAND = "DataLoader, batches made by hand"
 WORKLOAD = Workload(
     description=__doc__,
     unit="rows/s",
@@ -92,6 +104,9 @@ WORKLOAD = Workload(
         "Orchestra with a dataset callback": with_callback,
         "Orchestra with a knob": with_knob,
     },
-    peers=PEERS,
-    targets=[Target("Orchestra", list(PEERS), at_least=1.2)],
+    peers=PEERS | {BY_HAND: with_getitems},
+    targets=[
+        Target("Orchestra", list(PEERS), at_least=1.2),
+        Target("Orchestra", [BY_HAND], at_least=1.2),
+    ],
 )

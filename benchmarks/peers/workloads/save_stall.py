@@ -138,6 +138,7 @@ WORKLOAD = Workload(
     peers={"async_save, reused stager": with_async_save, "safetensors and fsync": with_safetensors},
     targets=[
         Target("Orchestra, background", ["async_save, reused stager"], at_most=1.2),
+        Target("Orchestra, background, no clipping", ["async_save, reused stager"], at_most=1.2),
         Target("Orchestra, foreground", ["safetensors and fsync"], at_most=1.25),
     ],
 )

@@ -7,12 +7,20 @@ or torch is built in another way.
 import functools
 import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch.overrides import has_torch_function_unary
 
-_PUBLIC_BACKWARD = torch.Tensor.backward
+
+def _unless_patched(function: Any, module: ModuleType) -> Any:
+    code = getattr(function, "__code__", None)
+    return function if code and code.co_filename == module.__file__ else None
+
+
+_METHOD = _unless_patched(torch.Tensor.backward, torch._tensor)
+_FUNCTION = _unless_patched(torch.autograd.backward, torch.autograd)
 
 
 def step_function(optimizer: Any) -> Callable[[], object]:
@@ -43,8 +51,8 @@ def step_function(optimizer: Any) -> Callable[[], object]:
 
 def backward(loss: Any) -> None:
     """Do `loss.backward()`. Its wrappers check arguments that are not given here."""
-    is_usual = type(loss) is torch.Tensor and torch.Tensor.backward is _PUBLIC_BACKWARD
-    if is_usual and _is_plain_scalar(loss) and _engine_works():
+    is_usual = torch.Tensor.backward is _METHOD and torch.autograd.backward is _FUNCTION
+    if is_usual and type(loss) is torch.Tensor and _is_plain_scalar(loss) and _engine_works():
         _run_engine(loss)
     else:
         loss.backward()

@@ -19,7 +19,7 @@ from orchestra.dataset._columns import (
 )
 from orchestra.dataset._context import Context
 from orchestra.dataset._feedback.callbacks import DSCallback
-from orchestra.dataset._feedback.knob import Knob, KnobUse, knob_setting
+from orchestra.dataset._feedback.knob import Knob, KnobUse, Values, knob_setting
 from orchestra.dataset._plan import Cursor, Operation
 from orchestra.dataset._row_work import INLINE, Parallelism, RowWork
 from orchestra.dataset._rows import Rows, values
@@ -137,7 +137,8 @@ class _FunctionStep(Step):
     def arguments(self, task: Task, rows: Rows) -> list[tuple[Any, ...]]:
         return list(zip(*(values(rows.columns[i]) for i in self._indices(rows.names)), strict=True))
 
-    def _first_function(self) -> Function:
+    def _first_function(self, knobs: Values | None = None) -> Function:
+        """Return it with any knobs bound; without their values, only for its signature."""
         return self.calls[0][0]
 
     def _indices(self, names: tuple[str, ...]) -> list[int]:
@@ -169,7 +170,8 @@ class _Transform(_FunctionStep):
         inputs = self._indices(rows.names)
         if len(self.calls) > 1 or len(inputs) > 1:
             return None
-        function, column, array = self._bound_function(task), rows.columns[inputs[0]], np.ndarray
+        function, column = self._first_function(task.knobs), rows.columns[inputs[0]]
+        array = np.ndarray  # looked up once, not for each row
         if isinstance(column, array) and column.ndim == 1:
             column = values(column)
 
@@ -186,10 +188,8 @@ class _Transform(_FunctionStep):
         inputs = self._indices(rows.names)
         return with_outputs(self.title, rows, inputs, self.output_columns, self._outputs(results))
 
-    def _bound_function(self, task: Task) -> Function:
-        return self.calls[0][0]
-
     def _outputs(self, results: list[Any]) -> list[list[Any]]:
+        """A row's result is a tuple of arrays, or from the shortcut perhaps a lone one."""
         if tuple not in (kinds := set(map(type, results))):
             return [results]
         if len(kinds) > 1:
@@ -218,11 +218,9 @@ class _KnobbedTransform(_Transform):
             row = _as_arrays(function(*row, **knobs, **({"rng": rng} if wants_rng else {})))
         return tuple(row)
 
-    def _bound_function(self, task: Task) -> Function:
-        return partial(self.calls[0][0], **{name: task.knobs[name] for name in self.knob_names[0]})
-
-    def _first_function(self) -> Function:
-        return partial(self.calls[0][0], **dict.fromkeys(self.knob_names[0]))
+    def _first_function(self, knobs: Values | None = None) -> Function:
+        bound = {name: knobs and knobs[name] for name in self.knob_names[0]}
+        return partial(self.calls[0][0], **bound)
 
 
 class _Select(_FunctionStep):

@@ -87,7 +87,9 @@ class Dispatcher:
         asked_at = perf_counter()
         outcome = self._outcome(chunk)
         if chunk.task.draws != draws and outcome.draws:
-            outcome = self._corrected(chunk, outcome, draws)
+            # Even if it shows no draws: a row may have drawn, and put the state back.
+            self._submit(chunk, draws)
+            outcome = self._outcome(chunk)
         crew.note_queue(fill, perf_counter() - asked_at)
         crew.note_task(len(chunk.task.rows), outcome.timing, inline=False)
         self._draws_seen |= any(outcome.draws)
@@ -167,14 +169,6 @@ class Dispatcher:
         except WorkerFault as fault:
             self.close()
             raise PipelineError(str(fault)) from fault.__cause__
-
-    def _corrected(self, chunk: Chunk, outcome: Outcome, draws: list[dict[str, Any]]) -> Outcome:
-        """Mend the outcome of a chunk that was started on a wrong guess."""
-        if any(known and drawn for known, drawn in zip(draws, outcome.draws, strict=True)):
-            self._submit(chunk, draws)
-            return self._outcome(chunk)
-        outcome.draws = [known or drawn for known, drawn in zip(draws, outcome.draws, strict=True)]
-        return outcome
 
     def _measure(self, given: Rows, outcome: Outcome) -> None:
         if outcome.rows and not outcome.rows.names:
