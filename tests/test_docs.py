@@ -1,22 +1,73 @@
 """The examples in the README, the docs and `examples/` run."""
 
+import os
 import re
 import runpy
+import shlex
+import shutil
+import signal
 import subprocess
 import sys
+import tempfile
+import tomllib
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
 import orchestra
 from orchestra import Run
+from tests.cli.commands import cli
+from tests.ranks.launching import PATIENCE, free_port
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted((ROOT / "docs").glob("*.md"))
+README = ROOT / "README.md"
+BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+
+
+def blocks(page, language):
+    return [text for named, text in BLOCK.findall(page.read_text()) if named == language]
 
 
 def python_blocks(page):
-    return re.findall(r"^```python\n(.*?)^```$", page.read_text(), re.DOTALL | re.MULTILINE)
+    return blocks(page, "python")
+
+
+def shell_lines(page, program):
+    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
+    return [line for line in lines if line.startswith(f"{program} ")]
+
+
+def transcripts(page):
+    """Return each command of the page's console blocks, with the output that the page shows."""
+    text = "".join(blocks(page, "console"))
+    return [each.split("\n", 1) for each in re.split(r"^\$ ", text, flags=re.MULTILINE)[1:]]
+
+
+def run_orchestra(command, shown="...", code=0):
+    """Its output must be the one *shown*, but for numbers, spacing and what `...` leaves out."""
+    program, *arguments = shlex.split(command, comments=True)
+    assert program == "orchestra"
+    printed = cli(*arguments, code=code).output
+
+    def wording(text):
+        return " ".join(re.sub(r"\d+(\.\d+)?(e[+-]\d+)?", "0", text).split())
+
+    pattern = ".*".join(re.escape(wording(part)) for part in shown.split("..."))
+    assert re.fullmatch(pattern, wording(printed)), f"$ {command}\n{printed}"
+
+
+def run_script(source):
+    """Run it in this process, which saves the seconds that importing torch takes."""
+    Path("script.py").write_text(source)
+    runpy.run_path("script.py")
+
+
+@pytest.fixture
+def _activated(monkeypatch):
+    """`python` and `torchrun` are those of this environment."""
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
 
 
 def run_python(*arguments):
@@ -38,18 +89,110 @@ def test_the_reference_page_is_current():
     assert (ROOT / "docs/reference.md").read_text() == page, "Run docs/make_reference.py."
 
 
-def test_the_readme_shows_the_torch_example_which_learns_and_reruns_without_a_step():
-    example = ROOT / "examples" / "digits_torch.py"
-    [shown] = python_blocks(ROOT / "README.md")
-    assert example.read_text().endswith(shown)
+KILL_AFTER_STEP_200 = """
+import signal, orchestra
 
-    run_python(example)
-    history = list(Run("runs/digits").events())
-    run_python(example)
+def on_step_begin(self, args, state, control, **kwargs):
+    if state.global_step == 200:
+        signal.raise_signal(signal.SIGKILL)
 
-    assert max(log.get("eval_accuracy", 0) for log in Run("runs/digits").metrics()) > 0.93
-    assert list(Run("runs/digits").events()) == history
-    assert not list(Run("runs/digits").abandoned_events("train.step_ended"))
+orchestra.EarlyStoppingCallback.on_step_begin = on_step_begin
+"""
+
+
+def test_the_readmes_example_learns_through_a_kill_and_the_commands_read_its_run():
+    [command] = shell_lines(README, "python")
+    example = ROOT / command.split()[1]
+    [source] = python_blocks(README)
+    assert example.read_text().endswith(source)
+
+    killed = subprocess.run([sys.executable, "-c", KILL_AFTER_STEP_200 + source], check=False)
+    assert killed.returncode == -signal.SIGKILL
+    run_python(example)
+    run = Run("runs/digits")
+    assert max(log.get("eval_accuracy", 0) for log in run.metrics()) > 0.93
+
+    runpy.run_path(str(ROOT / "examples/find_mislabelled.py"))["train"]("runs/mislabelled")
+    in_readme = [(command, "...") for command in shell_lines(README, "orchestra")]
+    for command, shown in in_readme + transcripts(ROOT / "docs/inspecting.md"):
+        if "after resuming it with another rate" in command:
+            run_script(source.replace("runs/digits", "runs/slower").replace("5e-3", "1e-3"))
+        finds_a_difference = command.split()[1] in ("replay", "diff")
+        run_orchestra(command, shown, code=int(finds_a_difference))
+    assert "runs/branch" in Path("report.html").read_text()
+    assert "eval/accuracy" in Path("digits.csv").read_text()
+
+    before = list(run.events()), list(run.abandoned_events("train.step_ended"))
+    run_script(source)
+    assert (list(run.events()), list(run.abandoned_events("train.step_ended"))) == before
+
+
+@pytest.mark.usefixtures("_activated")
+@pytest.mark.parametrize(("index", "faults"), [(0, []), (1, ["counter"])], ids=["same", "differs"])
+def test_a_drill_prints_what_its_page_shows(index, faults, tmp_path, monkeypatch):
+    """A NumPy script stands in for the README's, whose seven launches would take half a minute."""
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    arguments = faults or ["eval_strategy='epoch'"]
+    script = (ROOT / "tests/drill/train.py").read_text()
+    Path("train.py").write_text(f"import sys\nsys.argv += {arguments}\n{script}")
+    command, shown = transcripts(ROOT / "docs/drill.md")[index]
+    any_kills = re.sub(r"(  killed in .*\n)+", "killed in ...; went on from ...\n", shown)
+
+    run_orchestra(command, any_kills, code=len(faults))
+
+
+@pytest.mark.usefixtures("_activated")
+@pytest.mark.parametrize("setting", ["one node", "two nodes", "slurm"])
+def test_the_torchrun_commands_start_every_rank(setting):
+    """All on 127.0.0.1, and the ranks only report. Those of `tests/ranks` train."""
+    page, port = ROOT / "docs/distributed.md", str(free_port())
+    one_node, first_node = shell_lines(page, "torchrun")
+    slurm = 'srun() { exec "$@"; }; scontrol() { echo node0; }; SLURM_NNODES=1; SLURM_JOB_ID=7\n'
+    scripts = {
+        "one node": [one_node],
+        "two nodes": [first_node, first_node.replace("--node-rank 0", "--node-rank 1")],
+        "slurm": [slurm + blocks(page, "sh")[1]],
+    }[setting]
+    Path("train.py").write_text(
+        "import os\nos.mkdir('rank {RANK} of {WORLD_SIZE} at {MASTER_ADDR}'.format_map(os.environ))"
+    )
+    place = {"PET_MASTER_ADDR": "127.0.0.1", "PET_LOCAL_ADDR": "127.0.0.1", "PET_MASTER_PORT": port}
+
+    with ExitStack() as stack:
+        agents = []
+        for script in scripts:
+            local = script.replace("node0", "127.0.0.1").replace("29500", port)
+            agent = subprocess.Popen(["bash", "-c", local], env=os.environ | place)
+            agents.append(stack.enter_context(agent))
+            stack.callback(agent.terminate)
+        assert [agent.wait(PATIENCE) for agent in agents] == [0] * len(scripts)
+
+    size = 8 * len(scripts)
+    started = {path.name for path in Path().glob("rank *")}
+    assert started == {f"rank {rank} of {size} at 127.0.0.1" for rank in range(size)}
+
+
+@pytest.mark.skipif(not shutil.which("jq"), reason="needs jq")
+def test_jq_prints_the_loss_of_each_step():
+    page = ROOT / "docs/events.md"
+    run_python("-c", "\n".join(python_blocks(page)))
+    [command] = shell_lines(page, "jq")
+
+    lines = subprocess.check_output(["bash", "-c", command], text=True).splitlines()
+
+    steps = Run("runs/spikes").events("train.step_ended")
+    assert [list(map(float, line.split())) for line in lines] == [[s.step, s.loss] for s in steps]
+
+
+def test_the_extras_and_make_targets_in_the_docs_exist():
+    text = "".join(page.read_text() for page in [README, *PAGES])
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = ",".join(re.findall(r'pip install "\.\[(.*?)\]"', text)).split(",")
+    targets = re.findall(r"(?:^|`)make ([\w-]+)", text, re.MULTILINE)
+    defined = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+
+    assert {"torch", "report"} <= set(extras) <= set(project["optional-dependencies"])
+    assert {"demo", "test"} <= set(targets) <= set(defined)
 
 
 def test_the_plain_loop_resumes_to_the_weights_of_an_unbroken_run():
@@ -84,10 +227,26 @@ def test_the_curriculum_resumes_exactly_after_a_kill():
     assert max(change.value for change in Run("killed").events("data.knob_set")) >= 0.1
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *PAGES], ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def anchors(page):
+    """Return those that GitHub gives the page's headings."""
+    headings = re.findall(r"^#+ (.*)", BLOCK.sub("", page.read_text()), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("page", [README, *PAGES], ids=lambda page: page.name)
+def test_links_lead_to_a_file_and_a_heading(page):
+    def is_broken(link):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        return not target.exists() or (anchor and anchor not in anchors(target))
+
+    links = re.findall(r"\]\(([^):]+)\)", BLOCK.sub("", page.read_text()))
+    assert list(filter(is_broken, links)) == []
+
+
+def test_the_readme_lists_every_page():
+    table = README.read_text().partition("## Documentation")[2]
+    assert [page.name for page in PAGES if f"(docs/{page.name})" not in table] == []
 
 
 def test_every_argument_and_event_is_in_the_docs():
