@@ -37,7 +37,7 @@ class _BarWithAccuracy(ProgressCallback):
     help="Where the two run folders go.",
 )
 def demo(output_dir: Path) -> None:
-    """Train on handwritten digits twice, kill the second run, and compare the results.
+    """Train on digits twice, kill one run, and compare the results.
 
     \b
     Example:

@@ -56,7 +56,10 @@ def _plain(value: Any) -> Any:
 
 
 def _say_diff(found: Diff, a: Path, b: Path) -> None:
-    if found.event:
+    if found.event and None in found.event.values:
+        shorter = a if found.event.values[0] is None else b
+        say(f"The histories are the same until that of {shorter} ends.")
+    elif found.event:
         say(f"The histories part at step {found.event.step}.")
     else:
         say(f"The histories are the same, over {found.steps[0]} steps.")

@@ -289,8 +289,9 @@ def plan_difference(saved: list[dict[str, Any]], current: list[dict[str, Any]]) 
     for old, new in zip(saved, current, strict=True):
         for name in {**old, **new}:
             if old.get(name) != new.get(name):
+                place = "the source" if old["op"] == "indexed" else f"the stage '{old['op']}'"
                 return (
-                    f"it was saved with {name}={old.get(name)} in the stage '{old['op']}', "
+                    f"it was saved with {name}={old.get(name)} in {place}, "
                     f"which now has {name}={new.get(name)}"
                 )
     return None

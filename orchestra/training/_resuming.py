@@ -247,9 +247,13 @@ class Resumption:
     def _publish_changes(self) -> None:
         publish, plan = self._bench.bus.publish, self._job.plan
         planned = self._bench.fold.progress.planned
+        kept = [name for name in _INTERVALS if plan[name] != planned[name]]
+        changed = [
+            f"{k} from {a!r} to {b!r}" for k, (a, b) in self._changes.items() if k not in kept
+        ]
+        if changed:
+            logger.info(f"The resumed run changes {', '.join(changed)}.")
         if self._changes:
-            listed = ", ".join(f"{k} from {a!r} to {b!r}" for k, (a, b) in self._changes.items())
-            logger.info(f"The resumed run changes {listed}.")
             publish(events.ArgumentsChanged(changes=self._changes))
         if self.judges_anew():
             logger.warning(
@@ -259,12 +263,11 @@ class Resumption:
                 publish(events.StateWritten(name=name, value=None))
         if any(plan[name] != planned[name] for name in _LENGTHS):
             publish(events.Replanned(**{name: plan[name] for name in _LENGTHS}))
-        for name in _INTERVALS:
-            if plan[name] != planned[name]:
-                logger.warning(
-                    f"{name} stays {planned[name]}, as it was saved, although the arguments "
-                    f"now give {plan[name]}."
-                )
+        for name in kept:
+            logger.warning(
+                f"{name} stays {planned[name]}, as it was saved, although the arguments "
+                f"now give {plan[name]}."
+            )
 
     def _settle_flags(self) -> None:
         """Give the control what was pending at the save, whatever was restored of it."""

@@ -8,7 +8,10 @@ def test_a_resumed_run_has_the_history_of_an_unbroken_one(finished, resumed):
 
 
 def test_a_shorter_history_and_other_rows_are_differences(finished, killed):
-    assert "(the end)" in cli("diff", finished, killed, code=1).stdout
+    for pair in (finished, killed), (killed, finished):
+        text = cli("diff", *pair, code=1).stdout
+        assert f"the same until that of {killed} ends" in text
+        assert "(the end)" in text
     batches = jobs.train("other", seed=1).batches
     rows = as_json("diff", finished, "other", code=1)["rows"]
     assert (rows["step"], [each["row"] for each in rows["values"][1]]) == (1, batches[0])

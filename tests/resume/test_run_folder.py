@@ -406,3 +406,12 @@ class TestChanges:
         [event] = Run("run").events("train.arguments_changed")
         assert event.changes == {"learning_rate": [0.1, 0.5], "weight_decay": [0.0, 0.25]}
         assert "learning_rate from 0.1 to 0.5" in caplog.text
+
+    def test_an_interval_that_stays_is_not_announced_as_changed(self, caplog):
+        crash_at(5)
+
+        final_weights(save_steps=4, learning_rate=0.5)
+
+        assert "save_steps stays 3" in caplog.text
+        assert "changes learning_rate from 0.1 to 0.5." in caplog.text
+        assert "save_steps from" not in caplog.text

@@ -136,10 +136,10 @@ def test_workers_and_chunks_fit_the_memory_budget(simulate):
 def test_chunks_follow_the_cost_of_a_row(simulate):
     simulation = simulate(row_seconds=1e-3)
     simulation.run(2)
-    assert simulation.crew.chunk_rows in (19, 20)
+    assert simulation.crew.chunk_rows in (39, 40)
     simulation.row_seconds = 1e-4
     simulation.run(2)
-    assert simulation.crew.chunk_rows in range(100, 201)
+    assert simulation.crew.chunk_rows in range(200, 401)
 
 
 def test_with_an_interval_of_0_declared_workers_change_only_between_epochs(simulate):
