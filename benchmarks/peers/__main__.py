@@ -14,7 +14,7 @@ def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.peers", description=__doc__)
     choices = ", ".join(workloads.NAMES)
     parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=f"{choices}; by default all")
-    parser.add_argument("--rounds", type=int, default=3, metavar="N", help="by default 3")
+    parser.add_argument("--rounds", type=int, default=5, metavar="N", help="by default 5")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every figure there")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in workloads.NAMES]:

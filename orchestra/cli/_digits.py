@@ -25,6 +25,7 @@ _SEED = 0
 _HIDDEN = 256
 _KEEP = 0.8
 _HELD_OUT = 300
+_SHIFTED = [np.roll(np.arange(8), shift) for shift in (-1, 1)]
 
 
 class DigitsJob:
@@ -84,7 +85,7 @@ def _initial_params() -> Params:
 def _augment(image: Array, *, rng: np.random.Generator) -> Array:
     """Shift a third of the images by a pixel, and add noise to all."""
     if rng.random() < 1 / 3:
-        image = np.roll(image, rng.choice((-1, 1)), axis=int(rng.integers(2)))
+        image = image.take(_SHIFTED[rng.integers(2)], axis=int(rng.integers(2)))
     return image + 0.05 * rng.standard_normal(image.shape, np.float32)
 
 

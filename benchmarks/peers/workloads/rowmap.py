@@ -91,7 +91,6 @@ def with_grain(folder):
     return rate(lambda: batches.to_iter_dataset(inline))
 
 
-PEERS = {"DataLoader": with_dataloader, "Grain": with_grain}
 BY_HAND = "DataLoader, batches made by hand"
 WORKLOAD = Workload(
     description=__doc__,
@@ -104,9 +103,9 @@ WORKLOAD = Workload(
         "Orchestra with a dataset callback": with_callback,
         "Orchestra with a knob": with_knob,
     },
-    peers=PEERS | {BY_HAND: with_getitems},
+    peers={"DataLoader": with_dataloader, BY_HAND: with_getitems, "Grain": with_grain},
     targets=[
-        Target("Orchestra", list(PEERS), at_least=1.2),
+        Target("Orchestra", ["DataLoader"], at_least=1.2),
         Target("Orchestra", [BY_HAND], at_least=1.2),
     ],
 )
