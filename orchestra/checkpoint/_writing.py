@@ -127,7 +127,7 @@ def write_arrays(path: Path, arrays: Arrays, notes: dict[str, str] | None = None
         # safetensors makes its files private, whatever the umask.
         target.chmod(target.parent.stat().st_mode & 0o666)
 
-    _files.retrying(path, lambda: _disk.write_by(save, path))
+    _files.retrying(path, _disk.write_by, save, path)
 
 
 @contextmanager

@@ -6,13 +6,14 @@ from typing import Any
 
 import msgspec
 
+from orchestra.core._plain import JSON_SCALARS
 from orchestra.errors import UnstorableError
 
 _FLOAT = "$float"
 _LITERAL = "$literal"
 # Copying and comparing recurse, and Python's stack has room for about twice as many levels.
 _DEEPEST = 200
-_NEVER_TAGGED = frozenset({type(None), bool, int, str})
+_NEVER_TAGGED = JSON_SCALARS - {float}
 
 encode_finite = msgspec.json.Encoder().encode
 """The fast path, only for data known to hold no NaN or infinity: msgspec writes those as null."""

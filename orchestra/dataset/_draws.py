@@ -64,7 +64,7 @@ class Draws:
 
     def __init__(self, seed: int | None, stage: str, block: int) -> None:
         self.block = block
-        self._name = f"{seed or 0}/globals/{stage}"
+        self._name = (seed or 0, "globals", stage)
         self._is_frozen = seed is None
         self.reports = False
         """Whether `drawn` is going to be asked, also at the end of a block."""
@@ -140,7 +140,7 @@ class Draws:
 
     def _seeds(self, pcg: Pcg, block_index: int) -> tuple[TwisterState, int]:
         """Seed *pcg*, whose first outputs are Python's state and torch's seed."""
-        pcg.set(derive(f"{self._name}/{0 if self._is_frozen else self._pass}/{block_index}"))
+        pcg.set(derive(*self._name, 0 if self._is_frozen else self._pass, block_index))
         words = pcg.bits.random_raw(_TWISTER_BYTES // 8 + 1)
         return twister_state(words.tobytes()[:_TWISTER_BYTES]), words.item(-1)
 

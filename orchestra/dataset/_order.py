@@ -93,8 +93,7 @@ class SourceOrder:
         if self._seed is None:
             places: Indices | range = range(start, stop, self._step)
         else:
-            permutation = self._permutations.get(pass_index) or self._permutation(pass_index)
-            places = permutation.slice(start, stop)
+            places = self._permutation(pass_index).slice(start, stop)
             places = places[:: self._step] if self._step > 1 else places
         return self._in_source(places) if self._subsets else places
 
