@@ -13,10 +13,9 @@ import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
+from long_job import make_trainer
 
 import orchestra
-import orchestra.dataset as ds
 
 LENGTHS, ROUNDS, RESUMES = (100_000, 1_000_000), 3, 5
 FIGURES = ("µs a step", "peak MB", "ms to resume", "peak MB of a resume")
@@ -36,20 +35,7 @@ def run_until(folder, last_step):
             raise Stop
         return batch["x"].mean(), {}
 
-    rows = ds.NumpySlicesDataset({"x": np.random.default_rng(0).random(1_000_000)})
-    args = orchestra.TrainingArguments(
-        folder,
-        max_steps=2 * max(LENGTHS),
-        per_device_train_batch_size=32,
-        eval_strategy="steps",
-        eval_steps=10_000,
-        save_steps=10_000,
-        save_total_limit=2,
-        disable_tqdm=True,
-    )
-    model = orchestra.NumpyModel({}, loss_and_grad)
-    trainer = orchestra.Trainer(model, args, train_dataset=rows, eval_dataset=rows.take(32))
-    trainer.remove_callback(orchestra.PrinterCallback)
+    trainer = make_trainer(folder, loss_and_grad, max_steps=2 * max(LENGTHS), save_steps=10_000)
     attempts = []
     trainer.bus.subscribe(orchestra.events.AttemptStarted, attempts.append)
     started = time.perf_counter()

@@ -13,10 +13,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
-
-import orchestra
-import orchestra.dataset as ds
+from long_job import make_trainer
 
 STEPS = 1_000_000
 SPIKE_STEP, SPIKE_LOSS = 612_345, 77.25
@@ -33,20 +30,7 @@ def train(folder, crash_at=None):
             raise Crash
         return SPIKE_LOSS if step == SPIKE_STEP else batch["x"].mean() + 9 / step**0.2, {}
 
-    rows = ds.NumpySlicesDataset({"x": np.random.default_rng(0).random(1_000_000)})
-    args = orchestra.TrainingArguments(
-        folder,
-        max_steps=STEPS,
-        per_device_train_batch_size=32,
-        eval_strategy="steps",
-        eval_steps=10_000,
-        save_steps=50_000,
-        save_total_limit=2,
-        disable_tqdm=True,
-    )
-    model = orchestra.NumpyModel({}, loss_and_grad)
-    trainer = orchestra.Trainer(model, args, train_dataset=rows, eval_dataset=rows.take(32))
-    trainer.remove_callback(orchestra.PrinterCallback)
+    trainer = make_trainer(folder, loss_and_grad, max_steps=STEPS, save_steps=50_000)
     trainer.train("auto")
 
 

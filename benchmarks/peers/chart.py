@@ -16,16 +16,15 @@ def comparisons(report):
     for name, result in report["workloads"].items():
         seen = set()
         for verdict in result["targets"]:
-            subject, rival = verdict["subject"], verdict["rival"].removesuffix(", the best peer")
+            subject, rival = verdict["subject"], verdict["rival"]
             # An overhead that was measured as less than nothing has no ratio to draw.
             if verdict["problem"] or min(verdict["ratios"]) <= 0 or (subject, rival) in seen:
                 continue
             seen.add((subject, rival))
-            sign, bound = verdict["bound"].split()
-            ratios = [verdict["median"], float(bound), *verdict["ratios"]]
+            ratios = [verdict["median"], verdict["bound"], *verdict["ratios"]]
             case = "" if subject.partition(",")[2] in rival else subject.removeprefix("Orchestra")
             if result["contenders"][rival]["role"] == "peer":
-                speeds = [each if sign == "≥" else 1 / each for each in ratios]
+                speeds = [each if verdict["higher_is_better"] else 1 / each for each in ratios]
                 yield f"{name.replace('_', ' ')}{case}: {rival}", verdict["met"], speeds
 
 

@@ -24,7 +24,7 @@ def figures(name, result):
 
 def targets(results):
     rows = [
-        [name, result["unit"], verdict["subject"], verdict["rival"], *_verdict_cells(verdict)]
+        [name, result["unit"], verdict["subject"], *_verdict_cells(verdict)]
         for name, result in results.items()
         for verdict in result["targets"]
     ]
@@ -33,10 +33,12 @@ def targets(results):
 
 
 def _verdict_cells(verdict):
+    rival = verdict["rival"] + (", the best peer" if verdict["is_best_of_several"] else "")
+    bound = f"{'≥' if verdict['higher_is_better'] else '≤'} {verdict['bound']:g}"
     if verdict["problem"]:
-        return ["", "", verdict["bound"], f"unknown: {verdict['problem']}"]
+        return [rival, "", "", bound, f"unknown: {verdict['problem']}"]
     ratio = _median_and_range(verdict["median"], verdict["ratios"])
-    return [*ratio, verdict["bound"], "yes" if verdict["met"] else "**no**"]
+    return [rival, *ratio, bound, "yes" if verdict["met"] else "**no**"]
 
 
 def _median_and_range(median, values):

@@ -9,7 +9,9 @@ def judge(target, results):
     verdict = {
         "subject": target.subject,
         "rival": ", ".join(target.rivals),
-        "bound": f"≥ {target.at_least:g}" if higher_is_better else f"≤ {target.at_most:g}",
+        "is_best_of_several": False,
+        "bound": target.at_least if higher_is_better else target.at_most,
+        "higher_is_better": higher_is_better,
         "ratios": [],
         "median": None,
         "met": None,
@@ -27,7 +29,8 @@ def judge(target, results):
     ratios = [our / their for our, their in zip(ours, theirs, strict=True)]
     median = statistics.median(ratios)
     return verdict | {
-        "rival": f"{rival}, the best peer" if len(target.rivals) > 1 else rival,
+        "rival": rival,
+        "is_best_of_several": len(target.rivals) > 1,
         "ratios": ratios,
         "median": median,
         "met": median >= target.at_least if higher_is_better else median <= target.at_most,
