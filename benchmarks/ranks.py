@@ -17,8 +17,7 @@ from torch import nn
 
 import orchestra
 import orchestra.dataset as ds
-from orchestra.dataset._executor import Executor
-from orchestra.dataset._share import Share
+from orchestra.dataset.internal import Executor, Share
 from orchestra.journal._writer import JournalWriter, Opening
 
 ROUNDS, STEPS, BATCH = 11, 200, 32

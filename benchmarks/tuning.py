@@ -17,7 +17,7 @@ from PIL import Image
 
 import orchestra
 import orchestra.dataset as ds
-from orchestra.core._arrays import fingerprint
+from orchestra.codec.arrays import fingerprint
 from orchestra.dataset import vision
 
 GRID = (0, 2, 3, 4, 8, 16, 32)

@@ -10,9 +10,10 @@ import numpy as np
 from orchestra.backends._idle import Idle
 from orchestra.backends._numpy_optimizers import SGD, AdamW, NumpyOptimizer
 from orchestra.backends._protocol import Array, Backend, BatchResult, is_decayed, optimizer_settings
-from orchestra.core import _checks, _keys
-from orchestra.core._arguments import TrainingArguments
-from orchestra.core._plain import is_tensor
+from orchestra.codec import is_tensor
+from orchestra.core import TrainingArguments
+from orchestra.rng import rng_keys
+from orchestra.support import checks
 
 Params = dict[str, Array]
 
@@ -80,7 +81,7 @@ class NumpyBackend(Backend):
 
     def begin_step(self, step: int) -> None:
         self._kept = {}
-        self._rng = _keys.generator(self._seed, "model", step)
+        self._rng = rng_keys.generator(self._seed, "model", step)
 
     def accumulate(self, batch: Any, share: float) -> float:
         loss, grads = self._loss_and_grad(batch)
@@ -113,7 +114,7 @@ class NumpyBackend(Backend):
     @contextmanager
     def evaluating(self, seed: int) -> Iterator[None]:
         training_rng = getattr(self, "_rng", None)
-        self._rng = _keys.generator(seed, "model")
+        self._rng = rng_keys.generator(seed, "model")
         try:
             yield
         finally:
@@ -164,7 +165,7 @@ class NumpyBackend(Backend):
         if name not in params:
             raise ValueError(
                 f"loss_and_grad returned a gradient for {name!r}, which is not a parameter."
-                f"{_checks.suggestion(str(name), params)}"
+                f"{checks.suggestion(str(name), params)}"
             )
         if np.shape(grad) != params[name].shape:
             raise ValueError(

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from orchestra.backends._protocol import Array
-from orchestra.core import _checks
+from orchestra.support import checks
 
 
 class NumpyOptimizer(ABC):
@@ -20,7 +20,7 @@ class NumpyOptimizer(ABC):
             raise TypeError(f"An optimiser takes model.params, but got a {type(params).__name__}.")
         for name, value in settings.items():
             for each in value if isinstance(value, tuple) else [value]:
-                _checks.number(name, each)
+                checks.number(name, each)
         self.params = params
         self.param_groups: list[dict[str, Any]] = [{"params": list(params), **settings}]
         self.state: dict[str, dict[str, Any]] = {}

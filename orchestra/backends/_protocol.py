@@ -9,9 +9,9 @@ from typing import Any, Protocol
 import attrs
 import numpy as np
 
-from orchestra.core._arguments import TrainingArguments
-from orchestra.core._deferred import Number
-from orchestra.core._team import Team
+from orchestra.codec import Number
+from orchestra.core import TrainingArguments
+from orchestra.distributed import ProcessGroup
 
 Array = np.ndarray[Any, Any]
 
@@ -49,7 +49,7 @@ class Ranks(Protocol):
     """Whether the next batch to be accumulated is its step's last."""
 
     @property
-    def team(self) -> Team: ...
+    def process_group(self) -> ProcessGroup: ...
 
     @property
     def counts_labels(self) -> bool: ...

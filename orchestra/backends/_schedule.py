@@ -5,7 +5,7 @@ from typing import Any
 
 import attrs
 
-from orchestra.core._curves import Curve
+from orchestra.core import Curve
 
 
 class RateSchedule:

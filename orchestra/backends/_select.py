@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 from orchestra.backends._jax.model import JaxModel
 from orchestra.backends._numpy import NumpyBackend, NumpyModel
 from orchestra.backends._protocol import Backend
-from orchestra.core import _plugins
-from orchestra.core._arguments import TrainingArguments
-from orchestra.core._plain import is_sharded
+from orchestra.codec import is_sharded
+from orchestra.core import TrainingArguments
+from orchestra.support import plugins
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ def register_backend(name: str) -> Callable[[T], T]:
         if not callable(value):
             raise TypeError(f"Cannot register {value!r} as {name!r}: give a class or a function.")
 
-    return _plugins.registrar("backend", name, check)
+    return plugins.registrar("backend", name, check)
 
 
 def trainer_backend_for(model: Any, name: str | None, args: TrainingArguments) -> Backend:
@@ -37,23 +37,23 @@ def trainer_backend_for(model: Any, name: str | None, args: TrainingArguments) -
             f"This is one of {args.world_size} ranks, but only a torch.nn.Module can be trained on "
             "several. Run the script without torchrun."
         )
-    from orchestra.backends._torch.team import join
+    from orchestra.distributed.torch_group import join
 
-    module, team = backend._given, join(args)  # type: ignore[attr-defined]
+    module, process_group = backend._given, join(args)  # type: ignore[attr-defined]
     if args.fsdp or any(map(is_sharded, module.parameters())):
         from orchestra.backends._torch.sharded import ShardedBackend
 
-        return ShardedBackend(module, team)
+        return ShardedBackend(module, process_group)
     from orchestra.backends._torch.replicated import ReplicatedBackend
 
     if type(module).__name__ == "DistributedDataParallel":
         raise ValueError("The Trainer sets up DDP itself. Give it the plain model.")
-    return ReplicatedBackend(module, team)
+    return ReplicatedBackend(module, process_group)
 
 
 def backend_for(model: Any, name: str | None = None) -> Backend:
     if name is not None:
-        made = _plugins.load(name, "backend", "backend")(model)
+        made = plugins.load(name, "backend", "backend")(model)
         return made if isinstance(made, Backend) else backend_for(made)
     if isinstance(model, NumpyModel):
         return NumpyBackend(model)

@@ -7,11 +7,8 @@ from typing import Any
 
 from orchestra import events
 from orchestra.callbacks._handler import CallbackHandler
-from orchestra.core import _json
-from orchestra.core._arguments import TrainingArguments
-from orchestra.core._control import TrainerControl, flags_of
-from orchestra.core._fold import Fold
-from orchestra.core._plain import to_plain
+from orchestra.codec import strict_json, to_plain
+from orchestra.core import Fold, TrainerControl, TrainingArguments, flags_of
 
 # For each event: its hook, and the flags that are cleared just before it.
 HOOKS: dict[type[events.Event], tuple[str, tuple[str, ...]]] = {
@@ -133,7 +130,7 @@ class HookAdapter:
 
     def _record_values(self, hook: str, before: dict[str, Any], values: dict[str, Any]) -> None:
         after = to_plain(values, VALUES_KEYWORD[hook])
-        written = _json.differing(after, before)
+        written = strict_json.differing(after, before)
         removed = [key for key in before if key not in after]
         if written or removed:
             self._bus.publish(events.LogsWritten(hook=hook, written=written, removed=removed))

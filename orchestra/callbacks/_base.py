@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from orchestra.core._arguments import TrainingArguments
-from orchestra.core._control import TrainerControl
-from orchestra.core._state import TrainerState
+from orchestra.core import TrainerControl, TrainerState, TrainingArguments
 
 
 class TrainerCallback:

@@ -5,11 +5,14 @@ from numbers import Real
 from typing import Any
 
 from orchestra.callbacks._base import TrainerCallback
-from orchestra.core._arguments import TrainingArguments, watched_metric
-from orchestra.core._control import TrainerControl
-from orchestra.core._exportable import ExportableState
-from orchestra.core._logging import logger
-from orchestra.core._state import TrainerState
+from orchestra.core import (
+    ExportableState,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+    watched_metric,
+)
+from orchestra.support import logger
 
 
 class EarlyStoppingCallback(TrainerCallback, ExportableState):

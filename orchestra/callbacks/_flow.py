@@ -3,9 +3,13 @@
 from typing import Any
 
 from orchestra.callbacks._base import TrainerCallback
-from orchestra.core._arguments import TrainingArguments
-from orchestra.core._control import TrainerControl, stop_at_limit
-from orchestra.core._state import TrainerState, is_at_limit
+from orchestra.core import (
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+    is_at_limit,
+    stop_at_limit,
+)
 
 
 class DefaultFlowCallback(TrainerCallback):

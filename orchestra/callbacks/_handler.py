@@ -7,11 +7,9 @@ from orchestra.callbacks._base import HOOK_NAMES, STEP_HOOKS, TrainerCallback
 from orchestra.callbacks._flow import DefaultFlowCallback
 from orchestra.callbacks._hooks import Guard, Hook, hooks_of
 from orchestra.callbacks._registering import callback_named, has_hooks, warn_of_unknown_hooks
-from orchestra.core._arguments import TrainingArguments
-from orchestra.core._control import TrainerControl
-from orchestra.core._logging import logger
-from orchestra.core._state import TrainerState
+from orchestra.core import TrainerControl, TrainerState, TrainingArguments
 from orchestra.events import EventBus
+from orchestra.support import logger
 
 CallbackOrClass = Any
 """An instance or a class of any of the callback styles, or a plugin's name."""

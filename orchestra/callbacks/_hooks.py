@@ -8,8 +8,8 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from orchestra.callbacks._base import TrainerCallback
-from orchestra.core._logging import logger
-from orchestra.core._run_callback import RunCallback
+from orchestra.core import RunCallback
+from orchestra.support import logger
 
 STEP_KEYWORDS = ("batch", "loss", "outputs")
 

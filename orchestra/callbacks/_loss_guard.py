@@ -5,11 +5,8 @@ from collections import deque
 from typing import Any, Literal, get_args
 
 from orchestra.callbacks._base import TrainerCallback
-from orchestra.core import _checks
-from orchestra.core._arguments import TrainingArguments
-from orchestra.core._control import TrainerControl
-from orchestra.core._exportable import ExportableState
-from orchestra.core._state import TrainerState
+from orchestra.core import ExportableState, TrainerControl, TrainerState, TrainingArguments
+from orchestra.support import checks
 
 Action = Literal["stop", "skip", "rollback"]
 Reason = Literal["nan", "infinity", "spike", "gradients"]
@@ -42,12 +39,12 @@ class LossGuardCallback(TrainerCallback, ExportableState):
             raise ValueError(f"action must be one of {list(get_args(Action))}, but got {action!r}.")
         self.action = action
         if spike_factor is not None:
-            spike_factor = _checks.number("spike_factor", spike_factor, 1, math.inf)
+            spike_factor = checks.number("spike_factor", spike_factor, 1, math.inf)
         self.spike_factor = spike_factor
-        self.window = _checks.whole("window", window, _FEWEST_LOSSES)
-        self.max_skips = _checks.whole("max_skips", max_skips, 1)
-        self.max_rollbacks = _checks.whole("max_rollbacks", max_rollbacks, 1)
-        self.lookback = _checks.whole("lookback", lookback, 0)
+        self.window = checks.whole("window", window, _FEWEST_LOSSES)
+        self.max_skips = checks.whole("max_skips", max_skips, 1)
+        self.max_rollbacks = checks.whole("max_rollbacks", max_rollbacks, 1)
+        self.lookback = checks.whole("lookback", lookback, 0)
         self._losses: deque[float] = deque()
         self._faults_in_a_row = 0
 

@@ -3,9 +3,7 @@
 from typing import Any
 
 from orchestra.callbacks._base import TrainerCallback
-from orchestra.core._arguments import TrainingArguments
-from orchestra.core._control import TrainerControl
-from orchestra.core._state import TrainerState
+from orchestra.core import TrainerControl, TrainerState, TrainingArguments
 
 
 class ProgressCallback(TrainerCallback):

@@ -6,9 +6,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from orchestra.callbacks._base import HOOK_NAMES
-from orchestra.core import _checks, _plugins
-from orchestra.core._logging import logger
-from orchestra.core._run_callback import RunCallback
+from orchestra.core import RunCallback
+from orchestra.support import checks, logger, plugins
 
 T = TypeVar("T")
 
@@ -30,11 +29,11 @@ def register_callback(name: str) -> Callable[[T], T]:
         if isinstance(value, type):
             warn_of_unknown_hooks(value, only_near=False)
 
-    return _plugins.registrar("callback", name, check)
+    return plugins.registrar("callback", name, check)
 
 
 def callback_named(name: str, asked_by: str) -> Any:
-    callback = _plugins.load(name, "callback", asked_by)()
+    callback = plugins.load(name, "callback", asked_by)()
     warn_of_unknown_hooks(type(callback), only_near=False)
     return callback
 
@@ -54,5 +53,5 @@ def warn_of_unknown_hooks(cls: type, *, only_near: bool) -> None:
     for name in sorted({name for base in own for name in vars(base)} - known):
         is_near = difflib.get_close_matches(name, known, cutoff=0.8)
         if name.startswith("on_") and callable(getattr(cls, name)) and (is_near or not only_near):
-            hint = _checks.suggestion(name, known) or " Rename it to one of TrainerCallback's."
+            hint = checks.suggestion(name, known) or " Rename it to one of TrainerCallback's."
             logger.warning(f"{cls.__name__}.{name} is not a hook, so it is never called.{hint}")

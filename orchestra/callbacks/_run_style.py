@@ -8,9 +8,8 @@ from typing import Any
 from orchestra import events
 from orchestra.callbacks._adapter import HookAdapter
 from orchestra.callbacks._base import TrainerCallback
-from orchestra.core._fold import Fold
-from orchestra.core._packing import Packer
-from orchestra.core._run_callback import RunArguments, RunCallback, RunContext
+from orchestra.codec.packing import Packer
+from orchestra.core import Fold, RunArguments, RunCallback, RunContext
 from orchestra.errors import UnstorableError
 
 _HOOKS: dict[type[events.Event], str] = {

@@ -12,8 +12,9 @@ from orchestra.checkpoint import _manifest, _shards, _tensors
 from orchestra.checkpoint._manifest import RECORD_NAME as RECORD_NAME
 from orchestra.checkpoint._manifest import WEIGHTS_NAME as WEIGHTS_NAME
 from orchestra.checkpoint._shards import Place
-from orchestra.core import _json, _untrusted
-from orchestra.core._packing import unpack
+from orchestra.codec import strict_json
+from orchestra.codec.packing import unpack
+from orchestra.disk import untrusted
 from orchestra.errors import OrchestraError, ResumeError
 from orchestra.journal._segments import Bookmark
 from orchestra.journal._shapes import check_snapshot
@@ -21,7 +22,7 @@ from orchestra.journal._shapes import check_snapshot
 EXTRA_STATE = "model_extra"
 
 # Beside the usual errors, torch and JAX answer senseless state with these.
-_REFUSALS = (*_untrusted.MALFORMED, RuntimeError, AssertionError)
+_REFUSALS = (*untrusted.MALFORMED, RuntimeError, AssertionError)
 
 
 class _Record(TypedDict):
@@ -50,7 +51,7 @@ def read_weights(folder: Path, place: Place = _shards.whole) -> dict[str, Any]:
 def read_part(folder: Path, name: str, place: Place = _shards.whole) -> Any:
     arrays = _read_arrays(folder, f"{name}.safetensors", place)
     with _reading(folder, f"{name}.json") as path:
-        return unpack(_json.decode(_untrusted.read_text(path)), arrays)
+        return unpack(strict_json.decode(untrusted.read_text(path)), arrays)
 
 
 def rank_part(rank: int) -> str:
@@ -61,7 +62,7 @@ def rank_part(rank: int) -> str:
 def read_record(folder: Path) -> dict[str, Any]:
     manifest = _manifest.read(folder)
     with _reading(folder, RECORD_NAME) as path:
-        record: dict[str, Any] = _json.decode(_untrusted.read_text(path))
+        record: dict[str, Any] = strict_json.decode(untrusted.read_text(path))
         msgspec.convert(record, _Record)
         check_snapshot(record["fold"])
         place = record["fold"]["state"]["global_step"], Bookmark.from_plain(record["journal"]).seq

@@ -11,10 +11,12 @@ import msgspec
 import xxhash
 
 from orchestra.checkpoint._shards import index_name
-from orchestra.core import _checks, _files, _json, _untrusted
-from orchestra.core._state import CHECKPOINT_NAME
-from orchestra.core._untrusted import Count, RunId
+from orchestra.codec import strict_json
+from orchestra.core import CHECKPOINT_NAME
+from orchestra.disk import durable, untrusted
+from orchestra.disk.untrusted import Count, RunId
 from orchestra.errors import DamagedCheckpointError
+from orchestra.support import checks
 
 FORMAT_VERSION = 1
 MANIFEST_NAME = "manifest.json"
@@ -58,17 +60,17 @@ def encode(manifest: Manifest) -> bytes:
 def read(folder: Path) -> Manifest:
     """Return the manifest, having checked it but not the files that it lists."""
     try:
-        text = _untrusted.read_text(folder / MANIFEST_NAME)
+        text = untrusted.read_text(folder / MANIFEST_NAME)
     except OSError as error:
         raise damaged(folder, f"{MANIFEST_NAME} cannot be read ({error.strerror})") from error
     try:
-        fields = _json.decode(text)
+        fields = strict_json.decode(text)
         # Before the checksum, which a newer format may define in another way.
         if not _is_intact(re.sub(rb'(?<=\A{\n  "format": )[0-9]', b"%d" % FORMAT_VERSION, text)):
-            _checks.refuse_newer(folder, "checkpoint format", fields["format"], FORMAT_VERSION)
+            checks.refuse_newer(folder, "checkpoint format", fields["format"], FORMAT_VERSION)
         if not _is_intact(text):
             raise ValueError
-    except _untrusted.MALFORMED as error:
+    except untrusted.MALFORMED as error:
         raise damaged(folder, f"{MANIFEST_NAME} does not match its own checksum") from error
     try:
         msgspec.convert(fields, _Stored)
@@ -90,10 +92,10 @@ def verify(folder: Path) -> Manifest:
         raise damaged(folder, f"{MANIFEST_NAME} does not list {unlisted[0]}, which a resume reads")
     for name, expected in manifest.files.items():
         try:
-            size = _untrusted.regular_size(folder / name)
+            size = untrusted.regular_size(folder / name)
             if size != expected["size"]:
                 raise damaged(folder, f"{name} has {size} bytes instead of {expected['size']}")
-            if _files.checksum(folder / name, size) != expected["checksum"]:
+            if durable.checksum(folder / name, size) != expected["checksum"]:
                 raise damaged(folder, f"{name} does not match its checksum")
         except (OSError, UnicodeError) as error:
             cause = getattr(error, "strerror", error)
@@ -106,7 +108,7 @@ def damaged(folder: Path, reason: str) -> DamagedCheckpointError:
 
 
 def _is_intact(text: bytes) -> bool:
-    fields = {**_json.decode(text)}
+    fields = {**strict_json.decode(text)}
     fields.pop("checksum", None)
     return text == _text(fields)
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from orchestra.core import _files
+from orchestra.disk import durable
 
 _PREVIOUS = "previous"
 # Things gather here first, so that a kill cannot leave half of a run set aside.
@@ -13,17 +13,17 @@ _GATHERING = ".gathering"
 def set_aside(run_folder: Path, paths: Sequence[Path]) -> Path:
     """Move *paths* to a new numbered folder under `previous/`, all or none, and return it."""
     previous = run_folder / _PREVIOUS
-    _files.make_folder(previous / _GATHERING)
+    durable.make_folder(previous / _GATHERING)
     for path in paths:
-        _files.rename(path, previous / _GATHERING / path.name)
+        durable.rename(path, previous / _GATHERING / path.name)
     taken = [int(path.name) for path in previous.iterdir() if path.name.isdecimal()]
     target = previous / f"{max(taken, default=0) + 1:03d}"
-    _files.rename(previous / _GATHERING, target)
+    durable.rename(previous / _GATHERING, target)
     return target
 
 
 def put_back(run_folder: Path, set_aside_in: Path) -> None:
-    _files.rename(set_aside_in, run_folder / _PREVIOUS / _GATHERING)
+    durable.rename(set_aside_in, run_folder / _PREVIOUS / _GATHERING)
     recover(run_folder)
 
 
@@ -32,5 +32,5 @@ def recover(run_folder: Path) -> None:
     gathering = run_folder / _PREVIOUS / _GATHERING
     if gathering.is_dir():
         for path in sorted(gathering.iterdir()):
-            _files.rename(path, run_folder / path.name)
-        _files.remove_tree(gathering)
+            durable.rename(path, run_folder / path.name)
+        durable.remove_tree(gathering)

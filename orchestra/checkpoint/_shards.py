@@ -9,9 +9,9 @@ from typing import Annotated, Any
 import msgspec
 from safetensors import safe_open
 
-from orchestra.core import _untrusted
-from orchestra.core._plain import is_sharded
-from orchestra.core._untrusted import Count
+from orchestra.codec import is_sharded
+from orchestra.disk import untrusted
+from orchestra.disk.untrusted import Count
 
 ReadRows = Callable[[int, int], Any]
 Place = Callable[[list[int], ReadRows], Any]
@@ -52,7 +52,7 @@ def whole(shape: list[int], read: ReadRows) -> Any:
 def load(path: Path, listed: Callable[[str], bool], place: Place) -> dict[str, Any]:
     """Return what *path* would hold. Only the rows that *place* asks for are read."""
     index = msgspec.json.decode(
-        _untrusted.read_text(path.with_name(index_name(path.name))), type=_Index
+        untrusted.read_text(path.with_name(index_name(path.name))), type=_Index
     )
     with ExitStack() as stack:
         files: dict[int, Any] = {}

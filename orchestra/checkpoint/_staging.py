@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from orchestra.checkpoint._writing import Arrays, Contents
-from orchestra.core._plain import is_tensor
+from orchestra.codec import is_tensor
 
 
 class Stager:

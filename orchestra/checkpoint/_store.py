@@ -12,10 +12,10 @@ import attrs
 
 from orchestra.checkpoint import _manifest
 from orchestra.checkpoint._manifest import Manifest
-from orchestra.core import _files
-from orchestra.core._logging import logger
-from orchestra.core._state import CHECKPOINT_NAME
+from orchestra.core import CHECKPOINT_NAME
+from orchestra.disk import durable
 from orchestra.errors import DamagedCheckpointError
+from orchestra.support import logger
 
 # A folder that is on its way in or out hides behind one of these prefixes.
 _WRITING = ".writing-"
@@ -74,23 +74,23 @@ class CheckpointStore:
         One that other machines write to has a new name each time, since they may remember the old.
         """
         aside = self.folder / f"{_WRITING}{name}{f'.{secrets.token_hex(4)}' * is_shared}"
-        _files.make_folder(aside, durably=False)
+        durable.make_folder(aside, durably=False)
         return aside
 
     def publish(self, aside: Path, name: str) -> None:
         """Give a sealed draft its *name*."""
         target, replaced = self.folder / name, self.folder / f"{_REPLACED}{name}"
         if target.exists():
-            _files.rename(target, replaced)
-        _files.rename(aside, target)
+            durable.rename(target, replaced)
+        durable.rename(aside, target)
         if os.path.lexists(replaced):
-            _files.remove_tree(replaced)
+            durable.remove_tree(replaced)
 
     @contextmanager
     def saving(self, name: str) -> Iterator[None]:
         """If the block fails, say what could not be written, and leave nothing of it."""
         try:
-            with _files.writing(self.folder / name):
+            with durable.writing(self.folder / name):
                 yield
         except BaseException:
             with suppress(OSError):  # the next attempt tries again
@@ -117,9 +117,9 @@ class CheckpointStore:
 
     def delete(self, save: Save) -> None:
         hidden = self.folder / f"{_DELETING}{save.path.name}"
-        with _files.writing(save.path):
-            _files.rename(save.path, hidden)
-            _files.remove_tree(hidden)
+        with durable.writing(save.path):
+            durable.rename(save.path, hidden)
+            durable.remove_tree(hidden)
 
     def recover(self) -> None:
         """Finish or undo whatever a kill interrupted."""
@@ -139,6 +139,6 @@ class CheckpointStore:
 
     def _settle(self, hidden: Path, name: str) -> None:
         if hidden.name.startswith(_REPLACED) and not (self.folder / name).exists():
-            _files.rename(hidden, self.folder / name)
+            durable.rename(hidden, self.folder / name)
         else:
-            _files.remove_tree(hidden)
+            durable.remove_tree(hidden)

@@ -15,10 +15,10 @@ from safetensors import SafetensorError
 from orchestra.checkpoint import _manifest, _shards
 from orchestra.checkpoint._contents import EXTRA_STATE, RECORD_NAME, WEIGHTS_NAME
 from orchestra.checkpoint._manifest import Manifest
-from orchestra.core import _disk, _files, _json
-from orchestra.core._packing import Packer
-from orchestra.core._plain import is_sharded, is_tensor
-from orchestra.core._state import TRAINER_STATE_NAME, state_json
+from orchestra.codec import is_sharded, is_tensor, strict_json
+from orchestra.codec.packing import Packer
+from orchestra.core import TRAINER_STATE_NAME, state_json
+from orchestra.disk import durable, syscalls
 
 Arrays = dict[str, Any]
 
@@ -79,8 +79,9 @@ class Contents:
             write_arrays(folder / name, arrays)
         for name, plain in self.documents.items():
             is_public = name == TRAINER_STATE_NAME
-            _files.write(
-                folder / name, state_json(plain).encode() if is_public else _json.encode(plain)
+            durable.write(
+                folder / name,
+                state_json(plain).encode() if is_public else strict_json.encode(plain),
             )
 
 
@@ -98,16 +99,16 @@ def synced(folder: Path, names: Iterable[str]) -> dict[str, dict[str, Any]]:
     files = {}
     for name in sorted(names):
         size = (path := folder / name).stat().st_size
-        checksum = _files.checksum(path, size)
+        checksum = durable.checksum(path, size)
         files[name] = {"size": size, "checksum": checksum}
-        _files.sync(path, size, checksum)
+        durable.sync(path, size, checksum)
     return files
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    _files.write(path := folder / _manifest.MANIFEST_NAME, _manifest.encode(manifest))
-    _files.sync(path)
-    _files.sync(folder)
+    durable.write(path := folder / _manifest.MANIFEST_NAME, _manifest.encode(manifest))
+    durable.sync(path)
+    durable.sync(folder)
 
 
 def write_arrays(path: Path, arrays: Arrays, notes: dict[str, str] | None = None) -> None:
@@ -127,7 +128,7 @@ def write_arrays(path: Path, arrays: Arrays, notes: dict[str, str] | None = None
         # safetensors makes its files private, whatever the umask.
         target.chmod(target.parent.stat().st_mode & 0o666)
 
-    _files.retrying(path, _disk.write_by, save, path)
+    durable.retrying(path, syscalls.write_by, save, path)
 
 
 @contextmanager

@@ -11,12 +11,14 @@ from typing import Any
 
 import click
 
-from orchestra.callbacks._early_stopping import EarlyStoppingCallback
-from orchestra.callbacks._flow import DefaultFlowCallback
-from orchestra.callbacks._progress import PrinterCallback, ProgressCallback
-from orchestra.core import _checks, _plugins
-from orchestra.core._logging import printable
+from orchestra.callbacks import (
+    DefaultFlowCallback,
+    EarlyStoppingCallback,
+    PrinterCallback,
+    ProgressCallback,
+)
 from orchestra.errors import PluginError
+from orchestra.support import checks, plugins, printable
 
 _OWN = {
     cls.__name__: cls
@@ -52,15 +54,15 @@ def _named(name: str) -> Any:
     if name in _OWN:
         return _OWN[name]
     try:
-        _plugins.require_known(name, "--callback")
+        plugins.require_known(name, "--callback")
     except PluginError:
-        hint = _checks.suggestion(name, [*_OWN, *(offer.name for offer in _plugins.offers())])
+        hint = checks.suggestion(name, [*_OWN, *(offer.name for offer in plugins.offers())])
         raise _bad(
             "--callback",
             f"{name!r} is neither a plugin nor one of Orchestra's callbacks.{hint} "
             "Give a class of your own as MODULE:CLASS.",
         ) from None
-    return _plugins.load(name, "callback", "--callback")
+    return plugins.load(name, "callback", "--callback")
 
 
 def _imported(name: str) -> Any:
@@ -77,7 +79,7 @@ def _imported(name: str) -> Any:
         found = operator.attrgetter(attribute)(module)
     except AttributeError:
         place = getattr(module, "__file__", None) or module_name
-        hint = _checks.suggestion(attribute, dir(module))
+        hint = checks.suggestion(attribute, dir(module))
         raise _bad("--callback", f"{place} has no {attribute!r}.{hint}") from None
     if not callable(found):
         raise _bad("--callback", f"{name} is a {type(found).__name__}, not a class.")

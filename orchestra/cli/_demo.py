@@ -8,12 +8,10 @@ from typing import Any
 
 import click
 
-from orchestra.callbacks._progress import ProgressCallback
+from orchestra.callbacks import ProgressCallback
 from orchestra.cli import _digits
 from orchestra.cli._digits import DigitsJob
-from orchestra.core._arguments import TrainingArguments
-from orchestra.core._control import TrainerControl
-from orchestra.core._state import TrainerState
+from orchestra.core import TrainerControl, TrainerState, TrainingArguments
 from orchestra.runs._run import Run
 
 

@@ -9,7 +9,7 @@ import click
 from orchestra.cli._folders import PATH, run_folder
 from orchestra.cli._output import clipped, json_option, say, say_json, say_table, shown
 from orchestra.cli._rows import plain_row
-from orchestra.core import _json
+from orchestra.codec import strict_json
 from orchestra.events import Event
 from orchestra.journal._lines import fields_of
 from orchestra.runs._diff import Diff, Parting
@@ -90,7 +90,7 @@ def _leaves(differing: dict[str, Any], prefix: str = "") -> list[tuple[str, Any,
 
 
 def _differing(one: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
-    names = {**_json.differing(one, other), **_json.differing(other, one)}
+    names = {**strict_json.differing(one, other), **strict_json.differing(other, one)}
     return {name: (one.get(name), other.get(name)) for name in names}
 
 

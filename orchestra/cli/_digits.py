@@ -10,14 +10,9 @@ from typing import Any
 import numpy as np
 
 import orchestra.dataset as ds
-from orchestra.backends._numpy import NumpyModel, Params
-from orchestra.backends._protocol import Array
-from orchestra.callbacks._base import TrainerCallback
-from orchestra.callbacks._early_stopping import EarlyStoppingCallback
-from orchestra.callbacks._progress import ProgressCallback
-from orchestra.core._arguments import TrainingArguments
-from orchestra.core._control import TrainerControl
-from orchestra.core._state import TrainerState
+from orchestra.backends import Array, NumpyModel, Params
+from orchestra.callbacks import EarlyStoppingCallback, ProgressCallback, TrainerCallback
+from orchestra.core import TrainerControl, TrainerState, TrainingArguments
 from orchestra.training._evaluation import EvalPrediction
 from orchestra.training._trainer import Trainer
 

@@ -12,12 +12,12 @@ import click
 from orchestra import events as declared
 from orchestra.cli._folders import PATH, run_folder
 from orchestra.cli._output import WIDTH, clipped, counted, note, pairs, say, say_json, wrapped
-from orchestra.core import _checks
 from orchestra.journal import _lock
 from orchestra.journal._lines import fields_of
 from orchestra.runs import _following
 from orchestra.runs._following import Replaced, Superseded
 from orchestra.runs._ranges import Entry, Selection, kinds_in, select
+from orchestra.support import checks
 
 _POLL_SECONDS = 0.2
 _STEPS = re.compile(r"([0-9]*):([0-9]*)|([0-9]+)")
@@ -100,7 +100,7 @@ def _check_kinds(run: Path, kinds: Iterable[str], may_grow: bool) -> None:
         known |= kinds_in(run)
     for kind in sorted(set(kinds) - known):
         meant = _KINDS.get(kind) or next((k for k in sorted(known) if k.endswith(f".{kind}")), None)
-        hint = f" Did you mean {meant!r}?" if meant else _checks.suggestion(kind, sorted(known))
+        hint = f" Did you mean {meant!r}?" if meant else checks.suggestion(kind, sorted(known))
         message = f"{run} has no event of the kind {kind!r}{' so far' * may_grow}.{hint}"
         if meant or (hint and not may_grow):
             raise click.BadParameter(clipped(message, 3 * WIDTH), param_hint="--kind")

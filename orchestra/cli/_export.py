@@ -9,9 +9,8 @@ import click
 
 from orchestra.cli._folders import PATH, is_run, run_around, run_folder
 from orchestra.cli._output import counted, say, say_json
-from orchestra.core import _json
-from orchestra.core._logging import printable
-from orchestra.core._state import CHECKPOINT_NAME
+from orchestra.codec import strict_json
+from orchestra.core import CHECKPOINT_NAME
 from orchestra.integrations._csv_file import csv_lines
 from orchestra.integrations._event_file import EventFile
 from orchestra.integrations._file_tracker import replacing
@@ -19,6 +18,7 @@ from orchestra.integrations._points import Rows, rows_of
 from orchestra.journal import _survey
 from orchestra.journal._segments import JOURNAL_NAME
 from orchestra.runs._run import Run
+from orchestra.support import printable
 
 
 @click.command()
@@ -108,4 +108,4 @@ def _write_lines(output: Path, lines: Iterable[bytes]) -> None:
 
 
 def _json_lines(rows: Rows) -> Iterator[bytes]:
-    return (_json.encode({"step": step, **row}) + b"\n" for step, row in rows.items())
+    return (strict_json.encode({"step": step, **row}) + b"\n" for step, row in rows.items())

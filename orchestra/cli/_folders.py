@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from orchestra.core._state import CHECKPOINT_NAME
+from orchestra.core import CHECKPOINT_NAME
 from orchestra.errors import JournalError
 from orchestra.journal import _lock
 from orchestra.journal._segments import JOURNAL_NAME, segment_numbers

@@ -8,9 +8,8 @@ from typing import Any
 import click
 
 from orchestra._version import __version__
-from orchestra.core import _checks
-from orchestra.core._logging import printable
 from orchestra.errors import OrchestraError
+from orchestra.support import checks, printable
 
 # Each is the function of that name in the module `orchestra.cli._<name>`.
 _COMMANDS = (
@@ -29,7 +28,7 @@ class _Commands(click.Group):
         if cmd_name in _COMMANDS:
             command: click.Command = pkgutil.resolve_name(f"orchestra.cli._{cmd_name}:{cmd_name}")
             return command
-        if not ctx.resilient_parsing and (hint := _checks.suggestion(cmd_name, _COMMANDS)):
+        if not ctx.resilient_parsing and (hint := checks.suggestion(cmd_name, _COMMANDS)):
             ctx.fail(f"No such command {cmd_name!r}.{hint}")
         return None
 

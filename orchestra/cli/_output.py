@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from orchestra.core import _json
-from orchestra.core._logging import printable
+from orchestra.codec import strict_json
+from orchestra.support import printable
 
 WIDTH = 100
 
@@ -26,7 +26,7 @@ def note(text: str) -> None:
 
 def say_json(plain: Any, *, indent: int | None = 2) -> None:
     """Write strict JSON with NaN as the journal has it, in ASCII, which no terminal obeys."""
-    encoded = _json.encode(plain)
+    encoded = strict_json.encode(plain)
     if indent is None and encoded.isascii() and b"\x7f" not in encoded:
         text = encoded.decode()
     else:

@@ -5,9 +5,9 @@ from collections import Counter
 
 import click
 
-from orchestra.core import _plugins
-from orchestra.core._logging import printable
 from orchestra.errors import PluginError
+from orchestra.support import printable
+from orchestra.support.plugins import find, offers
 
 
 @click.command()
@@ -20,11 +20,11 @@ def plugins(check: bool, as_json: bool) -> None:
     Example:
       orchestra plugins --check
     """
-    offers = _plugins.offers()
-    claims = Counter(offer.name for offer in offers)
+    offered = offers()
+    claims = Counter(offer.name for offer in offered)
     listed = [
         {**offer._asdict(), **(_loaded(offer.name) if check or claims[offer.name] > 1 else {})}
-        for offer in offers
+        for offer in offered
     ]
     if as_json:
         click.echo(json.dumps(listed, indent=2))
@@ -36,7 +36,7 @@ def plugins(check: bool, as_json: bool) -> None:
 
 def _loaded(name: str) -> dict[str, str]:
     try:
-        return {"kind": _plugins.find(name).kind}
+        return {"kind": find(name).kind}
     except PluginError as error:
         return {"error": str(error)}
 

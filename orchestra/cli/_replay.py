@@ -10,7 +10,7 @@ import click
 from orchestra.cli._callbacks import build_callback, failure
 from orchestra.cli._folders import PATH, run_folder
 from orchestra.cli._output import json_option, pairs, say, say_field, say_json, shown
-from orchestra.core._plain import to_plain
+from orchestra.codec import to_plain
 from orchestra.errors import OrchestraError
 from orchestra.runs._replay import Decision
 from orchestra.runs._run import Run

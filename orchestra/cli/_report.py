@@ -5,10 +5,10 @@ from pathlib import Path
 import click
 
 from orchestra.cli._folders import run_around
-from orchestra.core._logging import printable
-from orchestra.core._state import CHECKPOINT_NAME
+from orchestra.core import CHECKPOINT_NAME
 from orchestra.errors import OrchestraError
 from orchestra.journal._segments import JOURNAL_NAME
+from orchestra.support import printable
 
 
 @click.command()

@@ -8,9 +8,8 @@ from collections.abc import Collection
 from enum import Enum, StrEnum
 from typing import Any, Self
 
-from orchestra.core import _checks, _curves, _plugins, _ranks, _unsupported
-from orchestra.core._extras import require
-from orchestra.core._logging import logger
+from orchestra.core import _curves, unsupported
+from orchestra.support import checks, launcher, logger, plugins, require
 
 
 class IntervalStrategy(StrEnum):
@@ -142,8 +141,8 @@ class TrainingArguments:
         if "__dataclass_fields__" in vars(cls):
             for name in keywords:
                 if name not in known:
-                    instead = _unsupported.argument_alternative(name)
-                    hint = f" {instead}" if instead else _checks.suggestion(name, known)
+                    instead = unsupported.argument_alternative(name)
+                    hint = f" {instead}" if instead else checks.suggestion(name, known)
                     raise TypeError(
                         f"{cls.__name__} has no argument {name!r}.{hint or ' Remove it.'}"
                     )
@@ -159,15 +158,15 @@ class TrainingArguments:
     # Transformers' callbacks and subclasses read these.
     @property
     def world_size(self) -> int:
-        return _ranks.world_size()
+        return launcher.world_size()
 
     @property
     def process_index(self) -> int:
-        return _ranks.rank()
+        return launcher.rank()
 
     @property
     def local_process_index(self) -> int:
-        return _ranks.local_rank()
+        return launcher.local_rank()
 
     @property
     def should_log(self) -> bool:
@@ -217,28 +216,28 @@ class TrainingArguments:
         if not isinstance(self.output_dir, str | os.PathLike) or not os.fspath(self.output_dir):
             raise TypeError(f"output_dir must be a folder's path, but got {self.output_dir!r}.")
         self.output_dir = os.path.expanduser(self.output_dir)
-        self.seed = _checks.whole("seed", self.seed, 0, _checks.MAX_SEED)
+        self.seed = checks.whole("seed", self.seed, 0, checks.MAX_SEED)
         for name, minimum in _MINIMUM_OF_INTS.items():
-            setattr(self, name, _checks.whole(name, getattr(self, name), minimum))
+            setattr(self, name, checks.whole(name, getattr(self, name), minimum))
         for name, maximum in _MAXIMUM_OF_NUMBERS.items():
-            setattr(self, name, _checks.number(name, getattr(self, name), 0, maximum))
+            setattr(self, name, checks.number(name, getattr(self, name), 0, maximum))
         for name in _FLAGS + _OPTIONAL_FLAGS:
             if name in _FLAGS or getattr(self, name) is not None:
-                _checks.flag(name, getattr(self, name))
+                checks.flag(name, getattr(self, name))
         for name in _DURATIONS:
             if getattr(self, name) is not None:
-                setattr(self, name, _checks.number(name, getattr(self, name), 0, math.inf))
+                setattr(self, name, checks.number(name, getattr(self, name), 0, math.inf))
                 if getattr(self, name) == 0:
                     raise ValueError(f"{name} is 0. Give a positive time, or None to turn it off.")
         if self.save_total_limit is not None:
-            self.save_total_limit = _checks.whole("save_total_limit", self.save_total_limit)
+            self.save_total_limit = checks.whole("save_total_limit", self.save_total_limit)
         if self.max_steps <= 0 and not 0 < self.num_train_epochs < math.inf:
             raise ValueError(
                 f"num_train_epochs={self.num_train_epochs} gives the run no length. "
                 "Set it, or max_steps, to a positive number."
             )
         if self.eval_accumulation_steps is not None:
-            _checks.whole("eval_accumulation_steps", self.eval_accumulation_steps, 1)
+            checks.whole("eval_accumulation_steps", self.eval_accumulation_steps, 1)
         if self.bf16 and self.fp16:
             raise ValueError("bf16 and fp16 are both set. Choose one.")
 
@@ -334,7 +333,7 @@ def tracker_names(args: TrainingArguments) -> list[str]:
     if "all" in names:
         raise ValueError("report_to='all' would start whatever is installed. Name the trackers.")
     for name in names:
-        _plugins.require_known(name, "report_to")
+        plugins.require_known(name, "report_to")
     return names
 
 
@@ -364,7 +363,7 @@ def _strategy(name: str, value: str, *also: str) -> IntervalStrategy:
 
 def _interval(activity: str, value: float, strategy: str | None) -> float:
     name = f"{activity}_steps"
-    value = _checks.number(name, value)
+    value = checks.number(name, value)
     if value == 0 and strategy == IntervalStrategy.STEPS:
         raise ValueError(
             f"{name} is 0, but {activity}_strategy is 'steps'. "

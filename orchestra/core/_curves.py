@@ -5,7 +5,7 @@ from typing import Any
 
 import attrs
 
-from orchestra.core import _checks
+from orchestra.support import checks
 
 PLATEAU = "reduce_lr_on_plateau"
 
@@ -36,7 +36,7 @@ def settings_for(kind: str, given: dict[str, Any] | None) -> dict[str, Any]:
             takes = ", ".join(KINDS[kind]) or "none"
             raise ValueError(f"lr_scheduler_kwargs has {name!r}, but {kind} takes {takes}.")
         if name != "mode":
-            _checks.number(
+            checks.number(
                 f"lr_scheduler_kwargs[{name!r}]", value, 0, 1 if name == "factor" else math.inf
             )
         elif value not in ("min", "max"):

@@ -8,10 +8,8 @@ from typing import Any
 import attrs
 
 from orchestra import events
-from orchestra.core._deferred import Deferred
-from orchestra.core._plain import to_plain
+from orchestra.codec import Deferred, to_plain
 from orchestra.core._state import TrainerState, located, relative
-from orchestra.core._team import Team
 
 
 @attrs.define(on_setattr=attrs.setters.NO_OP)
@@ -43,11 +41,11 @@ class Fold:
 
     _awaited_loss: Deferred | None
 
-    def __init__(self, run_folder: str, team: Team | None = None) -> None:
+    def __init__(self, run_folder: str, rank: int = 0, local_rank: int = 0) -> None:
         self._of_process = (
-            {}
-            if team is None or team.leads
-            else {"is_world_process_zero": False, "is_local_process_zero": team.local_rank == 0}
+            {"is_world_process_zero": False, "is_local_process_zero": local_rank == 0}
+            if rank
+            else {}
         )
         self.reset(run_folder)
 

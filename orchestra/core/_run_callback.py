@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from orchestra.core import _checks
+from orchestra.support import checks
 
 
 class RunContext:
@@ -33,7 +33,7 @@ class RunArguments(dict[str, Any]):
         try:
             return self[name]
         except KeyError:
-            hint = _checks.suggestion(name, self)
+            hint = checks.suggestion(name, self)
             raise AttributeError(f"The run context has no {name!r}.{hint}") from None
 
     def __setattr__(self, name: str, value: Any) -> None:

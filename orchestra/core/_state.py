@@ -8,8 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
-from orchestra.core import _json
-from orchestra.core._plain import to_plain
+from orchestra.codec import strict_json, to_plain
 
 TRAINER_STATE_NAME = "trainer_state.json"
 CHECKPOINT_NAME = re.compile(r"(checkpoint|resume)-([0-9]+)")
@@ -67,7 +66,7 @@ class TrainerState(_Watchable):  # noqa: PLW1641
         if not isinstance(other, TrainerState):
             return NotImplemented
         mine, theirs = ({name: getattr(s, name) for name in FIELD_NAMES} for s in (self, other))
-        return not _json.differing(mine, theirs)
+        return not strict_json.differing(mine, theirs)
 
     def save_to_json(self, json_path: str | os.PathLike[str]) -> None:
         """Write the fields as a JSON object with sorted keys."""

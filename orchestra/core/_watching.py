@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any, SupportsIndex
 
 from orchestra import events
+from orchestra.codec import to_plain
 from orchestra.core._fold import Fold
-from orchestra.core._plain import to_plain
 from orchestra.core._state import relative
-from orchestra.events._bus import Turn
+from orchestra.events.internal import Turn
 
 _HISTORY = "log_history"
 _OWNED_BY_THE_LOOP = ("global_step", "epoch")

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from orchestra.core import _checks
 from orchestra.dataset._rows import Rows
 from orchestra.errors import PipelineError
+from orchestra.support import checks
 
 
 def listed(names: Sequence[str] | None) -> list[str] | None:
@@ -77,7 +77,7 @@ def column_indices(stage: str, wanted: Sequence[str], names: tuple[str, ...]) ->
         if name not in names:
             raise PipelineError(
                 f"{stage} asks for the column {name!r}, but its input has {list(names)}."
-                f"{_checks.suggestion(name, names)}"
+                f"{checks.suggestion(name, names)}"
             )
     return [names.index(name) for name in wanted]
 

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
-from orchestra.dataset._draws import ROW_BLOCK, Draws, NoDraws
 from orchestra.dataset._feedback.hooks import MapHooks
 from orchestra.dataset._feedback.knob import KnobSchedule
 from orchestra.dataset._feedback.pacing import Pace
+from orchestra.dataset._global_rng import ROW_BLOCK, Draws, NoDraws
 from orchestra.dataset._order import SourceOrder
 from orchestra.dataset._positions import (
     SOURCE_STRIDE,
@@ -17,7 +17,7 @@ from orchestra.dataset._positions import (
     source_positions,
 )
 from orchestra.dataset._share import Share
-from orchestra.dataset._tuning.crew import Buffer, Crew
+from orchestra.dataset._tuning.worker_settings import Buffer, WorkerSettings
 from orchestra.errors import PipelineError
 
 _ROWS_NAMED = 8
@@ -40,7 +40,7 @@ class Context:
         self.shares: Mapping[int, Share] = {}
         self.hooks: Mapping[int, MapHooks] = {}
         self.paces: Mapping[int, Pace] = {}
-        self.tunables: list[Crew | Buffer] = []
+        self.tunables: list[WorkerSettings | Buffer] = []
         self.measure: Callable[[Any, Any], Any] | None = None
         """Takes a node and its new cursor, and returns the cursor to use."""
         self.is_on_thread = False

@@ -7,8 +7,6 @@ from typing import Any, Literal
 
 import attrs
 
-from orchestra.core import _checks
-from orchestra.core._logging import logger
 from orchestra.dataset import _validation, config
 from orchestra.dataset._columns import can_take
 from orchestra.dataset._executor import Executor
@@ -35,6 +33,7 @@ from orchestra.dataset._stages.shuffle import Shuffle
 from orchestra.dataset._stages.split import Split
 from orchestra.dataset._stages.stacking import PadValues
 from orchestra.events import EventBus
+from orchestra.support import checks, logger
 
 Names = str | Sequence[str] | None
 Workers = int | Literal["auto"] | None
@@ -50,7 +49,7 @@ class Dataset:
 
     def shuffle(self, buffer_size: int) -> "Dataset":
         """Draw each row at random from the next *buffer_size*; every pass has another order."""
-        return Dataset(Shuffle(self._plan, _checks.whole("buffer_size", buffer_size, 2)))
+        return Dataset(Shuffle(self._plan, checks.whole("buffer_size", buffer_size, 2)))
 
     def repeat(self, count: int | None = None) -> "Dataset":
         """Go over the rows *count* times in each epoch. None or -1 is endless."""
@@ -78,7 +77,7 @@ class Dataset:
         the consumer's thread. The value of each of *knobs* is a keyword under the knob's name.
         """
         functions = _validation.functions("operations", operations)
-        threads = not _checks.flag("python_multiprocessing", python_multiprocessing)
+        threads = not checks.flag("python_multiprocessing", python_multiprocessing)
         hooks = checked_callbacks(callbacks)
         parallelism = _validation.parallelism(
             num_parallel_workers, threads=threads or all_builtin(functions)
@@ -111,7 +110,7 @@ class Dataset:
         After a `batch`, it is applied to those batches instead. By default a function of one
         argument gets the first column, and a function of several gets them all.
         """
-        size = _checks.whole("batch_size", batch_size, 1)
+        size = checks.whole("batch_size", batch_size, 1)
         is_batched = self._plan.is_batched()
         mapped = (self if is_batched else self.batch(size)).map(
             function,
@@ -160,7 +159,7 @@ class Dataset:
         grouping = (
             self._plan,
             _batch_size(batch_size),
-            _checks.flag("drop_remainder", drop_remainder),
+            checks.flag("drop_remainder", drop_remainder),
         )
         parallelism = _validation.parallelism(num_parallel_workers)
         inputs = _validation.names("input_columns", input_columns)
@@ -193,7 +192,7 @@ class Dataset:
 
         *pad_values* is one value, or a dict by column in which a missing column means 0.
         """
-        drops = _checks.flag("drop_remainder", drop_remainder)
+        drops = checks.flag("drop_remainder", drop_remainder)
         fills = _validation.pad_values(pad_values)
         return Dataset(Batch(self._plan, _batch_size(batch_size), drops, fills))
 
@@ -212,7 +211,7 @@ class Dataset:
         Bucket i holds the lengths from boundary i - 1 up to, but without, boundary i. A row's
         length is that of the first of *column_names*, or what the function makes of them all.
         """
-        count = partial(_checks.whole, minimum=1)
+        count = partial(checks.whole, minimum=1)
         boundaries = _validation.numbers("bucket_boundaries", bucket_boundaries, count)
         sizes = _validation.numbers("bucket_batch_sizes", bucket_batch_sizes, count)
         if list(boundaries) != sorted(set(boundaries)) or len(sizes) != len(boundaries) + 1:
@@ -230,24 +229,24 @@ class Dataset:
                 batch_sizes=sizes,
                 measure=element_length_function,
                 pad_values=_validation.pad_values(pad_values),
-                pad_to_boundary=_checks.flag("pad_to_bucket_boundary", pad_to_bucket_boundary),
-                drop_remainder=_checks.flag("drop_remainder", drop_remainder),
+                pad_to_boundary=checks.flag("pad_to_bucket_boundary", pad_to_bucket_boundary),
+                drop_remainder=checks.flag("drop_remainder", drop_remainder),
             )
         )
 
     def pack(self, length: int, drop_remainder: bool = True) -> "Dataset":
         """Join the rows' sequences end to end, in every column, and cut rows of *length*."""
-        drops = _checks.flag("drop_remainder", drop_remainder)
-        return Dataset(Pack(self._plan, _checks.whole("length", length, 1), drops))
+        drops = checks.flag("drop_remainder", drop_remainder)
+        return Dataset(Pack(self._plan, checks.whole("length", length, 1), drops))
 
     def take(self, count: int) -> "Dataset":
         """Keep the first *count* rows of each pass; -1 keeps all."""
-        count = _checks.whole("count", count, -1)
+        count = checks.whole("count", count, -1)
         return Dataset(self._plan if count == -1 else Slice(self._plan, 0, count))
 
     def skip(self, count: int) -> "Dataset":
         """Leave out the first *count* rows of each pass."""
-        if _checks.whole("count", count, 0) and self._plan.is_shuffled():
+        if checks.whole("count", count, 0) and self._plan.is_shuffled():
             logger.warning(
                 "skip() follows a shuffle, so it leaves out other rows in each epoch, and rows "
                 "will leak between it and a take(). For parts that stay apart, use split()."
@@ -264,8 +263,8 @@ class Dataset:
         """
         split = Split(
             _validation.numbers("sizes", sizes, _validation.positive),
-            None if randomize is None else _checks.flag("randomize", randomize),
-            _checks.whole("seed", seed, 0),
+            None if randomize is None else checks.flag("randomize", randomize),
+            checks.whole("seed", seed, 0),
             lambda plan: Dataset(plan).get_dataset_size(),
         )
         if not (split.is_by_count or math.isclose(sum(split.sizes), 1, abs_tol=1e-6)):
@@ -277,8 +276,8 @@ class Dataset:
 
         Straight after an indexable source, the other shards' rows are not even read.
         """
-        count = _checks.whole("num_shards", num_shards, 1)
-        index = _checks.whole("index", index, 0, count - 1)
+        count = checks.whole("num_shards", num_shards, 1)
+        index = checks.whole("index", index, 0, count - 1)
         return Dataset(_sharded(self._plan, count, index))
 
     def concat(self, *others: "Dataset | Sequence[Dataset]") -> "Dataset":
@@ -351,7 +350,7 @@ class Dataset:
 
         It has no effect after a knob, a callback, or user code that is not in workers.
         """
-        return Dataset(Prefetch(self._plan, _checks.whole("buffer_size", buffer_size, 1)))
+        return Dataset(Prefetch(self._plan, checks.whole("buffer_size", buffer_size, 1)))
 
     def explain(self) -> None:
         """Print the plan: what is fused, where each stage runs, and what a resume costs."""
@@ -433,7 +432,7 @@ def _batch_size(size: Any) -> BatchSize:
         check_size(f"The knob {size.name!r}", size.value)
         return size
     if not callable(size):
-        return _checks.whole("batch_size", size, 1)
+        return checks.whole("batch_size", size, 1)
     if not can_take(size, 1):
         raise ValueError("A callable batch_size must take one argument, a BatchInfo.")
     return size  # type: ignore[no-any-return]

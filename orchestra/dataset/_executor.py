@@ -7,12 +7,10 @@ from itertools import islice
 from typing import Any
 
 from orchestra import events
-from orchestra.core import _checks
-from orchestra.core._logging import logger
 from orchestra.dataset._context import Context
-from orchestra.dataset._draws import Shelter
 from orchestra.dataset._feedback.knob import KnobUse
 from orchestra.dataset._feedback.session import Feedback
+from orchestra.dataset._global_rng import preserve_rng
 from orchestra.dataset._optimizer import optimized
 from orchestra.dataset._order import SourceOrder
 from orchestra.dataset._plan import Node
@@ -22,6 +20,7 @@ from orchestra.dataset._share import Share
 from orchestra.dataset._sharing import shares
 from orchestra.dataset._tuning.telemetry import Telemetry
 from orchestra.errors import PipelineError, ResumeError
+from orchestra.support import checks, logger
 
 _STATE_VERSION = 1
 
@@ -213,7 +212,7 @@ class Executor:
         self._context, self._cursor = context, self._optimized.open_measured(context)
         self._telemetry.after_opening(context)
         self._is_watched = self.feedback.has_knobs or self._telemetry.is_on()
-        self._shelter = Shelter() if self._context.runs_user_code else None
+        self._shelter = preserve_rng() if self._context.runs_user_code else None
         self._pass = None
         self._in_epoch = self._failed = False
 
@@ -275,7 +274,7 @@ class Executor:
 
 def check_state(state: object) -> dict[str, Any]:
     if isinstance(state, dict) and isinstance(state.get("version"), int):
-        _checks.refuse_newer("This iterator state", "format", state["version"], _STATE_VERSION)
+        checks.refuse_newer("This iterator state", "format", state["version"], _STATE_VERSION)
         if state.keys() >= {"seed", "plan", "epoch", "in_epoch", "pass", "stages"}:
             return state
     raise ResumeError("This is not an iterator's state. Give what its state_dict() returned.")

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from orchestra.core._logging import printable
 from orchestra.dataset._columns import function_names
 from orchestra.dataset._optimizer import optimized
 from orchestra.dataset._plan import Node
@@ -11,6 +10,7 @@ from orchestra.dataset._stages.indexed import ArraySource
 from orchestra.dataset._stages.map import Filter, Map
 from orchestra.dataset._stages.repeat import Repeat
 from orchestra.dataset._stages.select import Slice
+from orchestra.support import printable
 
 
 def explanation(plan: Node) -> str:

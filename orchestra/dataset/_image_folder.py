@@ -9,11 +9,10 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from orchestra.core import _checks
-from orchestra.core._logging import logger
 from orchestra.dataset._dataset import Dataset, OnError, Workers
 from orchestra.dataset._sources import builtin_items_plan
 from orchestra.dataset.vision import Decode
+from orchestra.support import checks, logger
 
 _EXTENSIONS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif"),
@@ -45,7 +44,7 @@ class ImageFolderDataset(Dataset):
         decode: bool = False,
         on_error: OnError = "raise",
     ) -> None:
-        then = Decode() if _checks.flag("decode", decode) else None
+        then = Decode() if checks.flag("decode", decode) else None
         suffixes, root = _suffixes(extensions), _folder(dataset_dir)
         folders = _class_folders(root)
         self._class_indexing = _labels(root, folders, class_indexing)
@@ -130,7 +129,7 @@ def _labels(root: Path, folders: list[str], class_indexing: Any) -> dict[str, in
             f"class_indexing must map names of subfolders to labels, but got {class_indexing!r}."
         )
     labels = {
-        name: _checks.whole(f"class_indexing[{name!r}]", label, -(2**31), 2**31 - 1)
+        name: checks.whole(f"class_indexing[{name!r}]", label, -(2**31), 2**31 - 1)
         for name, label in class_indexing.items()
     }
     absent, unlisted = sorted(labels.keys() - folders), sorted(folders - labels.keys())
@@ -140,7 +139,7 @@ def _labels(root: Path, folders: list[str], class_indexing: Any) -> dict[str, in
         )
     # A held-out folder may lack a class, but with another folder unused this may be a slip.
     if absent and unlisted:
-        hint = _checks.suggestion(absent[0], unlisted)
+        hint = checks.suggestion(absent[0], unlisted)
         logger.warning("class_indexing names %r, which is not in %s.%s", absent[0], root, hint)
     return labels
 

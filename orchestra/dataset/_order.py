@@ -7,8 +7,8 @@ from typing import Any
 import attrs
 import numpy as np
 
-from orchestra.core._keys import derive_int
 from orchestra.dataset._permutation import Indices, Permutation
+from orchestra.rng.rng_keys import derive_int
 
 STREAM_STRIDE = 1 << 40
 """The stride of a source whose length is not known in advance."""

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from orchestra.core import _plugins
 from orchestra.dataset._dataset import Dataset
 from orchestra.dataset._sources import GeneratorDataset
+from orchestra.support import plugins
 
 T = TypeVar("T")
 
@@ -20,10 +20,10 @@ def register_source(name: str) -> Callable[[T], T]:
         if not callable(value):
             raise TypeError(f"Cannot register {value!r} as {name!r}: give a function or a class.")
 
-    return _plugins.registrar("source", name, check)
+    return plugins.registrar("source", name, check)
 
 
 def load(name: str, /, *args: Any, **keywords: Any) -> Dataset:
     """Return the dataset that the source plugin *name* makes of the other arguments."""
-    source = _plugins.load(name, "source", "ds.load")(*args, **keywords)
+    source = plugins.load(name, "source", "ds.load")(*args, **keywords)
     return source if isinstance(source, Dataset) else GeneratorDataset(source)

@@ -10,7 +10,7 @@ from orchestra.dataset._context import Context
 from orchestra.dataset._plan import Cursor, Node
 from orchestra.dataset._step_cursor import StepCursor
 from orchestra.dataset._steps import Step
-from orchestra.dataset._tuning.crew import Crew
+from orchestra.dataset._tuning.worker_settings import WorkerSettings
 
 
 @attrs.frozen
@@ -20,9 +20,11 @@ class Parallelism:
     workers: int | Literal["auto"] = 0
     threads: bool = False
 
-    def crew(self, steps: Sequence[Step], context: Context, *, is_builtin: bool = False) -> Crew:
+    def crew(
+        self, steps: Sequence[Step], context: Context, *, is_builtin: bool = False
+    ) -> WorkerSettings:
         """Return the stage's live settings, and let the profiler and autotune find them."""
-        crew = Crew(
+        crew = WorkerSettings(
             titles=[step.title for step in steps],
             threads=self.threads or (is_builtin and not self.workers),
             is_pure=is_builtin or self.workers != 0,

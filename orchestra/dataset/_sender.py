@@ -3,10 +3,10 @@
 import threading
 from collections.abc import Callable
 
-from orchestra.core._logging import logger
 from orchestra.dataset import _validation
 from orchestra.dataset._executor import Executor
 from orchestra.dataset._feedback.hooks import Cancelled
+from orchestra.support import logger
 
 
 class Sender:

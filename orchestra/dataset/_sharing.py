@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from orchestra.core._arrays import fingerprint
-from orchestra.core._plain import is_tensor
+from orchestra.codec import is_tensor
+from orchestra.codec.arrays import fingerprint
 from orchestra.dataset._plan import Node, Operation
 from orchestra.dataset._row_work import RowWork
 from orchestra.dataset._share import Grouping, Repeating, Share

@@ -7,7 +7,6 @@ from typing import Any
 import attrs
 import numpy as np
 
-from orchestra.core import _checks
 from orchestra.dataset import _validation
 from orchestra.dataset._dataset import Dataset, Names, OnError, Workers
 from orchestra.dataset._items import Layout, default_names
@@ -15,6 +14,7 @@ from orchestra.dataset._plan import Node
 from orchestra.dataset._stages.indexed import ArraySource, ItemSource, ListSource, is_plain_sequence
 from orchestra.dataset._stages.map import Map
 from orchestra.dataset._stages.stream import StreamSource
+from orchestra.support import checks
 
 
 class NumpySlicesDataset(Dataset):
@@ -67,7 +67,7 @@ class GeneratorDataset(Dataset):
         python_multiprocessing: bool = True,
         on_error: OnError = "raise",
     ) -> None:
-        threads = not _checks.flag("python_multiprocessing", python_multiprocessing)
+        threads = not checks.flag("python_multiprocessing", python_multiprocessing)
         parallelism = _validation.parallelism(num_parallel_workers, threads=threads)
         layout = Layout(_validation.names("column_names", column_names))
         limit = _validation.sample_limit(num_samples)

@@ -11,7 +11,7 @@ from orchestra.dataset._plan import Cursor, OperationCursor, discard
 from orchestra.dataset._rows import NO_ROWS, Rows, joined
 from orchestra.dataset._skips import Skips
 from orchestra.dataset._steps import Outcome, Step, Task
-from orchestra.dataset._tuning.crew import Crew
+from orchestra.dataset._tuning.worker_settings import WorkerSettings
 from orchestra.dataset._workers.dispatch import Chunk, Dispatcher, Request
 from orchestra.errors import PipelineError
 from orchestra.events import RowSkipped
@@ -23,7 +23,7 @@ class StepCursor(OperationCursor):
         source: Cursor,
         context: Context,
         steps: Sequence[Step],
-        crew: Crew | None = None,
+        crew: WorkerSettings | None = None,
         pace: Pace | None = None,
         *,
         may_drop: bool = False,

@@ -9,14 +9,14 @@ from typing import Any
 
 import attrs
 
-from orchestra.core import _keys
 from orchestra.dataset._context import Origin, describe
-from orchestra.dataset._draws import Draws
 from orchestra.dataset._feedback.hooks import HookFailed, MapHooks
 from orchestra.dataset._feedback.knob import Values
+from orchestra.dataset._global_rng import Draws
 from orchestra.dataset._rows import NO_ROWS, Rows, blank, joined
 from orchestra.dataset._share import Share
-from orchestra.dataset._tuning.crew import Timing
+from orchestra.dataset._tuning.worker_settings import Timing
+from orchestra.rng import rng_keys
 
 DROP: Any = object()
 """What a step returns for a row that it leaves out."""
@@ -171,7 +171,7 @@ def _apply(
     first: int = 0,
 ) -> None:
     rows, count = outcome.rows, len(outcome.rows.positions)
-    rngs = _keys.generators(step.rng_name, task.origins) if step.rng_name else None
+    rngs = rng_keys.generators(step.rng_name, task.origins) if step.rng_name else None
     shortcut = None if progress or step.hooks or step.skips_errors else step.shortcut(task, rows)
     call_rows = shortcut or _row_by_row(step, task, outcome, progress, first)
     results: list[Any] = []

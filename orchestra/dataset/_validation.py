@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from orchestra.core import _checks
-from orchestra.core._plain import to_plain
+from orchestra.codec import to_plain
 from orchestra.dataset._columns import keywords_taken
 from orchestra.dataset._feedback.knob import Knob
 from orchestra.dataset._row_work import INLINE, Parallelism
+from orchestra.support import checks
 
 
 def names(argument: str, value: Any) -> tuple[str, ...] | None:
@@ -33,7 +33,7 @@ def parallelism(workers: Any, *, threads: bool = False) -> Parallelism:
     """Return where `num_parallel_workers` lets a stage run. One worker is the consumer itself."""
     if isinstance(workers, str) and workers == "auto":
         return Parallelism("auto", threads)
-    count = 1 if workers is None else _checks.whole("num_parallel_workers", workers, 0)
+    count = 1 if workers is None else checks.whole("num_parallel_workers", workers, 0)
     return Parallelism(count, threads) if count > 1 else INLINE
 
 
@@ -57,7 +57,7 @@ def numbers(argument: str, value: Any, check: Callable[[str, Any], Any]) -> tupl
 
 
 def positive(argument: str, value: Any) -> float:
-    if not 0 < (number := _checks.number(argument, value)) < math.inf:
+    if not 0 < (number := checks.number(argument, value)) < math.inf:
         raise ValueError(f"{argument} must be positive, but got {value!r}.")
     return number
 
@@ -100,15 +100,15 @@ def pad_values(value: Any) -> Any:
 
 
 def sample_limit(value: Any) -> int | None:
-    return None if value is None else _checks.whole("num_samples", value, 1)
+    return None if value is None else checks.whole("num_samples", value, 1)
 
 
 def shuffled(value: Any, *, default: bool) -> bool:
-    return default if value is None else _checks.flag("shuffle", value)
+    return default if value is None else checks.flag("shuffle", value)
 
 
 def count_or_endless(argument: str, value: Any) -> int:
-    count = _checks.whole(argument, value)
+    count = checks.whole(argument, value)
     if count < 1 and count != -1:
         raise ValueError(f"{argument} must be positive, or -1 for no limit, but got {count}.")
     return count

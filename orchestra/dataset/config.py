@@ -5,8 +5,8 @@ import secrets
 from pathlib import Path
 from typing import Any
 
-from orchestra.core import _checks
 from orchestra.dataset._tuning import tuning_file
+from orchestra.support import checks
 
 __all__ = [
     "get_autotune_file",
@@ -44,7 +44,7 @@ _settings: dict[str, Any] = {
 def set_seed(seed: int) -> None:
     """Fix the shuffles and random draws of every iterator that is created from now on."""
     global _seed  # noqa: PLW0603
-    _seed = _checks.whole("seed", seed, 0, _checks.MAX_SEED)
+    _seed = checks.whole("seed", seed, 0, checks.MAX_SEED)
 
 
 def get_seed() -> int:
@@ -54,7 +54,7 @@ def get_seed() -> int:
 
 def set_max_bad_share(share: float) -> None:
     """Set the share of a pass's rows that a stage with `on_error="skip"` may skip."""
-    _settings["max_bad_share"] = _checks.number("max_bad_share", share, 0, 1)
+    _settings["max_bad_share"] = checks.number("max_bad_share", share, 0, 1)
 
 
 def get_max_bad_share() -> float:
@@ -63,7 +63,7 @@ def get_max_bad_share() -> float:
 
 def set_read_ahead_bytes(size: int) -> None:
     """Set how much memory the rows that one stage has read ahead may take."""
-    _settings["read_ahead_bytes"] = _checks.whole("read_ahead_bytes", size, 1)
+    _settings["read_ahead_bytes"] = checks.whole("read_ahead_bytes", size, 1)
 
 
 def get_read_ahead_bytes() -> int:
@@ -72,7 +72,7 @@ def get_read_ahead_bytes() -> int:
 
 def set_worker_timeout(seconds: float) -> None:
     """Set how long a worker may spend on one row before the pipeline fails."""
-    _settings["worker_timeout"] = _checks.number("worker_timeout", seconds, 0.5, _MAX_INT)
+    _settings["worker_timeout"] = checks.number("worker_timeout", seconds, 0.5, _MAX_INT)
 
 
 def get_worker_timeout() -> float:
@@ -81,7 +81,7 @@ def get_worker_timeout() -> float:
 
 def set_callback_timeout(seconds: int) -> None:
     """Set how long a `WaitedDSCallback` may wait for training before the pipeline fails."""
-    _settings["callback_timeout"] = _checks.whole("callback_timeout", seconds, 1, _MAX_INT)
+    _settings["callback_timeout"] = checks.whole("callback_timeout", seconds, 1, _MAX_INT)
 
 
 def get_callback_timeout() -> int:
@@ -90,7 +90,7 @@ def get_callback_timeout() -> int:
 
 def set_enable_autotune(enable: bool) -> None:
     """Set whether the next pipeline that is created is tuned, if no other one is."""
-    _settings["enable_autotune"] = _checks.flag("enable_autotune", enable)
+    _settings["enable_autotune"] = checks.flag("enable_autotune", enable)
 
 
 def get_enable_autotune() -> bool:
@@ -99,7 +99,7 @@ def get_enable_autotune() -> bool:
 
 def set_autotune_interval(steps: int) -> None:
     """Set the delivered rows between two tunings, where 0 means each epoch."""
-    _settings["autotune_interval"] = _checks.whole("autotune_interval", steps, 0, _MAX_INT)
+    _settings["autotune_interval"] = checks.whole("autotune_interval", steps, 0, _MAX_INT)
 
 
 def get_autotune_interval() -> int:

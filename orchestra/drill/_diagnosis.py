@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import attrs
 
 from orchestra import events
-from orchestra.core import _json
+from orchestra.codec import strict_json
 from orchestra.drill import _difference as found
 from orchestra.drill._difference import Difference, Finding, Part
 from orchestra.drill._records import Inputs
@@ -178,7 +178,7 @@ class _Comparison:
         callback, hooks = name.partition(".")[0], self._killed.attempts[0].hooks
         if self._both_are(events.SaveBegan):
             states = (event.stateful_callbacks for event in self._events)
-            return callback.partition("#")[0] in _json.differing(*states)
+            return callback.partition("#")[0] in strict_json.differing(*states)
         written_in = {each.hook for each in self._events if isinstance(each, _WRITES_OF_HOOKS)}
         authors = [each for each, overridden in hooks.items() if written_in & set(overridden)]
         return not authors or callback in authors

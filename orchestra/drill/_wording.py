@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from orchestra.events._comparing import comparable
+from orchestra.events.internal import comparable
 from orchestra.journal._lines import fields_of
 
 _EVENT_WIDTH = 160

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-_TIMING_SUFFIXES = ("_runtime", "_samples_per_second", "_steps_per_second")
+TIMING_SUFFIXES = ("_runtime", "_samples_per_second", "_steps_per_second")
 
 
 def comparable(value: Any) -> Any:
@@ -12,7 +12,7 @@ def comparable(value: Any) -> Any:
         return frozenset(
             (key, comparable(item))
             for key, item in value.items()
-            if not key.endswith(_TIMING_SUFFIXES)
+            if not key.endswith(TIMING_SUFFIXES)
         )
     if isinstance(value, list):
         return tuple(map(comparable, value))

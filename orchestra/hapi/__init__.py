@@ -7,7 +7,7 @@
     model.fit(rows, batch_size=32, epochs=5, output_dir="run", resume_from_checkpoint="auto")
 """
 
-from orchestra.core._run_callback import RunCallback, RunContext
+from orchestra.core import RunCallback, RunContext
 from orchestra.hapi._callback import Callback, CallbackList
 from orchestra.hapi._checkpoint import ModelCheckpoint
 from orchestra.hapi._configuring import config_callbacks

@@ -2,9 +2,9 @@
 
 import os
 
-from orchestra.core._checks import whole
-from orchestra.core._logging import printable
 from orchestra.hapi._callback import Callback, Logs, is_local_rank_zero
+from orchestra.support import printable
+from orchestra.support.checks import whole
 
 
 class ModelCheckpoint(Callback):

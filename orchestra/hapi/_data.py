@@ -5,10 +5,9 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from orchestra.backends._protocol import Backend
+from orchestra.backends import Backend
 from orchestra.dataset import Dataset, config
-from orchestra.dataset._sources import is_indexable
-from orchestra.dataset._stages.prefetch import Prefetch
+from orchestra.dataset.internal import Prefetch, is_indexable
 from orchestra.training._batches import Batches, Batching, batches_of, ready_batches, unwrap_columns
 from orchestra.training._collating import stack_rows
 

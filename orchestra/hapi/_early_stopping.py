@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from orchestra.core._checks import number, suggestion, whole
-from orchestra.core._exportable import ExportableState
-from orchestra.core._logging import logger
+from orchestra.core import ExportableState
 from orchestra.hapi._callback import Callback, Logs
+from orchestra.support import logger
+from orchestra.support.checks import number, suggestion, whole
 
 
 class EarlyStopping(Callback, ExportableState):

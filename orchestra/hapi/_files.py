@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 from safetensors import SafetensorError
 
-from orchestra.backends._protocol import Backend
+from orchestra.backends import Backend
 from orchestra.checkpoint import _tensors, _writing
-from orchestra.core import _files, _json
-from orchestra.core._arrays import is_unmaterialized
-from orchestra.core._logging import logger
-from orchestra.core._packing import pack, unpack
+from orchestra.codec import strict_json
+from orchestra.codec.arrays import is_unmaterialized
+from orchestra.codec.packing import pack, unpack
+from orchestra.disk import durable
+from orchestra.support import logger
 
 Prefix = str | os.PathLike[str]
 
@@ -82,7 +83,7 @@ def _optimizer_state(path: Path, weights_file: Path, optimizer: Any) -> Any:
 
 
 def _checksum(path: Path) -> str:
-    return _files.checksum(path, path.stat().st_size)
+    return durable.checksum(path, path.stat().st_size)
 
 
 def _paths(prefix: Prefix) -> tuple[Path, Path]:
@@ -105,12 +106,12 @@ def _mismatch(name: str, saved: dict[str, Any], current: Any) -> str | None:
 def _write(path: Path, arrays: dict[str, Any], packed: Any) -> None:
     """Replace the file in one go, so that a kill leaves the old one or the new one."""
     aside = path.with_name(f".{path.name}.writing")
-    notes = {} if packed is None else {_PACKED_KEY: _json.encode(packed).decode()}
+    notes = {} if packed is None else {_PACKED_KEY: strict_json.encode(packed).decode()}
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         _writing.write_arrays(aside, arrays, notes)
-        _files.sync(aside)
-        _files.rename(aside, path)
+        durable.sync(aside)
+        durable.rename(aside, path)
     except OSError as error:
         with suppress(OSError):
             aside.unlink()
@@ -123,6 +124,6 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return the file's arrays, and what is packed beside them."""
     try:
         packed, arrays = _tensors.notes(path).get(_PACKED_KEY, "{}"), _tensors.load(path)
-        return arrays, {**unpack(_json.decode(packed.encode()), arrays)}
+        return arrays, {**unpack(strict_json.decode(packed.encode()), arrays)}
     except (SafetensorError, ValueError, TypeError, KeyError) as error:
         raise ValueError(f"{path} is damaged, or was not written by save(): {error}") from error

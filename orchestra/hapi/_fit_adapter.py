@@ -3,17 +3,16 @@
 from contextlib import suppress
 from typing import Any
 
-from orchestra.callbacks._base import TrainerCallback
-from orchestra.core._control import TrainerControl
-from orchestra.core._exportable import ExportableState
-from orchestra.core._logging import logger
-from orchestra.core._packing import pack
+from orchestra.callbacks import TrainerCallback
+from orchestra.codec.packing import pack
+from orchestra.core import ExportableState, TrainerControl
 from orchestra.errors import UnstorableError
 from orchestra.hapi._callback import CallbackList
 from orchestra.hapi._inference import plain_metrics
 from orchestra.hapi._networks import Network
 from orchestra.hapi._progress import ProgBarLogger
 from orchestra.hapi._scoring import Scorer, copied
+from orchestra.support import logger
 from orchestra.training._job import Job
 
 

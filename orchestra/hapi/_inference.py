@@ -5,7 +5,7 @@ from contextlib import closing
 from typing import Any
 
 from orchestra import events
-from orchestra.core._plain import to_plain
+from orchestra.codec import to_plain
 from orchestra.errors import UnstorableError
 from orchestra.hapi._callback import CallbackList
 from orchestra.hapi._networks import Network

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from orchestra.core._exportable import ExportableState
+from orchestra.core import ExportableState
 
 
 def exportables_of(loss: Any) -> list[ExportableState]:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from orchestra.core._checks import whole
-from orchestra.core._exportable import ExportableState
+from orchestra.core import ExportableState
+from orchestra.support.checks import whole
 
 _IGNORED_LABEL = -100
 

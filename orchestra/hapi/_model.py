@@ -6,11 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from orchestra.backends._select import backend_for
-from orchestra.callbacks._base import TrainerCallback
-from orchestra.core import _checks
-from orchestra.core._arguments import TrainingArguments
-from orchestra.core._run_callback import RunCallback
+from orchestra.backends import backend_for
+from orchestra.callbacks import TrainerCallback
+from orchestra.core import RunCallback, TrainingArguments
 from orchestra.dataset import Dataset
 from orchestra.hapi import _data, _files, _inference, _session
 from orchestra.hapi._callback import CallbackList
@@ -20,6 +18,7 @@ from orchestra.hapi._loss_state import exportables_of
 from orchestra.hapi._networks import Network, network_for
 from orchestra.hapi._scoring import Scorer, checked_metrics
 from orchestra.hapi._session import CountingArguments, Folder
+from orchestra.support import checks
 from orchestra.training._batches import Batches, Batching
 from orchestra.training._job import Job
 from orchestra.training._planning import check_finite
@@ -98,14 +97,14 @@ class Model:
             save_every_seconds=save_every_seconds,
             time_limit_seconds=time_limit_seconds,
             seed=seed,
-            num_train_epochs=_checks.whole("epochs", epochs, 1),
-            per_device_train_batch_size=_checks.whole("batch_size", batch_size, 1),
-            dataloader_drop_last=_checks.flag("drop_last", drop_last),
-            logging_steps=_checks.whole("log_freq", log_freq, 1),
+            num_train_epochs=checks.whole("epochs", epochs, 1),
+            per_device_train_batch_size=checks.whole("batch_size", batch_size, 1),
+            dataloader_drop_last=checks.flag("drop_last", drop_last),
+            logging_steps=checks.whole("log_freq", log_freq, 1),
         )
         batching = _batching(batch_size, num_workers, drop_last=drop_last, shuffle=shuffle)
         batches = _data.batches_from("train_data", train_data, batching, seed, network.backend)
-        eval_freq = _checks.whole("eval_freq", eval_freq, 1)
+        eval_freq = checks.whole("eval_freq", eval_freq, 1)
         evaluated = None
         if isinstance(eval_data, Iterator) and epochs > eval_freq:
             raise ValueError(
@@ -188,10 +187,10 @@ class Model:
             save_every_seconds=save_every_seconds,
             time_limit_seconds=time_limit_seconds,
             seed=seed,
-            num_train_epochs=_checks.whole("epoch", epoch, 1),
+            num_train_epochs=checks.whole("epoch", epoch, 1),
             logging_steps=_TRAIN_LOG_STEPS,
         )
-        sink = _checks.flag("dataset_sink_mode", dataset_sink_mode)
+        sink = checks.flag("dataset_sink_mode", dataset_sink_mode)
         optimizes = self._optimizer is not None
         network = network_for(self.network, self._loss, optimizes=optimizes, takes_all=True)
         batches = _data.steps_from(train_dataset, seed, network.backend, sink=sink)
@@ -231,7 +230,7 @@ class Model:
         callbacks: Any = None,
     ) -> list[Any]:
         """Return, for each output of the network, its batches' arrays; or one, if stacked."""
-        stacks = _checks.flag("stack_outputs", stack_outputs)
+        stacks = checks.flag("stack_outputs", stack_outputs)
         network = network_for(self.network, self._loss, optimizes=False)
         batches = _finite("test_data", test_data, batch_size, num_workers, network)
         listed = config_callbacks(callbacks, self, batch_size, verbose=verbose, mode="test")
@@ -249,8 +248,8 @@ class Model:
         self, path: _files.Prefix, skip_mismatch: bool = False, reset_optimizer: bool = False
     ) -> None:
         """Read what `save` wrote. With *reset_optimizer*, the optimiser's file is left unread."""
-        optimizer = None if _checks.flag("reset_optimizer", reset_optimizer) else self._optimizer
-        skips = _checks.flag("skip_mismatch", skip_mismatch)
+        optimizer = None if checks.flag("reset_optimizer", reset_optimizer) else self._optimizer
+        skips = checks.flag("skip_mismatch", skip_mismatch)
         _files.load(path, backend_for(self.network), optimizer, skip_mismatch=skips)
 
     def _free_metrics(self) -> list[Any]:
@@ -272,10 +271,10 @@ class Model:
 
 def _batching(size: int, workers: int, *, drop_last: bool, shuffle: bool) -> Batching:
     return Batching(
-        size=_checks.whole("batch_size", size, 1),
+        size=checks.whole("batch_size", size, 1),
         drop_last=drop_last,
-        shuffle=_checks.flag("shuffle", shuffle),
-        workers=_checks.whole("num_workers", workers, 0),
+        shuffle=checks.flag("shuffle", shuffle),
+        workers=checks.whole("num_workers", workers, 0),
     )
 
 

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from orchestra.backends._protocol import LABELS, Backend
-from orchestra.backends._select import backend_for
+from orchestra.backends import LABELS, Backend, backend_for
 
 
 class Pass(NamedTuple):

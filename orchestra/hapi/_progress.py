@@ -4,9 +4,9 @@ import time
 from collections.abc import Iterable
 from functools import cached_property
 
-from orchestra.core._checks import whole
 from orchestra.hapi._callback import Callback, Logs, is_local_rank_zero
 from orchestra.hapi._progress_line import progress_line
+from orchestra.support.checks import whole
 
 
 class _Pass:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from orchestra.core._logging import printable
-from orchestra.core._plain import is_tensor
+from orchestra.codec import is_tensor
+from orchestra.support import printable
 
 _WIDEST_BAR = 30
 _NARROWEST_BAR = 5

@@ -4,17 +4,13 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from orchestra.backends._idle import Idle
-from orchestra.callbacks import _states
-from orchestra.callbacks._flow import DefaultFlowCallback
-from orchestra.callbacks._handler import CallbackHandler
-from orchestra.core import _checks, _ranks
-from orchestra.core._arguments import OPERATIONAL_ARGUMENTS, TrainingArguments
-from orchestra.core._run_callback import RunArguments
+from orchestra.backends import Idle
+from orchestra.callbacks import CallbackHandler, DefaultFlowCallback, callback_states
+from orchestra.core import OPERATIONAL_ARGUMENTS, RunArguments, TrainingArguments
 from orchestra.dataset import Dataset
-from orchestra.dataset._plan import Node
-from orchestra.dataset._stages.stream import StreamSource
+from orchestra.dataset.internal import Node, StreamSource
 from orchestra.hapi._networks import Network, fields_of
+from orchestra.support import checks, launcher
 from orchestra.training._attempt import Attempt
 from orchestra.training._batches import Batches
 from orchestra.training._job import Job
@@ -28,13 +24,13 @@ Folder = str | os.PathLike[str] | None
 def arguments_for(
     output_dir: Folder, resume: Resume, save_steps: int | None, **others: Any
 ) -> TrainingArguments:
-    if (ranks := _ranks.world_size()) > 1:
+    if (ranks := launcher.world_size()) > 1:
         raise ValueError(
             f"This is one of {ranks} ranks, but hapi.Model works in one process. Use "
             "orchestra.Trainer, or run the script without torchrun."
         )
     if save_steps is not None:
-        _checks.whole("save_steps", save_steps, 1)
+        checks.whole("save_steps", save_steps, 1)
     given = {"resume_from_checkpoint": resume, "save_steps": save_steps, **others}
     for name in ("resume_from_checkpoint", "save_steps", *OPERATIONAL_ARGUMENTS):
         if output_dir is None and given.get(name):
@@ -94,7 +90,7 @@ def run(
     evaluate: Callable[[], dict[str, Any]] = dict,
 ) -> None:
     bench = job.bench
-    job.callback_arguments = _states.GivenArguments().before_training(bench.exportables())
+    job.callback_arguments = callback_states.GivenArguments().before_training(bench.exportables())
 
     def element(batches: list[Any]) -> list[Any]:
         return fields_of(batches[0])

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from orchestra.backends._protocol import Backend
-from orchestra.backends._torch.backend import TorchBackend
-from orchestra.backends._torch.outputs import to_numpy
+from orchestra.backends import Backend
+from orchestra.backends.pytorch import TorchBackend, to_numpy
 from orchestra.hapi._networks import Pass, fields_of
 
 

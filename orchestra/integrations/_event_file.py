@@ -12,9 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from orchestra.core._extras import require
 from orchestra.integrations._file_tracker import replacing
 from orchestra.integrations._points import Row, Rows, Value, same
+from orchestra.support import require
 
 _NAME = re.compile(r"events\.out\.tfevents\.([0-9]+)\.orchestra-(.+)")
 _FRAME_HEAD = struct.Struct("<QI")

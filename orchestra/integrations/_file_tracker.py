@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import BinaryIO, Protocol
 
 from orchestra.checkpoint import _previous
-from orchestra.core import _files
-from orchestra.core._logging import logger
+from orchestra.disk import durable
 from orchestra.integrations._points import Row, Rows, same
 from orchestra.integrations._tracker import Tracker
 from orchestra.journal import _survey
+from orchestra.support import logger
 
 
 class RowFile(Protocol):
@@ -94,8 +94,8 @@ def replacing(path: Path, scratch_name: str) -> Iterator[BinaryIO]:
     try:
         with scratch.open("wb") as file:
             yield file
-        _files.sync(scratch)
-        _files.rename(scratch, path)
+        durable.sync(scratch)
+        durable.rename(scratch, path)
     finally:
         scratch.unlink(missing_ok=True)
 
@@ -115,7 +115,7 @@ def _set_aside(folder: Path, path: Path, run: str | None) -> None:
     targets = (home / path.relative_to(folder) for home in homes if _survey.run_id(home) == run)
     if target := next((each for each in targets if not each.exists()), None):
         target.parent.mkdir(exist_ok=True)
-        _files.rename(path, target)
+        durable.rename(path, target)
     else:
         target = _previous.set_aside(folder, [path]) / path.name
     logger.info(f"Moved {path}, which is not of this run, to {target}.")

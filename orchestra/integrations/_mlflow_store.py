@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from orchestra.core import _files
+from orchestra.disk import durable
 
 STORE_NAME = "mlflow.db"
 
@@ -30,7 +30,7 @@ def _create(path: Path) -> None:
     scratch = path.with_name(f".{path.name}.partial-{secrets.token_hex(4)}")
     scratch.touch()
     _connect(scratch)
-    _files.rename(scratch, path)
+    durable.rename(scratch, path)
 
 
 def _connect(path: Path) -> Any:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from orchestra.core._plain import to_plain
+from orchestra.codec import to_plain
 
 Value = int | float | str
 Row = dict[str, Value]

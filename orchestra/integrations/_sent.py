@@ -2,9 +2,9 @@
 
 import itertools
 
-from orchestra.core._logging import logger
-from orchestra.events._comparing import comparable
+from orchestra.events.internal import comparable
 from orchestra.integrations._points import Row, Value, same
+from orchestra.support import logger
 
 
 class SentPoints:

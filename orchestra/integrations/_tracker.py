@@ -9,16 +9,12 @@ from typing import Any
 
 import attrs
 
-from orchestra.callbacks._base import TrainerCallback
-from orchestra.callbacks._hooks import Guard
-from orchestra.core import _generators
-from orchestra.core._arguments import TrainingArguments
-from orchestra.core._control import TrainerControl
-from orchestra.core._extras import require
-from orchestra.core._logging import logger
-from orchestra.core._state import TrainerState
+from orchestra.callbacks import Guard, TrainerCallback
+from orchestra.core import TrainerControl, TrainerState, TrainingArguments
 from orchestra.integrations._points import Rows, rows_of
 from orchestra.journal import _survey
+from orchestra.rng import global_rng
+from orchestra.support import logger, require
 
 
 @attrs.frozen
@@ -123,8 +119,8 @@ class Tracker(TrainerCallback, ABC):
 @contextmanager
 def _generators_kept() -> Iterator[None]:
     """Undo a library's draws, such as the jitter of a retry, which would shift the model's."""
-    before = _generators.capture()
+    before = global_rng.capture()
     try:
         yield
     finally:
-        _generators.restore(before)
+        global_rng.restore(before)

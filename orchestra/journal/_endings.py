@@ -11,7 +11,8 @@ from typing import NamedTuple
 import msgspec
 from xxhash import xxh32_hexdigest
 
-from orchestra.core import _files, _json, _untrusted
+from orchestra.codec import strict_json
+from orchestra.disk import durable, untrusted
 from orchestra.errors import JournalError
 from orchestra.journal._lines import seal, unseal
 from orchestra.journal._segments import (
@@ -38,27 +39,27 @@ Endings = dict[int, Ending | None]
 def note(run_folder: Path, *, live: int | None = None) -> None:
     """Add every segment. Only the one numbered *live* may still grow."""
     endings, path = known(run_folder), run_folder / JOURNAL_NAME / ENDINGS_NAME
-    with _files.writing(path), _files.scratch(path.with_name(".endings")) as aside:
+    with durable.writing(path), durable.scratch(path.with_name(".endings")) as aside:
         for number in segment_numbers(run_folder):
             if number == live:
                 endings[number] = None
             elif endings.get(number) is None:
                 endings[number] = _settled(segment_path(run_folder, number))
-        _files.write(aside, seal(_json.encode({"segments": sorted(endings.items())})))
-        _files.sync(aside)
+        durable.write(aside, seal(strict_json.encode({"segments": sorted(endings.items())})))
+        durable.sync(aside)
         if path.is_dir():  # damage, which is not to stop a resume
-            _files.remove_tree(path)
-        _files.rename(aside, path)
+            durable.remove_tree(path)
+        durable.rename(aside, path)
 
 
 def read(run_folder: Path) -> Endings:
     path = run_folder / JOURNAL_NAME / ENDINGS_NAME
     try:
-        stored = unseal(_untrusted.read_text(path))["segments"]
+        stored = unseal(untrusted.read_text(path))["segments"]
         return dict(msgspec.convert(stored, list[tuple[SegmentNumber, Ending | None]]))
     except (FileNotFoundError, NotADirectoryError):
         return {}
-    except (OSError, *_untrusted.MALFORMED) as error:
+    except (OSError, *untrusted.MALFORMED) as error:
         raise JournalError(
             f"{path} is damaged: {getattr(error, 'strerror', error)}. Delete it, which loses "
             "only the means to tell that a segment was cut short."
@@ -84,5 +85,5 @@ def _settled(segment: Path) -> Ending | None:
         ending = ending_of(segment)
     except JournalError:
         return None
-    _files.sync(segment)  # a killed attempt's last lines may still be only in memory
+    durable.sync(segment)  # a killed attempt's last lines may still be only in memory
     return ending

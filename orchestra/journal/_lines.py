@@ -8,10 +8,9 @@ import attrs
 from xxhash import xxh32_intdigest
 
 from orchestra import events
-from orchestra.core import _json
-from orchestra.core._plain import to_plain
+from orchestra.codec import strict_json, to_plain
 from orchestra.errors import NewerFormatError
-from orchestra.events._base import class_of, is_builtin
+from orchestra.events.internal import class_of, is_builtin
 from orchestra.journal._shapes import check_line
 
 FORMAT_VERSION = 1
@@ -34,7 +33,7 @@ def unseal(line: bytes) -> dict[str, Any]:
     """Return the object in a whole *line*, or raise ValueError with what is wrong with it."""
     if not is_sealed(line):
         raise ValueError("its checksum does not match")
-    record: dict[str, Any] = _json.decode(line)
+    record: dict[str, Any] = strict_json.decode(line)
     return record
 
 

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from orchestra.core import _files, _untrusted
-from orchestra.core._logging import logger
+from orchestra.disk import durable, untrusted
 from orchestra.errors import RunLockedError
+from orchestra.support import logger
 
 _LOCK_NAME = ".lock"
 _NO_LOCKS_HERE = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
@@ -23,8 +23,8 @@ _held: set[int] = set()
 @contextmanager
 def locked(run_folder: Path) -> Iterator[None]:
     """Create the folder if need be, and hold its lock."""
-    with _files.writing(run_folder):
-        _files.make_folder(run_folder)
+    with durable.writing(run_folder):
+        durable.make_folder(run_folder)
         descriptor = os.open(run_folder / _LOCK_NAME, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
     _held.add(descriptor)
     try:
@@ -39,7 +39,7 @@ def locked(run_folder: Path) -> Iterator[None]:
 def is_locked(run_folder: Path) -> bool:
     """Tell whether a `train()` is live in the folder. It writes nothing."""
     try:
-        with _untrusted.opened(run_folder / _LOCK_NAME) as file:
+        with untrusted.opened(run_folder / _LOCK_NAME) as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:
         return True

@@ -9,7 +9,8 @@ from pathlib import Path
 import msgspec
 import xxhash
 
-from orchestra.core import _files, _json, _untrusted
+from orchestra.codec import strict_json
+from orchestra.disk import durable, untrusted
 from orchestra.errors import JournalError
 from orchestra.journal._segments import JOURNAL_NAME
 
@@ -24,18 +25,18 @@ def store(run_folder: Path, names: list[str]) -> str:
     with suppress(JournalError):
         _text(run_folder, checksum)
         return checksum
-    with _files.writing(path), _files.scratch(path.with_name(".names")) as aside:
+    with durable.writing(path), durable.scratch(path.with_name(".names")) as aside:
         if os.path.lexists(path):
-            _files.remove_tree(path)
-        _files.write(aside, text)
-        _files.sync(aside, len(text), checksum)
-        _files.rename(aside, path)
+            durable.remove_tree(path)
+        durable.write(aside, text)
+        durable.sync(aside, len(text), checksum)
+        durable.rename(aside, path)
     return checksum
 
 
 def load(run_folder: Path, checksum: str) -> list[str]:
     try:
-        return msgspec.convert(_json.decode(_text(run_folder, checksum)), list[str])
+        return msgspec.convert(strict_json.decode(_text(run_folder, checksum)), list[str])
     except ValueError as error:
         raise JournalError(
             f"{_path(run_folder, checksum)} is no list of names. Restore the journal from a copy."
@@ -45,14 +46,14 @@ def load(run_folder: Path, checksum: str) -> list[str]:
 def copy(source_run: Path, target_run: Path) -> None:
     for path in sorted((source_run / JOURNAL_NAME).glob("names-*.json")):
         if _CHECKSUM.fullmatch(checksum := path.stem.removeprefix("names-")):
-            _files.write(target := _path(target_run, checksum), _text(source_run, checksum))
-            _files.sync(target)
+            durable.write(target := _path(target_run, checksum), _text(source_run, checksum))
+            durable.sync(target)
 
 
 def _text(run_folder: Path, checksum: str) -> bytes:
     path = _path(run_folder, checksum if _CHECKSUM.fullmatch(checksum) else "")
     try:
-        text = _untrusted.read_text(path)
+        text = untrusted.read_text(path)
     except OSError as error:
         raise JournalError(
             f"Cannot read the file names in {path}: {error.strerror}. A resume writes it again."

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from orchestra import events
-from orchestra.core import _untrusted
+from orchestra.disk import untrusted
 from orchestra.errors import JournalError
-from orchestra.events._base import STEP_LINE_KIND
+from orchestra.events.internal import STEP_LINE_KIND
 from orchestra.journal import _endings, _step_line
 from orchestra.journal._lines import check_torn, event_from, record_in
 from orchestra.journal._segments import (
@@ -97,7 +97,7 @@ def read_segment(path: Path, end: int | None = None) -> Iterator[tuple[int, even
                     check_torn(line)
                     break
                 parsed = _events_in(line, seq)
-            except _untrusted.MALFORMED as error:
+            except untrusted.MALFORMED as error:
                 raise damaged(path, line_number, error) from error
             yield from enumerate(parsed, seq)
             seq += len(parsed)

@@ -12,10 +12,12 @@ from typing import Annotated, Any
 import attrs
 import msgspec
 
-from orchestra.core import _checks, _json, _untrusted
-from orchestra.core._untrusted import MALFORMED, Count, RunId
+from orchestra.codec import strict_json
+from orchestra.disk import untrusted
+from orchestra.disk.untrusted import MALFORMED, Count, RunId
 from orchestra.errors import JournalError, OrchestraError
 from orchestra.journal._lines import FORMAT_VERSION, is_sealed, unseal
+from orchestra.support import checks
 
 JOURNAL_NAME = "journal"
 SegmentNumber = Annotated[int, msgspec.Meta(ge=1, lt=10**9)]
@@ -98,7 +100,7 @@ def segment_numbers(run_folder: Path) -> list[int]:
 @contextmanager
 def opened(path: Path) -> Iterator[BufferedReader]:
     try:
-        with _untrusted.opened(path) as file:
+        with untrusted.opened(path) as file:
             yield file
     except OSError as error:
         raise unreadable(path, error) from error
@@ -112,8 +114,8 @@ def read_header(path: Path) -> Header:
     try:
         # Before the checksum, which a newer format may define in another way.
         if not is_sealed(re.sub(rb'(?<=^{"format":)[0-9]', b"%d" % FORMAT_VERSION, line)):
-            version = _json.decode(line)["format"]
-            _checks.refuse_newer(path, "journal format", version, FORMAT_VERSION)
+            version = strict_json.decode(line)["format"]
+            checks.refuse_newer(path, "journal format", version, FORMAT_VERSION)
         record = unseal(line)
         data, seq = msgspec.convert(record["data"], _StoredHeader), record["seq"]
         _check_order([*data.follows, (int(path.stem), msgspec.convert(seq, Count))])

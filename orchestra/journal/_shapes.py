@@ -9,10 +9,9 @@ import msgspec
 from msgspec import Meta
 
 from orchestra import events
-from orchestra.core._fold import Progress
-from orchestra.core._state import CHECKPOINT_NAME, FIELD_NAMES
-from orchestra.core._untrusted import Count
-from orchestra.events._base import STEP_LINE_KIND, class_of, is_builtin
+from orchestra.core import CHECKPOINT_NAME, FIELD_NAMES, Progress
+from orchestra.disk.untrusted import Count
+from orchestra.events.internal import STEP_LINE_KIND, class_of, is_builtin
 from orchestra.journal._step_line import BATCH, END, MARKS
 
 _Time = Annotated[float, Meta(ge=0, le=1e11)]

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from orchestra import events
-from orchestra.core._untrusted import MALFORMED
+from orchestra.disk.untrusted import MALFORMED
 from orchestra.errors import JournalError
-from orchestra.events._base import STEP_LINE_KIND
+from orchestra.events.internal import STEP_LINE_KIND
 from orchestra.journal import _step_line
 from orchestra.journal._lines import check_torn, event_from, record_in
 from orchestra.journal._segments import damaged, opened, read_header

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from orchestra import events
-from orchestra.core import _files
+from orchestra.disk import durable
 from orchestra.errors import JournalError
 from orchestra.journal import _endings
 from orchestra.journal._reader import JournalReader, check_ending, read_segment
@@ -55,7 +55,7 @@ def damage_before(run_folder: Path, bookmark: Bookmark) -> str | None:
         path = segment_path(run_folder, span.segment)
         with suppress(OSError, JournalError):
             read_header(path)  # refuses a pipe, on which the checksum would wait
-            if _files.checksum(path, span.size) == span.checksum:
+            if durable.checksum(path, span.size) == span.checksum:
                 continue
         try:
             deque(read_segment(path, span.end), maxlen=0)

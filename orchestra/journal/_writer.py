@@ -12,9 +12,9 @@ import attrs
 import xxhash
 
 from orchestra import events
-from orchestra.core import _files, _json
-from orchestra.core._deferred import Deferred
-from orchestra.events._base import SEGMENT_KIND, STEP_LINE_KIND
+from orchestra.codec import Deferred, strict_json
+from orchestra.disk import durable
+from orchestra.events.internal import SEGMENT_KIND, STEP_LINE_KIND
 from orchestra.journal import _endings
 from orchestra.journal._lines import FORMAT_VERSION, fields_of, seal
 from orchestra.journal._segments import Bookmark, Span, segment_numbers, segment_path
@@ -52,7 +52,7 @@ class JournalWriter:
         self._update_is_recorded = False
         self._awaited: StepLine | None = None
         """A finished step whose loss is still on its device. It is written before anything else."""
-        with _files.writing(self._path):
+        with durable.writing(self._path):
             self._create()
 
     def record(self, event: Any) -> None:
@@ -77,7 +77,7 @@ class JournalWriter:
             fields = fields_of(event)
             self._flush()
             line = {"kind": event.kind, "version": event.version, "time": time(), "data": fields}
-            self._append(_json.encode({"seq": self._seq, **line}), 1)
+            self._append(strict_json.encode({"seq": self._seq, **line}), 1)
 
     @contextmanager
     def muted(self) -> Iterator[None]:
@@ -97,8 +97,8 @@ class JournalWriter:
     def sync(self, bookmark: Bookmark | None = None) -> None:
         """Put everything so far on the disk. Given how far that is, any thread may call this."""
         span = (bookmark or self.bookmark()).spans[-1]
-        with _files.writing(self._path):
-            _files.sync(self._path, span.size, span.checksum)
+        with durable.writing(self._path):
+            durable.sync(self._path, span.size, span.checksum)
 
     def note_endings(self, *, is_live: bool) -> None:
         _endings.note(self._path.parent.parent, live=self.attempt if is_live else None)
@@ -116,16 +116,16 @@ class JournalWriter:
             "snapshot": opening.snapshot is not None,
         }
         line = {"format": FORMAT_VERSION, "seq": self._seq, "kind": SEGMENT_KIND, "time": time()}
-        _files.make_folder(self._path.parent, durably=False)
-        _files.sync(self._path.parent.parent)
-        with _files.scratch(self._path.with_name(".opening")) as aside:
-            self._descriptor = _files.create(aside)
+        durable.make_folder(self._path.parent, durably=False)
+        durable.sync(self._path.parent.parent)
+        with durable.scratch(self._path.with_name(".opening")) as aside:
+            self._descriptor = durable.create(aside)
             try:
-                self._append(_json.encode({**line, "data": header}), 1)
+                self._append(strict_json.encode({**line, "data": header}), 1)
                 if opening.snapshot is not None:
                     self.record(events.StateRestored(snapshot=opening.snapshot))
-                _files.sync(aside, self._size, self._digest.hexdigest())
-                _files.rename(aside, self._path)
+                durable.sync(aside, self._size, self._digest.hexdigest())
+                durable.rename(aside, self._path)
             except BaseException:
                 self.close()
                 raise
@@ -153,7 +153,9 @@ class JournalWriter:
 
     def _write_step(self, line: StepLine, data: FinishedStep) -> None:
         is_finite = math.isfinite(data.loss + data.learning_rate + (data.grad_norm or 0))
-        self._append((_json.encode_finite if is_finite else _json.encode)(line), len(data.order))
+        self._append(
+            (strict_json.encode_finite if is_finite else strict_json.encode)(line), len(data.order)
+        )
 
     def _flush(self) -> None:
         if self._awaited:
@@ -162,19 +164,19 @@ class JournalWriter:
             data = StepPart(self._step, self._order, self._batches)
             line = StepLine(self._seq, STEP_LINE_KIND, time(), data)
             self._order, self._batches, self._step = "", [], None
-            self._append(_json.encode_finite(line), len(data.order))
+            self._append(strict_json.encode_finite(line), len(data.order))
 
     def _append(self, json_object: bytes, event_count: int) -> None:
         # After a write that failed or was interrupted, one more line would make a torn tail,
         # which is normal, into damage.
         if self._broken:
-            raise _files.write_error(self._path, OSError("an earlier write did not finish"))
+            raise durable.write_error(self._path, OSError("an earlier write did not finish"))
         line = seal(json_object)
         self._broken = True
         try:
-            _files.append(self._path, self._descriptor, line)
+            durable.append(self._path, self._descriptor, line)
         except OSError as error:
-            raise _files.write_error(self._path, error) from error
+            raise durable.write_error(self._path, error) from error
         self._digest.update(line)
         self._size += len(line)
         self._seq += event_count

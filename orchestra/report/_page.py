@@ -11,10 +11,10 @@ from pathlib import Path
 from string import Template
 
 from orchestra._version import __version__
-from orchestra.core import _files
-from orchestra.core._extras import require
+from orchestra.disk import durable
 from orchestra.journal._segments import interpreting
 from orchestra.report._content import content_of
+from orchestra.support import require
 
 # For all runs together. At up to 20 bytes each, they and the library stay well under 10 MB.
 _POINTS = 160_000
@@ -39,7 +39,7 @@ def write_report(folders: Sequence[str], output: Path) -> None:
     aside = target.with_name(f".report-{secrets.token_hex(8)}.partial")
     try:
         aside.write_bytes(page.encode())
-        _files.sync(aside)
+        durable.sync(aside)
         os.replace(aside, target)
     except OSError as error:
         raise OSError(f"Cannot write {output}: {error.strerror or error}.") from error

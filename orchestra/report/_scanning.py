@@ -15,15 +15,17 @@ import numpy as np
 from xxhash import xxh32_intdigest
 
 from orchestra import events
-from orchestra.core import _json
-from orchestra.events._base import STEP_LINE_KIND
+from orchestra.codec import strict_json
+from orchestra.events.internal import STEP_LINE_KIND
 from orchestra.journal._lines import CLOSING_LENGTH
 from orchestra.journal._skimming import Line, Segment
 from orchestra.journal._steps import StepData, StepLine
 
 _BEFORE_KIND = b'"kind":"'
 _KEY_BYTES = 14  # enough for the whole of each kind that is decoded in bulk, with its closing quote
-_BARE_FLOATS = {_json.encode(float(bare)): bare for bare in (b"NaN", b"Infinity", b"-Infinity")}
+_BARE_FLOATS = {
+    strict_json.encode(float(bare)): bare for bare in (b"NaN", b"Infinity", b"-Infinity")
+}
 
 
 class LogData(msgspec.Struct, gc=False):
@@ -129,7 +131,7 @@ def _decoded(texts: list[bytes], line_type: Any, data_type: Any, end: float) -> 
 
 
 def _records(joined: bytes) -> Any:
-    """A run that has diverged has a NaN in every line, for which `_json.decode` is too slow."""
+    """A run that has diverged has a NaN in every line, for which `decode` is too slow."""
     for tagged, bare in _BARE_FLOATS.items():
         joined = joined.replace(tagged, bare)
     return json.loads(b"[%b]" % joined[:-1].replace(b"\n", b","))

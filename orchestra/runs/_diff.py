@@ -9,9 +9,9 @@ from typing import Any
 import attrs
 
 from orchestra import events
-from orchestra.core import _json
-from orchestra.core._fold import Fold
-from orchestra.events._comparing import comparable
+from orchestra.codec import strict_json
+from orchestra.core import Fold
+from orchestra.events.internal import comparable
 from orchestra.journal._history import History, ends_step
 from orchestra.journal._lines import fields_of
 from orchestra.journal._reader import JournalReader
@@ -77,7 +77,7 @@ def _last_step(history: History) -> int:
 
 
 def _differing(one: dict[str, Any], other: dict[str, Any]) -> dict[str, Pair]:
-    names = {**_json.differing(one, other), **_json.differing(other, one)}
+    names = {**strict_json.differing(one, other), **strict_json.differing(other, one)}
     return {name: (one.get(name), other.get(name)) for name in sorted(names)}
 
 

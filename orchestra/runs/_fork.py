@@ -8,13 +8,13 @@ from pathlib import Path
 from orchestra import events
 from orchestra.checkpoint import _contents, _manifest, _writing
 from orchestra.checkpoint._store import CheckpointStore
-from orchestra.core import _files
-from orchestra.core._logging import logger
-from orchestra.core._state import CHECKPOINT_NAME
+from orchestra.core import CHECKPOINT_NAME
+from orchestra.disk import durable
 from orchestra.errors import JournalError
 from orchestra.journal import _endings, _names, _survey
 from orchestra.journal._segments import JOURNAL_NAME, Bookmark, segment_path
 from orchestra.journal._writer import JournalWriter, Opening
+from orchestra.support import logger
 
 
 def fork(parent: Path, step: int, target: Path) -> None:
@@ -28,10 +28,10 @@ def fork(parent: Path, step: int, target: Path) -> None:
     run = secrets.token_hex(8)
     aside = target.with_name(f".{target.name}.forking-{run}")
     try:
-        with _files.writing(target):
+        with durable.writing(target):
             (aside / JOURNAL_NAME).mkdir(parents=True)
             _fill(aside, parent, checkpoint, run)
-            _files.rename(aside, target)
+            durable.rename(aside, target)
     finally:
         shutil.rmtree(aside, ignore_errors=True)
 
@@ -52,7 +52,7 @@ def _fill(folder: Path, parent: Path, checkpoint: Path, run: str) -> None:
     if damage := _survey.damage_before(parent, bookmark):
         raise JournalError(f"Cannot fork {parent} with its history. {damage}")
     for span in bookmark.spans:
-        _files.copy(
+        durable.copy(
             segment_path(parent, span.segment), segment_path(folder, span.segment), span.size
         )
     _names.copy(parent, folder)

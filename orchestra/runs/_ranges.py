@@ -7,8 +7,8 @@ from typing import NamedTuple
 import attrs
 
 from orchestra import events
-from orchestra.core._untrusted import MALFORMED
-from orchestra.events._base import class_of
+from orchestra.disk.untrusted import MALFORMED
+from orchestra.events.internal import class_of
 from orchestra.journal._history import ends_step
 from orchestra.journal._reader import JournalReader
 from orchestra.journal._segments import segment_numbers, segment_path

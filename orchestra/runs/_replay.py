@@ -10,15 +10,18 @@ from typing import Any, NoReturn
 import attrs
 
 from orchestra import events
-from orchestra.callbacks._adapter import HOOKS, VALUES_KEYWORD
-from orchestra.callbacks._flow import DefaultFlowCallback
-from orchestra.callbacks._handler import CallbackHandler
-from orchestra.core._arguments import TrainingArguments
-from orchestra.core._control import TrainerControl, flags_of, stop_was_requested
-from orchestra.core._fold import Fold
-from orchestra.core._run_callback import RunCallback
-from orchestra.core._state import TrainerState, is_at_limit
-from orchestra.core._watching import guarding_counters
+from orchestra.callbacks import HOOKS, VALUES_KEYWORD, CallbackHandler, DefaultFlowCallback
+from orchestra.core import (
+    Fold,
+    RunCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+    flags_of,
+    guarding_counters,
+    is_at_limit,
+    stop_was_requested,
+)
 from orchestra.errors import ReplayError
 from orchestra.journal._reader import JournalReader
 from orchestra.journal._segments import interpreting

@@ -9,8 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from orchestra import events
-from orchestra.dataset._order import FILE_STRIDE, SourceOrder
-from orchestra.dataset._positions import SOURCE_STRIDE
+from orchestra.dataset.internal import FILE_STRIDE, SOURCE_STRIDE, SourceOrder
 from orchestra.errors import JournalError
 from orchestra.journal import _names
 from orchestra.journal._history import History

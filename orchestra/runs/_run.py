@@ -5,11 +5,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from orchestra.core import _checks, _plugins
-from orchestra.core._state import TrainerState
+from orchestra.core import TrainerState
 from orchestra.errors import JournalError
 from orchestra.events import Event
-from orchestra.events._base import class_of
+from orchestra.events.internal import class_of
 from orchestra.journal._history import History
 from orchestra.journal._reader import JournalReader
 from orchestra.journal._segments import segment_numbers
@@ -19,6 +18,7 @@ from orchestra.runs._replay import Replay, replay
 from orchestra.runs._rows import RowTracer, SourceRow
 from orchestra.runs._states import state_at
 from orchestra.runs._verify import problems_of
+from orchestra.support import checks, plugins
 
 Kind = str | type | None
 
@@ -58,7 +58,7 @@ class Run:
 
     def state(self, step: int | None = None) -> TrainerState:
         """Return the latest state, or the one just before the step after *step* began."""
-        return state_at(self._folder, None if step is None else _checks.whole("step", step, 0))
+        return state_at(self._folder, None if step is None else checks.whole("step", step, 0))
 
     def metrics(self) -> list[dict[str, Any]]:
         """Return the log history: a dict for each log, with its `step`."""
@@ -69,14 +69,14 @@ class Run:
 
         Each is an int, its index in the source, and also has `source` and `file`.
         """
-        step = _checks.whole("step", step, 1)
+        step = checks.whole("step", step, 1)
         return RowTracer(History(Path(self._folder), from_step=step)).rows_of_step(step)
 
     def steps_with(self, row: int, source: int | None = None, file: str | None = None) -> list[int]:
         """Return the steps that saw a row. *source* and the end of a *file*'s path narrow it."""
-        source = None if source is None else _checks.whole("source", source, 0)
+        source = None if source is None else checks.whole("source", source, 0)
         tracer = RowTracer(History(Path(self._folder)))
-        return tracer.steps_with(_checks.whole("row", row, 0), source, file)
+        return tracer.steps_with(checks.whole("row", row, 0), source, file)
 
     def replay(self, callbacks: Iterable[Any]) -> Replay:
         """Call the hooks of new callbacks as the run did, up to the first decision that differs."""
@@ -93,7 +93,7 @@ class Run:
 
         A script resumes there with `"auto"`. A stop that a callback had asked for no longer holds.
         """
-        fork(Path(self._folder), _checks.whole("step", step, 0), Path(to))
+        fork(Path(self._folder), checks.whole("step", step, 0), Path(to))
         return Run(to)
 
     def verify(self) -> list[str]:
@@ -108,8 +108,8 @@ def _declared(kind: Kind) -> type | None:
     """Return an event's class. Asking for a plugin's event by name loads that plugin."""
     if not isinstance(kind, str):
         return kind
-    if class_of(kind) is None and any(offer.name == kind for offer in _plugins.offers()):
-        _plugins.load(kind, "event", "Run.events")
+    if class_of(kind) is None and any(offer.name == kind for offer in plugins.offers()):
+        plugins.load(kind, "event", "Run.events")
     return class_of(kind)
 
 

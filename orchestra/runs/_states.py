@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from orchestra.core._fold import Fold
-from orchestra.core._state import TrainerState
+from orchestra.core import Fold, TrainerState
 from orchestra.events import Event
 from orchestra.journal._history import History, Place, ends_step
 from orchestra.journal._segments import interpreting

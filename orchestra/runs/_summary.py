@@ -9,7 +9,7 @@ import attrs
 
 from orchestra import events
 from orchestra.checkpoint._store import CheckpointStore
-from orchestra.core._fold import Fold
+from orchestra.core import Fold
 from orchestra.journal import _lock, _survey
 from orchestra.journal._history import History, ends_step
 from orchestra.journal._reader import JournalReader

@@ -1,6 +1,6 @@
 """Checks that your own callbacks and pipelines resume exactly, and strategies for your tests."""
 
-from orchestra.core._extras import require
+from orchestra.support import require
 
 require("hypothesis", extra="testing", needed_by="orchestra.testing")
 

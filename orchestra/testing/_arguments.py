@@ -5,7 +5,7 @@ from typing import Any
 
 from hypothesis import strategies as st
 
-from orchestra.core._arguments import TrainingArguments
+from orchestra.core import TrainingArguments
 
 MOST_STEPS = 14
 

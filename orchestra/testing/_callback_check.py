@@ -12,9 +12,9 @@ import attrs
 from hypothesis import strategies as st
 
 from orchestra import events
-from orchestra.callbacks._registering import has_hooks
-from orchestra.core import _checks
-from orchestra.core._arguments import TrainingArguments
+from orchestra.callbacks import has_hooks
+from orchestra.core import TrainingArguments
+from orchestra.support import checks
 from orchestra.testing import _callback_faults, _callback_reports
 from orchestra.testing._arguments import MOST_STEPS, training_arguments
 from orchestra.testing._callback_runs import MakeTrainer, Observed, Script
@@ -55,7 +55,7 @@ def check_callback(
     classifier that reports an accuracy, or your *compute_metrics*. For a job of your own, give
     `make_trainer(args, callback)`. *ignore* names the attributes that may differ, such as a timer.
     """
-    examples = _checks.whole("examples", examples, 1)
+    examples = checks.whole("examples", examples, 1)
     _check_options(arguments, compute_metrics, make_trainer, ignore)
     with isolated(), _scratch(is_small=make_trainer is None) as scratch:
         name = check_factory(factory, "callback", has_hooks, "lambda: MyCallback(limit=3)")

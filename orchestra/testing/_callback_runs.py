@@ -9,8 +9,7 @@ from typing import Any
 import attrs
 
 from orchestra import events
-from orchestra.core._arguments import TrainingArguments
-from orchestra.core._exportable import is_exportable
+from orchestra.core import TrainingArguments, is_exportable
 from orchestra.errors import JournalError
 from orchestra.runs._run import Run
 from orchestra.testing._memory import Memory, memory_of

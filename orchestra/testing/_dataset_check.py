@@ -6,8 +6,8 @@ from typing import NamedTuple
 import attrs
 from hypothesis import strategies as st
 
-from orchestra.core import _checks
 from orchestra.dataset import Dataset
+from orchestra.support import checks
 from orchestra.testing._dataset_faults import Mismatch, first_mismatch, first_stage, telling_cuts
 from orchestra.testing._dataset_reads import EPOCHS, Answer, Reader, takes_workers
 from orchestra.testing._factories import check_factory
@@ -39,8 +39,8 @@ def check_dataset(
     """
     if not isinstance(workers, Collection) or not workers:
         raise TypeError(f"workers must be a list of counts, as in [0, 2], but got {workers!r}.")
-    counts = sorted({_checks.whole("Each of workers", count, 0) for count in workers})
-    most_rows, seed = _checks.whole("rows", rows, 1), _checks.whole("seed", seed, 0)
+    counts = sorted({checks.whole("Each of workers", count, 0) for count in workers})
+    most_rows, seed = checks.whole("rows", rows, 1), checks.whole("seed", seed, 0)
     with isolated():
         example = "lambda: ds.NumpySlicesDataset(x).map(augment)"
         check_factory(factory, "pipeline", lambda value: isinstance(value, Dataset), example)
@@ -64,7 +64,7 @@ class _Case(NamedTuple):
 def _cases(counts: list[int], most_rows: int, seed: int) -> st.SearchStrategy[_Case]:
     return st.builds(
         _Case,
-        seed=st.integers(0, _SEEDS - 1).map(lambda offset: (seed + offset) % _checks.MAX_SEED),
+        seed=st.integers(0, _SEEDS - 1).map(lambda offset: (seed + offset) % checks.MAX_SEED),
         epoch=st.integers(0, EPOCHS - 1),
         row=st.integers(0, most_rows),
         before=st.sampled_from(counts),

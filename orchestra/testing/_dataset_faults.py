@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import attrs
 
-from orchestra.dataset._columns import function_names
-from orchestra.dataset._plan import Node
+from orchestra.dataset.internal import Node, function_names
 from orchestra.testing._dataset_reads import Answer, Reader
 from orchestra.testing._snapshots import Difference, differences
 

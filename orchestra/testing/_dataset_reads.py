@@ -6,10 +6,8 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from orchestra.dataset import Dataset, WaitedDSCallback
-from orchestra.dataset._iterators import DictIterator
-from orchestra.dataset._plan import Node
-from orchestra.dataset._row_work import INLINE, Parallelism, RowWork
+from orchestra.dataset import Dataset, DictIterator, WaitedDSCallback
+from orchestra.dataset.internal import INLINE, Node, Parallelism, RowWork
 from orchestra.testing._snapshots import Camera, Snapshot
 from orchestra.training._seeding import set_seed
 

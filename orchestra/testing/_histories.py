@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from orchestra import events
 from orchestra.checkpoint._store import checkpoint_name
-from orchestra.core import _checks
-from orchestra.core._control import TrainerControl
+from orchestra.core import TrainerControl
 from orchestra.dataset import NumpySlicesDataset
+from orchestra.support import checks
 
 Events = Iterator[events.Event]
 
@@ -43,7 +43,7 @@ def event_histories(*, max_steps: int = 8) -> st.SearchStrategy[list[events.Even
             for event in history:
                 bus.publish(event)
     """
-    return _histories(_checks.whole("max_steps", max_steps, 1))
+    return _histories(checks.whole("max_steps", max_steps, 1))
 
 
 @st.composite
@@ -89,7 +89,7 @@ class _ImaginedRun:
         yield events.EpochBegan(index=index)
         if index == 0:
             data = NumpySlicesDataset(np.zeros(self._rows)).batch(self._batch_size)
-            seed = self._draw(st.integers(0, _checks.MAX_SEED))
+            seed = self._draw(st.integers(0, checks.MAX_SEED))
             yield events.PipelineStarted(plan=data._plan.describe(), seed=seed)
         yield events.DataEpochBegan(index=index)
         offsets, done = self._offsets, 0

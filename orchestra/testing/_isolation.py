@@ -7,8 +7,9 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 
-from orchestra.core import _generators, _import_hook
 from orchestra.dataset import config
+from orchestra.rng import global_rng
+from orchestra.support import import_actions
 
 
 @contextmanager
@@ -35,11 +36,12 @@ def _silenced() -> Iterator[None]:
 @contextmanager
 def _keeping_seeds_and_settings() -> Iterator[None]:
     seed, settings = config._seed, dict(config._settings)
-    generators, on_import = _generators.capture(), dict(_import_hook._finder.pending)
+    generators, on_import = global_rng.capture(), dict(import_actions)
     try:
         yield
     finally:
         config._seed = seed
         config._settings.update(settings)
-        _generators.restore(generators)
-        _import_hook._finder.pending = on_import
+        global_rng.restore(generators)
+        import_actions.clear()
+        import_actions.update(on_import)

@@ -2,8 +2,8 @@
 
 from hypothesis import strategies as st
 
-from orchestra.core import _checks
 from orchestra.dataset import Dataset
+from orchestra.support import checks
 from orchestra.testing._drawn_pipelines import building, drawing
 
 
@@ -33,5 +33,5 @@ def pipelines(*, max_operations: int = 6, bad_rows: bool = False) -> st.SearchSt
 
     With *bad_rows*, stages also skip rows, up to all: call `ds.config.set_max_bad_share(1)`.
     """
-    longest = _checks.whole("max_operations", max_operations, 0)
-    return drawing.specs(longest=longest, bad_rows=_checks.flag("bad_rows", bad_rows)).map(Pipeline)
+    longest = checks.whole("max_operations", max_operations, 0)
+    return drawing.specs(longest=longest, bad_rows=checks.flag("bad_rows", bad_rows)).map(Pipeline)

@@ -10,7 +10,7 @@ import hypothesis
 from hypothesis import HealthCheck, Phase, Verbosity, configuration
 from hypothesis import strategies as st
 
-from orchestra.core import _checks
+from orchestra.support import checks
 
 __tracebackhide__ = True
 
@@ -43,7 +43,7 @@ def smallest_failure(
             raise _Failed
 
     settings = hypothesis.settings(
-        max_examples=_checks.whole("examples", examples, 1),
+        max_examples=checks.whole("examples", examples, 1),
         phases=[Phase.generate, Phase.shrink],
         database=None,
         deadline=None,
@@ -52,7 +52,7 @@ def smallest_failure(
         suppress_health_check=list(HealthCheck),
         verbosity=Verbosity.quiet,
     )
-    search = hypothesis.seed(_checks.whole("seed", seed, 0))(settings(_given(cases)(test)))
+    search = hypothesis.seed(checks.whole("seed", seed, 0))(settings(_given(cases)(test)))
     with _storing_nothing(), suppress(_Failed):
         search()
     return failures[-1] if failures else None  # Hypothesis ends by repeating the smallest

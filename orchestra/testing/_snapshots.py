@@ -19,10 +19,10 @@ from uuid import UUID
 import attrs
 import numpy as np
 
-from orchestra.core._arrays import fingerprint
-from orchestra.core._plain import is_jax_array, is_tensor
+from orchestra.codec import is_jax_array, is_tensor
+from orchestra.codec.arrays import fingerprint
 from orchestra.dataset import Knob
-from orchestra.events._comparing import _TIMING_SUFFIXES
+from orchestra.events.internal import TIMING_SUFFIXES
 
 Snapshot = Any
 """A scalar, one of the classes below, a list of snapshots, or a dict of them by `.x` or `[x]`."""
@@ -117,7 +117,7 @@ class Camera:
         return {
             f"[{key!r}]": self.take(item)
             for key, item in itertools.islice(mapping.items(), *_last_of(mapping))
-            if not (isinstance(key, str) and key.endswith(_TIMING_SUFFIXES))
+            if not (isinstance(key, str) and key.endswith(TIMING_SUFFIXES))
         }
 
     def _fields(self, value: Any) -> Mapping[str, Any] | None:

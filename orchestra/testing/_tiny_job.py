@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from orchestra.backends._numpy import NumpyModel, Params
-from orchestra.core._arguments import TrainingArguments
+from orchestra.backends import NumpyModel, Params
+from orchestra.core import TrainingArguments
 from orchestra.dataset import NumpySlicesDataset
 from orchestra.training._evaluation import ComputeMetrics, EvalPrediction
 from orchestra.training._trainer import Trainer

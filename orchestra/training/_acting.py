@@ -9,9 +9,8 @@ from typing import Any
 
 from orchestra import events
 from orchestra.checkpoint._store import checkpoint_name
-from orchestra.core import _checks
-from orchestra.core._arguments import SAVE_BEST, watched_metric
-from orchestra.core._logging import logger
+from orchestra.core import SAVE_BEST, watched_metric
+from orchestra.support import checks, logger
 from orchestra.training import _folder
 from orchestra.training._job import Job
 from orchestra.training._saving import Saver
@@ -67,8 +66,8 @@ class ControlPolicy:
                     f"saved, so {instead}. Save at every evaluation, or use save_strategy='best'."
                 )
         if best is not None:
-            _folder.verify_on_all(self._bench.team, path := saver.locate(best))
-            loaded = self._bench.team.from_each(lambda: self._job.load_weights(path))
+            _folder.verify_on_all(self._bench.process_group, path := saver.locate(best))
+            loaded = self._bench.process_group.from_each(lambda: self._job.load_weights(path))
             if kept := sorted(loaded[0]):
                 logger.warning(
                     f"{Path(best).name} lacks {kept[0]} and any other weight that was thawed after "
@@ -109,7 +108,7 @@ def _watched_value(name: str, metrics: dict[str, Any]) -> float:
     if name not in metrics:
         raise KeyError(
             f"metric_for_best_model asks for {name!r}, but the evaluation gave {list(metrics)}."
-            f"{_checks.suggestion(name, metrics)}"
+            f"{checks.suggestion(name, metrics)}"
         )
     if not isinstance(metrics[name], Real):
         raise TypeError(

@@ -6,8 +6,8 @@ from numbers import Real
 from typing import Any, cast
 
 from orchestra import events
-from orchestra.core._arrays import fingerprint
-from orchestra.core._control import stop_was_requested
+from orchestra.codec.arrays import fingerprint
+from orchestra.core import stop_was_requested
 from orchestra.training._acting import ControlPolicy
 from orchestra.training._job import Job
 from orchestra.training._preemption import Due, Preemption
@@ -28,7 +28,7 @@ class AgreeingPolicy(ControlPolicy):
     ) -> None:
         super().__init__(job, evaluate, save, preemption.between_steps)
         self._preemption = preemption
-        self._team = job.bench.team
+        self._team = job.bench.process_group
         self._feed = cast(RankFeed, job.feed)
         self._feedback = job.feed.executor.feedback
         self._feedback.knobs.news = []

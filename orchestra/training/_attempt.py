@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from orchestra import events
 from orchestra.checkpoint._store import CheckpointStore
-from orchestra.core import _generators
-from orchestra.core._arrays import fingerprint
-from orchestra.core._logging import logger
-from orchestra.core._watching import StateWatcher, guarding_counters
+from orchestra.codec.arrays import fingerprint
+from orchestra.core import StateWatcher, guarding_counters
 from orchestra.journal._writer import JournalWriter
+from orchestra.rng import global_rng
+from orchestra.support import logger
 from orchestra.training import _folder, _provenance
 from orchestra.training._acting import ControlPolicy
 from orchestra.training._agreeing import AgreeingPolicy
@@ -58,9 +58,9 @@ class Attempt:
         self._first_step = 0
 
     def run(self, resume: Resume) -> TrainOutput:
-        bench, team = self._bench, self._bench.team
-        folder = team.from_leader(Path(bench.args.output_dir).absolute)
-        store = CheckpointStore(folder, is_own=team.leads)
+        bench, process_group = self._bench, self._bench.process_group
+        folder = process_group.from_leader(Path(bench.args.output_dir).absolute)
+        store = CheckpointStore(folder, is_own=process_group.leads)
         guard_of(self._job)
         self._job.check_ranks_match()
         with ExitStack() as stack:
@@ -79,26 +79,26 @@ class Attempt:
                 for name, checkpoint in needed.items():
                     _folder.copy_in(store, checkpoint, name)
 
-            start = team.from_leader(claim)
-            _generators.seed_all(bench.args.seed if team.leads else bench.seed_for("model"))
+            start = process_group.from_leader(claim)
+            global_rng.seed_all(bench.args.seed if process_group.leads else bench.seed_for("model"))
             self._load(start, self._load_callbacks, keeps_stop=resume == AUTO)
             self._first_step = bench.fold.state.global_step
             stack.enter_context(self._signals.deferred())
-            team.from_leader(make_way)
+            process_group.from_leader(make_way)
             while True:
                 try:
                     output = self._train_from(start, store)
                     break
                 except Rollback as rollback:
                     start = self._roll_back(rollback, store)
-        if team.size > 1:  # what the script draws next, such as a split, must be the same on all
-            _generators.restore(team.from_leader(_generators.capture))
+        if process_group.size > 1:
+            global_rng.restore(process_group.from_leader(global_rng.capture))
         return output
 
     def run_unrecorded(self) -> None:
         """Train without a folder: no journal and no checkpoints."""
         bench = self._bench
-        _generators.seed_all(bench.args.seed)
+        global_rng.seed_all(bench.args.seed)
         with guarding_counters(bench.fold), guarding(self._job, None):
             bench.bus.publish(events.TrainBegan(**self._job.plan))
             self._job.loop.run(ControlPolicy(self._job, self._evaluate))
@@ -113,17 +113,17 @@ class Attempt:
         self, start: Start, load_callbacks: Callable[[CallbackRestoration], None], **how: bool
     ) -> None:
         if start.checkpoint:
-            _folder.await_checkpoint(self._bench.team, start.checkpoint)
+            _folder.await_checkpoint(self._bench.process_group, start.checkpoint)
             self._resumption = Resumption(
                 self._job, start.checkpoint, start.record, load_callbacks, **how
             )
-            self._bench.team.from_each(self._resumption.load)
+            self._bench.process_group.from_each(self._resumption.load)
 
     def _roll_back(self, rollback: Rollback, store: CheckpointStore) -> Start:
-        team, self._rollbacks = self._bench.team, rollback.rollbacks
-        start = team.from_leader(lambda: choose_start(rollback.checkpoint, store))
+        process_group, self._rollbacks = self._bench.process_group, rollback.rollbacks
+        start = process_group.from_leader(lambda: choose_start(rollback.checkpoint, store))
         self._load(start, self._bench.restore_in_place, keeps_stop=False, is_rollback=True)
-        team.from_leader(lambda: _folder.set_aside(store, start))
+        process_group.from_leader(lambda: _folder.set_aside(store, start))
         return start
 
     def _introduce(self, start: Start, journal: JournalWriter, folder: Path) -> None:
@@ -144,7 +144,7 @@ class Attempt:
                 environment=_provenance.environment(),
             )
         )
-        if bench.team.leads:
+        if bench.process_group.leads:
             bench.bus.publish(_provenance.sources_of(self._job.feed, folder))
 
     def _train_from(self, start: Start, store: CheckpointStore) -> TrainOutput:
@@ -153,7 +153,7 @@ class Attempt:
         with _folder.journaling(store, start, bench) as journal, ExitStack() as stack:
             stack.enter_context(watcher.watching())
             self._introduce(start, journal, store.folder)
-            _folder.check_is_shared(bench.team, store, journal)
+            _folder.check_is_shared(bench.process_group, store, journal)
             committer = stack.enter_context(Committer(bench, store, journal, start.opening.run))
             saver = Saver(job, store, journal, committer)
             preemption = Preemption(bench, saver, self._signals, self._called_at)
@@ -161,7 +161,7 @@ class Attempt:
             stack.enter_context(guarding(job, saver))
             evaluate = partial(preemption.evaluate, self._evaluate)
             policy = ControlPolicy(job, evaluate, saver.save, preemption.between_steps)
-            if bench.team.size > 1:
+            if bench.process_group.size > 1:
                 policy = AgreeingPolicy(job, evaluate, saver.save, preemption)
                 stack.enter_context(policy.listening())
             self._began_at = self._began_at or perf_counter()
@@ -204,7 +204,7 @@ class Attempt:
         output = self._summarize()
         if self._bench.args.load_best_model_at_end:
             policy.load_best_model(saver)
-        self._bench.team.from_leader(saver.keep_only_best)
+        self._bench.process_group.from_leader(saver.keep_only_best)
         self._bench.bus.publish(events.TrainEnded(step=output.global_step))
         return output
 

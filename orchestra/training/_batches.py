@@ -8,17 +8,22 @@ from typing import Any, NamedTuple
 import attrs
 
 from orchestra import events
-from orchestra.backends._protocol import Backend
+from orchestra.backends import Backend
 from orchestra.dataset import Dataset, config
-from orchestra.dataset._executor import Executor
-from orchestra.dataset._items import Layout
-from orchestra.dataset._plan import Node
-from orchestra.dataset._row_work import INLINE, Parallelism, RowWork
-from orchestra.dataset._rows import Rows, only_values
-from orchestra.dataset._share import Share
-from orchestra.dataset._sources import source_node
-from orchestra.dataset._stages.batch import Batch
-from orchestra.dataset._stages.collate import Collate
+from orchestra.dataset.internal import (
+    INLINE,
+    Batch,
+    Collate,
+    Executor,
+    Layout,
+    Node,
+    Parallelism,
+    Rows,
+    RowWork,
+    Share,
+    only_values,
+    source_node,
+)
 from orchestra.training._collating import padding_or_stacking, stack_rows
 
 SizedBatch = tuple[Any, int]

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from orchestra.core._plain import is_tensor
+from orchestra.codec import is_tensor
 
 
 def stack_rows(rows: list[Any], *, single_precision: bool) -> dict[str, Any]:

@@ -14,9 +14,9 @@ from orchestra.checkpoint._manifest import Manifest
 from orchestra.checkpoint._staging import Stager
 from orchestra.checkpoint._store import CheckpointStore
 from orchestra.checkpoint._writing import Contents
-from orchestra.core import _files
-from orchestra.core._logging import logger
+from orchestra.disk import durable
 from orchestra.journal._writer import JournalWriter
+from orchestra.support import logger
 from orchestra.training._exporting import write_extras
 from orchestra.training._snapshot import Snapshot
 from orchestra.training._workbench import Workbench
@@ -64,7 +64,7 @@ class Committer:
         began, contents = monotonic(), snapshot.contents()
         if in_background:
             contents = self._stager.staged(contents)
-        aside, extras = self._bench.team.from_leader(partial(self._begin, name))
+        aside, extras = self._bench.process_group.from_leader(partial(self._begin, name))
         write = partial(self._write, name, aside, extras, snapshot, contents)
         if in_background:
             committed = events.CheckpointCommitted(name=name, stall=monotonic() - began)
@@ -89,23 +89,25 @@ class Committer:
 
     def _begin(self, name: str) -> tuple[Path, list[str]]:
         with self._store.saving(name):
-            aside = self._store.draft(name, is_shared=self._bench.team.size > 1)
+            aside = self._store.draft(name, is_shared=self._bench.process_group.size > 1)
             write_extras(self._bench, aside)  # these read the live model
             return aside, _writing.names_in(aside)
 
     def _write(
         self, name: str, aside: Path, extras: list[str], snapshot: Snapshot, contents: Contents
     ) -> None:
-        team = self._bench.team.for_saves()
+        process_group = self._bench.process_group.for_saves()
 
         def write_own() -> Entries:
             # The journal reaches the disk first: a checkpoint must never be ahead of it.
             self._journal.sync(snapshot.bookmark)
             _visibility.appears(aside)
             contents.write(aside)
-            entries = _writing.synced(aside, {*contents.names(), *(extras if team.leads else ())})
-            if not team.leads:
-                _files.sync(aside)
+            entries = _writing.synced(
+                aside, {*contents.names(), *(extras if process_group.leads else ())}
+            )
+            if not process_group.leads:
+                durable.sync(aside)
             return entries
 
         def seal(reported: list[Entries]) -> None:
@@ -116,4 +118,4 @@ class Committer:
             self._store.publish(aside, name)
 
         with self._store.saving(name):
-            team.to_leader(write_own, seal)
+            process_group.to_leader(write_own, seal)

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from orchestra import events
-from orchestra.backends._protocol import IGNORED_LABEL, BatchResult
-from orchestra.core import _generators
-from orchestra.core._watching import guarding_counters
+from orchestra.backends import IGNORED_LABEL, BatchResult
+from orchestra.core import guarding_counters
+from orchestra.rng import global_rng
 from orchestra.training._batches import Batches
 from orchestra.training._rank_feed import feed_of
 from orchestra.training._workbench import Workbench
@@ -77,7 +77,7 @@ def apart_from_training(bench: Workbench, batches: Batches) -> Iterator[None]:
         with (
             bench.bus._nested(),
             guarding_counters(bench.fold),
-            _generators.separate_stream(seed),
+            global_rng.separate_stream(seed),
             bench.backend.evaluating(seed),
         ):
             yield
@@ -98,7 +98,10 @@ def _run(
     own = _own_results(bench, batches, predicting=predicting, keeps_outputs=keeps_outputs)
     # The batches were dealt out in turn, so this is the order of one process.
     dealt = [
-        each for turn in zip_longest(*bench.team.from_each(lambda: own)) for each in turn if each
+        each
+        for turn in zip_longest(*bench.process_group.from_each(lambda: own))
+        for each in turn
+        if each
     ]
     results, sizes = [result for result, _ in dealt], [size for _, size in dealt]
     if not results:
@@ -116,7 +119,7 @@ def _run(
     if compute_metrics is not None and not (predicting and gathered.label_ids is None):
         metrics.update(_prefixed(compute_metrics(gathered), prefix))
     metrics.update(speed_metrics(prefix, started, sum(sizes), len(sizes)))
-    return PredictionOutput(*gathered, bench.team.from_leader(lambda: metrics))
+    return PredictionOutput(*gathered, bench.process_group.from_leader(lambda: metrics))
 
 
 def _own_results(

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from orchestra.checkpoint import _writing
-from orchestra.core import _files, _generators
-from orchestra.core._plain import to_plain
+from orchestra.codec import to_plain
+from orchestra.disk import durable
+from orchestra.rng import global_rng
 from orchestra.training._workbench import Workbench
 
 
@@ -18,18 +19,20 @@ def write_extras(bench: Workbench, folder: Path) -> None:
 
     def write() -> None:
         # Other libraries' code must not draw from the model's stream.
-        with _generators.separate_stream(0), _writing.os_errors():
+        with global_rng.separate_stream(0), _writing.os_errors():
             bench.backend.write_extras(folder)
             _write_processor(bench, folder)
 
-    _files.retrying(folder, write)
+    durable.retrying(folder, write)
     _open_up(folder.glob("*.safetensors"), folder)
 
 
 def save_model(bench: Workbench, folder: Path) -> None:
     ranks = bench.backend._ranks
     with ranks.unsharded() if ranks else nullcontext():
-        bench.team.after_leader(f"saving {str(folder)!a}", lambda: _write_model(bench, folder))
+        bench.process_group.after_leader(
+            f"saving {str(folder)!a}", lambda: _write_model(bench, folder)
+        )
 
 
 def _write_model(bench: Workbench, folder: Path) -> None:
@@ -37,7 +40,7 @@ def _write_model(bench: Workbench, folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with (
-            _generators.separate_stream(0),
+            global_rng.separate_stream(0),
             _writing.os_errors(),
             tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as name,
         ):
@@ -51,10 +54,10 @@ def _write_model(bench: Workbench, folder: Path) -> None:
                 # PEFT writes a model card, which is not to replace one that the user wrote.
                 if not (target.name == "README.md" and target.exists()):
                     target.parent.mkdir(parents=True, exist_ok=True)
-                    _files.sync(file)
-                    _files.rename(file, target)
+                    durable.sync(file)
+                    durable.rename(file, target)
     except OSError as error:
-        raise _files.write_error(folder, error) from error
+        raise durable.write_error(folder, error) from error
 
 
 def save_metrics(folder: Path, split: str, metrics: Mapping[str, Any], *, combined: bool) -> None:
@@ -63,7 +66,7 @@ def save_metrics(folder: Path, split: str, metrics: Mapping[str, Any], *, combin
     if combined:
         earlier = json.loads(everything.read_text()) if everything.exists() else {}
         files[everything] = {**earlier, **plain}
-    with _files.writing(folder):
+    with durable.writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         for path, values in files.items():
             path.write_text(json.dumps(values, indent=2, sort_keys=True) + "\n")

@@ -8,15 +8,15 @@ from pathlib import Path
 from orchestra import events
 from orchestra.checkpoint import _previous, _visibility
 from orchestra.checkpoint._store import CheckpointStore
-from orchestra.core import _files
-from orchestra.core._logging import logger
-from orchestra.core._team import Team
+from orchestra.disk import durable
+from orchestra.distributed import ProcessGroup
 from orchestra.errors import RankError
-from orchestra.events._bus import Turn
+from orchestra.events.internal import Turn
 from orchestra.journal._absent import AbsentJournal
 from orchestra.journal._lock import locked
 from orchestra.journal._segments import JOURNAL_NAME, segment_path
 from orchestra.journal._writer import JournalWriter
+from orchestra.support import logger
 from orchestra.training._interruption import Interruption
 from orchestra.training._start import Start
 from orchestra.training._workbench import Workbench
@@ -27,7 +27,7 @@ def claimed(store: CheckpointStore) -> Iterator[None]:
     run_folder = store.folder
     with ExitStack() as lock:
         lock.enter_context(locked(run_folder))
-        with _files.writing(run_folder):
+        with durable.writing(run_folder):
             _previous.recover(run_folder)
             store.recover()
         try:
@@ -42,7 +42,7 @@ def set_aside(store: CheckpointStore, start: Start) -> Path | None:
     """Move what the start displaces, if anything, and return where it is now."""
     if not start.displaced:
         return None
-    with _files.writing(store.folder):
+    with durable.writing(store.folder):
         kept_in = _previous.set_aside(store.folder, start.displaced)
     what = "the run that was there" if start.is_new_run else "what does not lead to this start"
     names = ", ".join(path.name for path in start.displaced)
@@ -65,7 +65,9 @@ def making_way(store: CheckpointStore, start: Start, bench: Workbench) -> Iterat
 
 @contextmanager
 def journaling(store: CheckpointStore, start: Start, bench: Workbench) -> Iterator[JournalWriter]:
-    journal = JournalWriter(store.folder, start.opening) if bench.team.leads else AbsentJournal()
+    journal = (
+        JournalWriter(store.folder, start.opening) if bench.process_group.leads else AbsentJournal()
+    )
     subscription = bench.bus._subscribe(events.Event, journal.record, Turn.JOURNAL)
     try:
         journal.note_endings(is_live=True)
@@ -96,33 +98,38 @@ def copy_in(store: CheckpointStore, checkpoint: Path, name: str) -> None:
         aside = store.draft(name)
         for file in sorted(filter(Path.is_file, checkpoint.iterdir())):
             if not file.is_symlink():
-                _files.copy(file, aside / file.name)
-        _files.sync(aside)
+                durable.copy(file, aside / file.name)
+        durable.sync(aside)
         store.publish(aside, name)
 
 
-def check_is_shared(team: Team, store: CheckpointStore, journal: JournalWriter) -> None:
+def check_is_shared(
+    process_group: ProcessGroup, store: CheckpointStore, journal: JournalWriter
+) -> None:
     """Find out now, and not at a resume, that a rank would write its files where none is read."""
-    segment = team.from_leader(lambda: segment_path(store.folder, journal.attempt))
-    team.from_each(lambda: _require_seen(team, segment, _visibility.appears))
+    segment = process_group.from_leader(lambda: segment_path(store.folder, journal.attempt))
+    process_group.from_each(lambda: _require_seen(process_group, segment, _visibility.appears))
 
 
-def await_checkpoint(team: Team, checkpoint: Path) -> None:
-    team.from_each(lambda: _require_seen(team, checkpoint, _visibility.is_all_there))
+def await_checkpoint(process_group: ProcessGroup, checkpoint: Path) -> None:
+    process_group.from_each(
+        lambda: _require_seen(process_group, checkpoint, _visibility.is_all_there)
+    )
 
 
-def verify_on_all(team: Team, checkpoint: Path) -> None:
+def verify_on_all(process_group: ProcessGroup, checkpoint: Path) -> None:
     def verify() -> None:
         _visibility.verify(checkpoint)  # the manifest need not travel to the other ranks
 
-    team.from_leader(verify)
-    await_checkpoint(team, checkpoint)
+    process_group.from_leader(verify)
+    await_checkpoint(process_group, checkpoint)
 
 
-def _require_seen(team: Team, path: Path, wait: Callable[[Path], bool]) -> None:
-    if not (team.leads or wait(path)):
+def _require_seen(process_group: ProcessGroup, path: Path, wait: Callable[[Path], bool]) -> None:
+    if not (process_group.leads or wait(path)):
         raise RankError(
-            f"Rank {team.rank} has not seen {path} within {_visibility.PATIENCE_SECONDS:g} s. Put "
+            f"Rank {process_group.rank} has not seen {path} within "
+            f"{_visibility.PATIENCE_SECONDS:g} s. Put "
             "output_dir on a file system that all machines share, under the same path."
         )
 

@@ -8,17 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from orchestra import events
-from orchestra.callbacks._loss_guard import Action, LossGuardCallback
+from orchestra.callbacks import Action, LossGuardCallback
 from orchestra.checkpoint import _contents, _visibility
 from orchestra.checkpoint._store import Save
-from orchestra.core._arguments import batches_a_step
-from orchestra.core._logging import logger
-from orchestra.dataset._feedback.callbacks import overrides
-from orchestra.dataset._feedback.survey import waited_maps
-from orchestra.dataset._order import FILE_STRIDE
-from orchestra.dataset._positions import SOURCE_STRIDE
-from orchestra.dataset._stages.stream import StreamSource
+from orchestra.core import batches_a_step
+from orchestra.dataset.internal import (
+    FILE_STRIDE,
+    SOURCE_STRIDE,
+    StreamSource,
+    overrides,
+    waited_maps,
+)
 from orchestra.errors import DamagedCheckpointError
+from orchestra.support import logger
 from orchestra.training._interruption import ROLLBACK, Interruption
 from orchestra.training._job import Job
 from orchestra.training._saving import Saver
@@ -150,7 +152,7 @@ class _Guarding:
         saves = sorted(
             self._saver.checkpoints(), key=lambda s: (s.step > unspoiled, abs(s.step - unspoiled))
         )
-        target = self._bench.team.from_leader(
+        target = self._bench.process_group.from_leader(
             lambda: next(filter(self._can_return_to, saves), None)
         )
         if target and target.step > unspoiled:

@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from orchestra.core import _checks, _unsupported
-from orchestra.core._arguments import TrainingArguments
-from orchestra.core._logging import logger
-from orchestra.core._plain import is_tensor
+from orchestra.codec import is_tensor
+from orchestra.core import TrainingArguments, unsupported
+from orchestra.support import checks, logger
 
 
 def check(args: object, callbacks: object, optimizers: object) -> None:
@@ -34,7 +33,7 @@ def refuse_assigned_arguments(args: TrainingArguments) -> None:
     """A subclass may have fields of any name, for its own use."""
     assigned = vars(args).keys() - args.__dataclass_fields__.keys()
     for name in sorted(assigned) if type(args) is TrainingArguments else ():
-        if instead := _unsupported.argument_alternative(name):
+        if instead := unsupported.argument_alternative(name):
             raise TypeError(f"args.{name} was assigned, but there is no such argument. {instead}")
 
 
@@ -63,7 +62,7 @@ def check_functions(**functions: object) -> None:
 
 def refuse_keywords(unknown: Iterable[str]) -> None:
     for name in unknown:
-        instead = _unsupported.TRAINER_KEYWORDS.get(name, "Check its spelling, or remove it.")
+        instead = unsupported.TRAINER_KEYWORDS.get(name, "Check its spelling, or remove it.")
         raise TypeError(f"Trainer has no argument {name!r}. {instead}")
 
 
@@ -90,6 +89,6 @@ def evaluation_set(given: Any, own: Any) -> Any:
     if not (isinstance(given, str) and is_dict_of_sets(own)):
         return own if given is None else given
     if given not in own:
-        hint = _checks.suggestion(given, own)
+        hint = checks.suggestion(given, own)
         raise KeyError(f"eval_dataset has the sets {list(own)}, and not {given!r}.{hint}")
     return own[given]

@@ -5,17 +5,19 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-from orchestra.callbacks import _states
-from orchestra.callbacks._run_style import RunStyleAdapter
+from orchestra.callbacks import RunStyleAdapter, callback_states
 from orchestra.checkpoint import _contents, _shards, _writing
-from orchestra.core import _generators
-from orchestra.core._arguments import batches_a_step
-from orchestra.core._arrays import is_unmaterialized
-from orchestra.core._control import stop_was_requested
-from orchestra.core._plain import is_tensor, to_plain
-from orchestra.core._run_callback import RunArguments, RunCallback
-from orchestra.core._state import is_at_limit
+from orchestra.codec import is_tensor, to_plain
+from orchestra.codec.arrays import is_unmaterialized
+from orchestra.core import (
+    RunArguments,
+    RunCallback,
+    batches_a_step,
+    is_at_limit,
+    stop_was_requested,
+)
 from orchestra.errors import PipelineError, RankError, ResumeError, UnstorableError
+from orchestra.rng import global_rng
 from orchestra.training._batches import Batches
 from orchestra.training._loop import Loop
 from orchestra.training._optimization import Optimization
@@ -33,7 +35,7 @@ class Job:
         bench: Workbench,
         batches: Batches,
         optimizers: tuple[Any, Any],
-        callback_arguments: _states.Arguments,
+        callback_arguments: callback_states.Arguments,
         *,
         plan: dict[str, Any],
         resuming: bool,
@@ -42,7 +44,10 @@ class Job:
         args, handler = bench.args, bench.hooks.handler
         self.bench = bench
         self.plan = plan
-        self.arguments = {**_recorded_arguments(args.to_dict()), "world_size": bench.team.size}
+        self.arguments = {
+            **_recorded_arguments(args.to_dict()),
+            "world_size": bench.process_group.size,
+        }
         self.callback_arguments = callback_arguments
         self.optimization = Optimization(
             bench.backend, args, optimizers, self.plan["max_steps"], resuming=resuming
@@ -97,8 +102,8 @@ class Job:
         return ranks.place if ranks else _shards.whole
 
     def check_ranks_match(self) -> None:
-        team, own = self.bench.team, (self.data_identity, self.plan)
-        identity, plan = team.from_leader(lambda: own)
+        process_group, own = self.bench.process_group, (self.data_identity, self.plan)
+        identity, plan = process_group.from_leader(lambda: own)
 
         def check() -> None:
             difference = data_difference(identity, self.data_identity)
@@ -109,14 +114,15 @@ class Job:
                     else f"rank 0 plans {plan}, and this one {self.plan}"
                 )
                 raise RankError(
-                    f"Rank {team.rank} would train on other steps than rank 0: {found}. Give every "
+                    f"Rank {process_group.rank} would train on other steps than rank 0: {found}. "
+                    "Give every "
                     "rank the same arguments and the same, whole dataset: Orchestra deals it out."
                 )
 
-        team.from_each(check)
+        process_group.from_each(check)
 
-    def export_callbacks(self) -> _states.Exported:
-        return _states.export(self.bench.exportables(), self.bench.hooks.control)
+    def export_callbacks(self) -> callback_states.Exported:
+        return callback_states.export(self.bench.exportables(), self.bench.hooks.control)
 
     def stop_is_requested(self) -> bool:
         """Tell whether a callback has asked to stop. Reaching `max_steps` is no such request."""
@@ -128,7 +134,7 @@ class Job:
         """Return the state that is neither weights nor plain data, by file name."""
         optimizer = {**self.optimization.state(), "model": self.bench.backend.snapshot()}
         run_context = {"run_context": self.run_style.state()} if self.run_style else {}
-        return {"optimizer": optimizer, "random": _generators.capture(), **run_context}
+        return {"optimizer": optimizer, "random": global_rng.capture(), **run_context}
 
     def check_storable(self) -> None:
         """Find out before the first step, not hours later, that a save would fail."""

@@ -5,11 +5,9 @@ from collections.abc import Callable
 from functools import partial
 
 from orchestra import events
-from orchestra.core import _generators
-from orchestra.core._control import TrainerControl, flags_of
-from orchestra.core._fold import Fold
-from orchestra.core._logging import logger
-from orchestra.core._state import TrainerState
+from orchestra.core import Fold, TrainerControl, TrainerState, flags_of
+from orchestra.rng import global_rng
+from orchestra.support import logger
 from orchestra.training._workbench import Workbench
 
 _REMEDY = "Make the callback an ExportableState, and training waits for its on_save."
@@ -27,7 +25,9 @@ class LateOnSave:
         bench = self._bench
         if not bench.hooks.handler._overriding("on_save"):
             return lambda: None
-        saved = Fold(bench.fold.run_folder, bench.team)
+        saved = Fold(
+            bench.fold.run_folder, bench.process_group.rank, bench.process_group.local_rank
+        )
         saved.restore(bench.fold.snapshot())
         flags = {**flags_of(bench.hooks.control), "should_save": False}
         return partial(self._call, saved.state, flags)
@@ -35,7 +35,7 @@ class LateOnSave:
     def _call(self, state: TrainerState, flags: dict[str, bool]) -> None:
         bench, given = self._bench, copy.deepcopy(state)
         seed = bench.seed_for("on_save", state.global_step)
-        with bench.bus._withholding() as published, _generators.separate_stream(seed):
+        with bench.bus._withholding() as published, global_rng.separate_stream(seed):
             control = bench.hooks.handler.call_event(
                 "on_save", bench.args, given, TrainerControl(**flags)
             )

@@ -4,11 +4,10 @@ from time import perf_counter
 from typing import Any, Protocol
 
 from orchestra import events
-from orchestra.backends._protocol import Backend
-from orchestra.core._deferred import Deferred, Number, weighted_sum
-from orchestra.core._fold import Fold
-from orchestra.core._logging import logger
-from orchestra.core._state import is_at_limit
+from orchestra.backends import Backend
+from orchestra.codec import Deferred, Number, weighted_sum
+from orchestra.core import Fold, is_at_limit
+from orchestra.support import logger
 from orchestra.training._batches import Feed, SizedBatch, Weights
 from orchestra.training._optimization import Optimization
 from orchestra.training._stopwatch import Stopwatch

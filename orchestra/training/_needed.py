@@ -4,7 +4,7 @@ from pathlib import Path
 
 from orchestra.checkpoint import _manifest, _visibility
 from orchestra.checkpoint._store import CheckpointStore, checkpoint_name
-from orchestra.core._state import CHECKPOINT_NAME
+from orchestra.core import CHECKPOINT_NAME
 from orchestra.errors import DamagedCheckpointError, ResumeError
 from orchestra.training._guarding import guard_of
 from orchestra.training._job import Job

@@ -3,11 +3,9 @@
 import warnings
 from typing import Any
 
-from orchestra.backends._protocol import Backend, optimizer_settings
-from orchestra.backends._schedule import PlateauSchedule, RateSchedule
-from orchestra.core._arguments import TrainingArguments
-from orchestra.core._curves import PLATEAU, Curve, settings_for
-from orchestra.core._logging import logger
+from orchestra.backends import Backend, PlateauSchedule, RateSchedule, optimizer_settings
+from orchestra.core import PLATEAU, Curve, TrainingArguments, settings_for
+from orchestra.support import logger
 
 _SETTING_OF_ARGUMENT = {
     "adam_beta1": "betas",

@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
-from orchestra.core import _ranks
-from orchestra.core._arguments import TrainingArguments, batches_a_step
-from orchestra.dataset._executor import plan_difference
+from orchestra.core import TrainingArguments, batches_a_step
+from orchestra.dataset.internal import plan_difference
+from orchestra.support import launcher
 from orchestra.training._batches import Batches, Feed
 
 _OF_ALL_RANKS = ("gradient_accumulation_steps", "global batch size")
@@ -86,6 +86,6 @@ def data_difference(saved: dict[str, Any], current: dict[str, Any]) -> str | Non
     for name in {**saved["settings"], **current["settings"]}:
         old, new = saved["settings"].get(name), current["settings"].get(name)
         if old != new:
-            note = " (over all ranks)" * (name in _OF_ALL_RANKS and _ranks.world_size() > 1)
+            note = " (over all ranks)" * (name in _OF_ALL_RANKS and launcher.world_size() > 1)
             return f"it was saved with {name} {old}, which is now {new}{note}"
     return None

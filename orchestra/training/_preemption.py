@@ -8,9 +8,9 @@ from time import monotonic
 from typing import Any, NamedTuple, NoReturn
 
 from orchestra import events
-from orchestra.callbacks._progress import ProgressCallback
-from orchestra.core._logging import logger
+from orchestra.callbacks import ProgressCallback
 from orchestra.errors import UnstorableError
+from orchestra.support import logger
 from orchestra.training._interruption import TIME_LIMIT, Interruption
 from orchestra.training._saving import Saver
 from orchestra.training._signals import Signals
@@ -120,7 +120,7 @@ class Preemption:
         if not self._is_evaluating or self._bench.evaluations_under_way > 1:
             return
         due = self.due()
-        number, is_late, must_finish = self._bench.team.maxima(
+        number, is_late, must_finish = self._bench.process_group.maxima(
             [due.signal, due.is_late, not self._can_leave_evaluation]
         )
         # An evaluation that takes longer than the limit must still end some time.

@@ -4,12 +4,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from orchestra import events
-from orchestra.backends._protocol import Ranks
-from orchestra.core._logging import logger
-from orchestra.dataset._positions import source_positions
-from orchestra.dataset._share import Share
-from orchestra.dataset._sharing import source_samples, unshared_work
+from orchestra.backends import Ranks
+from orchestra.dataset.internal import Share, source_positions, source_samples, unshared_work
 from orchestra.errors import RankError
+from orchestra.support import logger
 from orchestra.training._batches import Batches, Feed, SizedBatch, Weights
 
 _INDEXED = -1
@@ -29,7 +27,7 @@ class RankFeed(Feed):
     def __init__(
         self, ranks: Ranks, batches: Batches, bus: events.EventBus | None, eval_data: Iterable[Any]
     ) -> None:
-        self._ranks, self._team = ranks, ranks.team
+        self._ranks, self._team = ranks, ranks.process_group
         self._share = Share(self._team.rank, self._team.size)
         super().__init__(batches, bus, eval_data)
         self._step_rows: int | None = None
@@ -47,24 +45,27 @@ class RankFeed(Feed):
 
     def take(self, epoch: int, count: int) -> list[SizedBatch]:
         """Return this rank's part of the next *count*. Fillers of size 0 make all parts as long."""
-        team = self._team
+        process_group = self._team
         dealt = self.executor.next_rows(count) if self.executor.epoch == epoch else []
         self._compare_sources()
         last = source_positions(dealt[-1].positions[0])[-1] if dealt else -1
         self.place = abs(hash((self.executor.epoch, len(dealt), last)))
         # A read may fail on one machine alone, which could then be short of a whole step.
-        if self._may_skip and team.maxima([self.place, -self.place]) != [self.place, -self.place]:
+        if self._may_skip and process_group.maxima([self.place, -self.place]) != [
+            self.place,
+            -self.place,
+        ]:
             raise self.parting_error()
         self.last_round = len(dealt)
         # Only of its own batches does the Trainer know the size without making them.
         knows_sizes = self.batches.batch_size is not None
         self._step_rows = sum(len(row.positions[0]) for row in dealt) if knows_sizes else None
-        made = list(map(self._unwrap, dealt[team.rank :: team.size]))
+        made = list(map(self._unwrap, dealt[process_group.rank :: process_group.size]))
         filler = made[-1][0] if made else None
-        if self._ranks.needs_fillers and 0 < len(dealt) < team.size:
-            filler = team.from_leader(lambda: filler)
+        if self._ranks.needs_fillers and 0 < len(dealt) < process_group.size:
+            filler = process_group.from_leader(lambda: filler)
         own = [(self._prepare(batch), size) for batch, size in made]
-        if len(own) < -(-len(dealt) // team.size):
+        if len(own) < -(-len(dealt) // process_group.size):
             own.append((self._prepare(filler) if self._ranks.needs_fillers else None, 0))
         return own
 

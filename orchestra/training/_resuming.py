@@ -6,17 +6,23 @@ from pathlib import Path
 from typing import Any
 
 from orchestra import events
-from orchestra.callbacks import _states
+from orchestra.callbacks import callback_states
 from orchestra.checkpoint import _contents
-from orchestra.core import _generators, _json
-from orchestra.core._arguments import OPERATIONAL_ARGUMENTS, batches_a_step
-from orchestra.core._control import TrainerControl, flags_of, stop_at_limit
-from orchestra.core._logging import logger
-from orchestra.core._state import is_at_limit
-from orchestra.core._watching import StateWatcher
-from orchestra.dataset._executor import check_state
+from orchestra.codec import strict_json
+from orchestra.core import (
+    OPERATIONAL_ARGUMENTS,
+    StateWatcher,
+    TrainerControl,
+    batches_a_step,
+    flags_of,
+    is_at_limit,
+    stop_at_limit,
+)
+from orchestra.dataset.internal import check_state
 from orchestra.errors import ResumeError
 from orchestra.journal._writer import JournalWriter
+from orchestra.rng import global_rng
+from orchestra.support import logger
 from orchestra.training._job import Job
 from orchestra.training._planning import data_difference
 from orchestra.training._saving import Saver
@@ -46,7 +52,7 @@ class Resumption:
         self._stays_stopped = keeps_stop and record["stop_requested"]
         self._changes = {
             name: [record["arguments"][name], value]
-            for name, value in _json.differing(job.arguments, record["arguments"]).items()
+            for name, value in strict_json.differing(job.arguments, record["arguments"]).items()
             if name in record["arguments"] and name not in OPERATIONAL_ARGUMENTS
         }
         self._is_rollback = is_rollback
@@ -54,7 +60,7 @@ class Resumption:
             None if is_rollback else job.bench.args.restore_callback_states_from_checkpoint
         )
         self._is_exact = self._restores_as is None
-        self._changed_callback_arguments: _states.Arguments = {}
+        self._changed_callback_arguments: callback_states.Arguments = {}
         self._restarts_epoch = self._optimizer_waits = False
 
     def load(self) -> None:
@@ -97,7 +103,7 @@ class Resumption:
         self._settle_flags()
         self._job.check_storable()
         if self._restores_as is not False:
-            _states.warn_of_unmatched(bench.exportables(), self._record["callbacks"])
+            callback_states.warn_of_unmatched(bench.exportables(), self._record["callbacks"])
         saver.stop_is_saved = self._record["stop_requested"]
         if self._record["save_is_pending"]:
             saver.finish_save(announce=self._is_exact)
@@ -116,7 +122,7 @@ class Resumption:
         if own := self._own_part():
             self._record = {**self._record, **{key: own[key] for key in _OF_EACH_RANK}}
         if self._is_exact:
-            self._changed_callback_arguments = _states.changed_arguments(
+            self._changed_callback_arguments = callback_states.changed_arguments(
                 self._record["callback_arguments"], self._job.callback_arguments
             )
         self._load_live_state(after_hooks=False)
@@ -170,7 +176,7 @@ class Resumption:
 
     def _own_part(self) -> dict[str, Any]:
         """Return nothing for rank 0, and for a rank that the run did not have, which follows it."""
-        rank = self._bench.team.rank
+        rank = self._bench.process_group.rank
         has_one = 0 < rank < self._record.get("ranks", 1)
         return _contents.read_part(self._checkpoint, _contents.rank_part(rank)) if has_one else {}
 
@@ -189,7 +195,7 @@ class Resumption:
         vars(control).update(flags_of(hooks.control))
         hooks.set_control(control)
         self._bench.fold.restore(fold_before)
-        _states.warn_of_unrestored(
+        callback_states.warn_of_unrestored(
             self._bench.exportables(), self._record["callbacks"], self._changed_callback_arguments
         )
 
@@ -202,12 +208,10 @@ class Resumption:
         self._load_callback_state(own)
         if own:
             self._bench.backend.restore(own["model"])
-        if own or self._bench.team.leads:
-            _generators.restore(
-                own.get("random") or _contents.read_part(self._checkpoint, "random")
-            )
+        if own or self._bench.process_group.leads:
+            global_rng.restore(own.get("random") or _contents.read_part(self._checkpoint, "random"))
         else:
-            _generators.seed_all(self._bench.seed_for("joined", self._step))
+            global_rng.seed_all(self._bench.seed_for("joined", self._step))
 
     def _load_optimizer(self, *, after_hooks: bool) -> None:
         backend, optimization = self._bench.backend, self._job.optimization
@@ -272,7 +276,7 @@ class Resumption:
     def _settle_flags(self) -> None:
         """Give the control what was pending at the save, whatever was restored of it."""
         hooks, state = self._bench.hooks, self._bench.fold.state
-        saved = _states.saved_control(self._record["callbacks"]) or TrainerControl()
+        saved = callback_states.saved_control(self._record["callbacks"]) or TrainerControl()
         control = hooks.control
         if not self._is_exact:
             # After a checkpoint, on_save, which clears this flag, is not repeated.

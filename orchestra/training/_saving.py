@@ -6,14 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from orchestra import events
-from orchestra.callbacks._states import Exported
+from orchestra.callbacks.callback_states import Exported
 from orchestra.checkpoint import _manifest
 from orchestra.checkpoint._manifest import Manifest
 from orchestra.checkpoint._store import CheckpointStore, Save, checkpoint_name, resume_name
-from orchestra.core._exportable import is_exportable
-from orchestra.core._logging import logger
-from orchestra.core._state import located, relative
+from orchestra.core import is_exportable, located, relative
 from orchestra.journal._writer import JournalWriter
+from orchestra.support import logger
 from orchestra.training._committing import Committer
 from orchestra.training._job import Job
 from orchestra.training._late_hook import LateOnSave
@@ -40,7 +39,9 @@ class Saver:
         best = None if best_step is None else checkpoint_name(best_step)
         if best is not None and best_step != step:
             best = (
-                best if self._bench.team.from_leader((self._store.folder / best).is_dir) else None
+                best
+                if self._bench.process_group.from_leader((self._store.folder / best).is_dir)
+                else None
             )
         exported = self._job.export_callbacks()
         self._bench.bus.publish(
@@ -102,7 +103,7 @@ class Saver:
             or self._resume_saves()
         )
         is_needed = is_resumable and (stop_would_be_lost or all(s.step != step for s in lasting))
-        if self._bench.team.from_leader(lambda: is_needed):
+        if self._bench.process_group.from_leader(lambda: is_needed):
             self.save_for_resume()
         self._delete(self._resume_saves()[:-1])
 
@@ -124,7 +125,9 @@ class Saver:
         """What an exportable callback does in `on_save` is state, so it cannot come later."""
         listeners = self._bench.hooks.handler._overriding("on_save")
         has_to_wait = any(map(is_exportable, listeners))
-        return self._bench.args.save_async and not self._bench.team.maxima([has_to_wait])[0]
+        return (
+            self._bench.args.save_async and not self._bench.process_group.maxima([has_to_wait])[0]
+        )
 
     def _finishing(self, *, is_late: bool) -> Callable[[], None]:
         """Return what follows the commit of this step's checkpoint, as it is decided now."""

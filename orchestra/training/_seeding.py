@@ -1,7 +1,7 @@
 """`set_seed`."""
 
-from orchestra.core import _generators
 from orchestra.dataset import config
+from orchestra.rng import global_rng
 
 
 def set_seed(seed: int) -> None:
@@ -10,4 +10,4 @@ def set_seed(seed: int) -> None:
     It does not load torch: one that is imported later is seeded then.
     """
     config.set_seed(seed)
-    _generators.seed_all(config.get_seed())
+    global_rng.seed_all(config.get_seed())

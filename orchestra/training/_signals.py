@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
-from orchestra.core._logging import logger
+from orchestra.support import logger
 from orchestra.training._interruption import TIME_LIMIT, Interruption
 
 _CAUGHT = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
-from orchestra.callbacks._states import Exported
+from orchestra.callbacks.callback_states import Exported
 from orchestra.checkpoint._contents import rank_part
 from orchestra.checkpoint._staging import Stager
 from orchestra.checkpoint._writing import Contents
-from orchestra.core._plain import to_plain
+from orchestra.codec import to_plain
 from orchestra.journal._segments import Bookmark
 from orchestra.training._job import Job
 
@@ -37,7 +37,7 @@ class Snapshot:
             "evaluation_is_pending": pending == "evaluation",
             "stop_requested": self.stop_is_requested,
             "arguments": job.arguments,
-            "ranks": job.bench.team.size,
+            "ranks": job.bench.process_group.size,
             "kinds": job.optimization.kinds(),
             "data_identity": job.data_identity,
             "gradient_norm": job.loop.gradient_norm,
@@ -50,13 +50,13 @@ class Snapshot:
 
     def contents(self) -> Contents:
         """Return this rank's files. Their arrays are the job's own, until they are staged."""
-        job, team = self._job, self._job.bench.team
+        job, process_group = self._job, self._job.bench.process_group
         self._put_buffers_back()
         common = Contents.of_weights(job.bench.backend.weights()) | self._parts
-        if team.leads:
+        if process_group.leads:
             data = {**job.feed.executor.state(), **self._feedback}
             common |= Contents.of_record({**self._record, "data": data, "fold": self._whole_fold()})
-        return common.of_rank(team.rank, team.size) | self._own
+        return common.of_rank(process_group.rank, process_group.size) | self._own
 
     def _whole_fold(self) -> dict[str, Any]:
         logs = to_plain(
@@ -67,7 +67,7 @@ class Snapshot:
 
 def _own_parts(job: Job, parts: dict[str, Any], exported: Exported) -> dict[str, Any]:
     """Rank 0's state lies where that of a single process does. The others each have one part."""
-    if job.bench.team.leads:
+    if job.bench.process_group.leads:
         return {"callbacks": exported.arrays} if exported.arrays else {}
     own = {
         "random": parts["random"],
@@ -76,4 +76,4 @@ def _own_parts(job: Job, parts: dict[str, Any], exported: Exported) -> dict[str,
         "arrays": exported.arrays,
         "callback_arguments": job.callback_arguments,
     }
-    return {rank_part(job.bench.team.rank): own}
+    return {rank_part(job.bench.process_group.rank): own}

@@ -11,11 +11,11 @@ from orchestra import events
 from orchestra.checkpoint import _contents, _visibility
 from orchestra.checkpoint._manifest import Manifest
 from orchestra.checkpoint._store import CheckpointStore, Save
-from orchestra.core._logging import logger
 from orchestra.errors import DamagedCheckpointError, ResumeError
 from orchestra.journal import _survey
 from orchestra.journal._segments import JOURNAL_NAME, Bookmark
 from orchestra.journal._writer import Opening
+from orchestra.support import logger
 
 AUTO = "auto"
 Resume = str | os.PathLike[str] | bool | None

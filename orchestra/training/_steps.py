@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
-from orchestra.core import _unsupported
+from orchestra.core import unsupported
 from orchestra.training._workbench import Workbench
 
 
@@ -24,7 +24,7 @@ class StepMethods:
         """
         loss, outputs = self._torch_backend().stepper.usual_loss(model, inputs, num_items_in_batch)
         if loss is None and model.training:
-            from orchestra.backends._torch.outputs import no_loss
+            from orchestra.backends.pytorch import no_loss
 
             raise no_loss(outputs, loss, inputs)
         return (loss, outputs) if return_outputs else loss
@@ -71,7 +71,7 @@ def overridden(trainer: object, name: str, base: type) -> Any:
 
 
 def refuse_unused_overrides(trainer: object) -> None:
-    for name, instead in _unsupported.TRAINER_METHODS.items():
+    for name, instead in unsupported.TRAINER_METHODS.items():
         if getattr(type(trainer), name, None) is not getattr(StepMethods, name, None):
             raise TypeError(
                 f"{type(trainer).__name__} overrides {name}, which Orchestra never calls. {instead}"

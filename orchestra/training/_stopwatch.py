@@ -4,7 +4,7 @@ from collections.abc import Callable
 from time import perf_counter
 
 from orchestra import events
-from orchestra.core._logging import logger
+from orchestra.support import logger
 
 _REPORT_SECONDS = 30.0
 _LARGE_SHARE = 1 / 3

@@ -7,20 +7,29 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from orchestra import events
-from orchestra.backends._protocol import Customization
-from orchestra.backends._select import trainer_backend_for
-from orchestra.callbacks import _states
-from orchestra.callbacks._base import TrainerCallback
-from orchestra.callbacks._flow import DEFAULT_CALLBACKS
-from orchestra.callbacks._handler import CallbackHandler, CallbackOrClass
-from orchestra.callbacks._progress import PrinterCallback, ProgressCallback
-from orchestra.callbacks._registering import callback_named
-from orchestra.core._arguments import SAVE_BEST, TrainingArguments, batches_a_step, tracker_names
-from orchestra.core._control import TrainerControl
-from orchestra.core._logging import printable
-from orchestra.core._run_callback import RunArguments
-from orchestra.core._state import TRAINER_STATE_NAME, TrainerState
-from orchestra.core._watching import guarding_counters
+from orchestra.backends import Customization, trainer_backend_for
+from orchestra.callbacks import (
+    DEFAULT_CALLBACKS,
+    CallbackHandler,
+    CallbackOrClass,
+    PrinterCallback,
+    ProgressCallback,
+    TrainerCallback,
+    callback_named,
+    callback_states,
+)
+from orchestra.core import (
+    SAVE_BEST,
+    TRAINER_STATE_NAME,
+    RunArguments,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+    batches_a_step,
+    guarding_counters,
+    tracker_names,
+)
+from orchestra.support import printable
 from orchestra.training import _evaluation, _exporting, _inputs, _planning
 from orchestra.training._attempt import Attempt, TrainOutput
 from orchestra.training._batches import Batches, Batching, batches_of, ready_batches
@@ -74,7 +83,7 @@ class Trainer(StepMethods):
         self.compute_metrics = compute_metrics
         self._given_optimizers = optimizers
         self._restoration: CallbackRestoration | None = None
-        self._callback_arguments = _states.GivenArguments()
+        self._callback_arguments = callback_states.GivenArguments()
         self._is_training = False
         maths = trainer_backend_for(model, backend, args)
         trackers = [
@@ -87,7 +96,7 @@ class Trainer(StepMethods):
         self._bench = Workbench(maths, args, self.callback_handler)
         self._check_setup()
         if args.full_determinism and "torch" in sys.modules:
-            from orchestra.backends._torch.backend import make_deterministic
+            from orchestra.backends.pytorch import make_deterministic
 
             make_deterministic()
         with guarding_counters(self._bench.fold):
@@ -256,19 +265,19 @@ class Trainer(StepMethods):
 
     def save_state(self) -> None:
         """Write `trainer_state.json` into `args.output_dir`."""
-        if self._bench.team.leads:
+        if self._bench.process_group.leads:
             Path(self.args.output_dir).mkdir(parents=True, exist_ok=True)
             self.state.save_to_json(Path(self.args.output_dir, TRAINER_STATE_NAME))
 
     def save_metrics(self, split: str, metrics: Mapping[str, Any], combined: bool = True) -> None:
         """Write `<split>_results.json`, and if *combined*, add them to `all_results.json`."""
-        if self._bench.team.leads:
+        if self._bench.process_group.leads:
             _exporting.save_metrics(Path(self.args.output_dir), split, metrics, combined=combined)
 
     def log_metrics(self, split: str, metrics: Mapping[str, Any]) -> None:
         """Print the metrics, one to a line."""
         lines = [f"{split} metrics:", *(f"  {name} = {metrics[name]}" for name in sorted(metrics))]
-        if self._bench.team.leads:
+        if self._bench.process_group.leads:
             print(*map(printable, lines), sep="\n")
 
     def is_world_process_zero(self) -> bool:
@@ -304,10 +313,12 @@ class Trainer(StepMethods):
         if mode is None:
             self._bench.restore_in_place(restoration)
         else:
-            _states.restore_by_replacing(callbacks, _states.Exported(states, restoration.arrays))
-            self._bench.hooks.set_control(_states.saved_control(states) or self.control)
+            callback_states.restore_by_replacing(
+                callbacks, callback_states.Exported(states, restoration.arrays)
+            )
+            self._bench.hooks.set_control(callback_states.saved_control(states) or self.control)
         if self._restoration is None:  # a resume warns later, once its begin hooks have run
-            _states.warn_of_unmatched(callbacks, states)
+            callback_states.warn_of_unmatched(callbacks, states)
 
     def _restore_callbacks(self, restoration: CallbackRestoration) -> None:
         self._restoration = restoration

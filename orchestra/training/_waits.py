@@ -3,10 +3,8 @@
 from collections.abc import Collection
 from itertools import pairwise
 
-from orchestra.core._logging import logger
-from orchestra.dataset._feedback.callbacks import overrides
-from orchestra.dataset._feedback.survey import Demand, waited_maps
-from orchestra.dataset._plan import Node
+from orchestra.dataset.internal import Demand, Node, overrides, waited_maps
+from orchestra.support import logger
 
 _MOST_STEPS = 100_000
 """How far into an epoch the advice looks."""

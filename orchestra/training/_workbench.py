@@ -6,16 +6,13 @@ from typing import Any, Literal
 import attrs
 
 from orchestra import events
-from orchestra.backends._protocol import Backend
-from orchestra.callbacks import _states
-from orchestra.callbacks._adapter import HookAdapter
-from orchestra.callbacks._handler import CallbackHandler
-from orchestra.core import _keys
-from orchestra.core._arguments import TrainingArguments
-from orchestra.core._fold import Fold
-from orchestra.core._plain import to_plain
-from orchestra.core._team import Team
-from orchestra.events._bus import Turn
+from orchestra.backends import Backend
+from orchestra.callbacks import CallbackHandler, HookAdapter, callback_states
+from orchestra.codec import to_plain
+from orchestra.core import Fold, TrainingArguments
+from orchestra.distributed import ProcessGroup
+from orchestra.events.internal import Turn
+from orchestra.rng import rng_keys
 
 LogSource = Literal["training", "evaluation", "summary", "user"]
 
@@ -25,15 +22,15 @@ class CallbackRestoration:
     """What restoring the callbacks needs during a resume, besides the trainer's state."""
 
     arrays: dict[str, Any]
-    changed_arguments: _states.Arguments
+    changed_arguments: callback_states.Arguments
 
 
 class Workbench:
     def __init__(self, backend: Backend, args: TrainingArguments, handler: CallbackHandler) -> None:
         self.backend = backend
         self.bus = handler.bus = events.EventBus()
-        self.team = backend._ranks.team if backend._ranks else Team()
-        self.fold = Fold(args.output_dir, self.team)
+        self.process_group = backend._ranks.process_group if backend._ranks else ProcessGroup()
+        self.fold = Fold(args.output_dir, self.process_group.rank, self.process_group.local_rank)
         folded = self.fold.event_types()
         for event_type in folded:
             if event_type.__base__ not in folded:  # or its base's subscription brings it
@@ -60,18 +57,18 @@ class Workbench:
     def restore_in_place(self, restoration: CallbackRestoration) -> None:
         """Give the exportables and the control their state from `state.stateful_callbacks`."""
         states = self.fold.state.stateful_callbacks
-        _states.restore_in_place(
+        callback_states.restore_in_place(
             self.exportables(),
-            _states.Exported(states, restoration.arrays),
+            callback_states.Exported(states, restoration.arrays),
             restoration.changed_arguments,
             self.backend.weights().values(),
         )
-        self.hooks.set_control(_states.saved_control(states) or self.hooks.control)
+        self.hooks.set_control(callback_states.saved_control(states) or self.hooks.control)
 
     def seed_for(self, *place: int | str) -> int:
         """Return a seed that is this rank's own."""
-        rank = ("rank", self.team.rank) if self.team.rank else ()
-        return _keys.derive_int(self.args.seed, *place, *rank, bits=32)
+        rank = ("rank", self.process_group.rank) if self.process_group.rank else ()
+        return rng_keys.derive_int(self.args.seed, *place, *rank, bits=32)
 
     def end_evaluated_batches(self, first: int, count: int = 1) -> None:
         for index in range(first, first + count):

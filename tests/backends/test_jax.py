@@ -21,10 +21,9 @@ import orchestra
 import orchestra.dataset as ds
 from orchestra import ExportableState, JaxModel, ResumeError, Run, TrainerCallback, events, hapi
 from orchestra.backends._jax import backend as jax_backend
-from orchestra.core import _json
-from orchestra.core._arrays import fingerprint
-from orchestra.core._deferred import Deferred
-from orchestra.core._packing import Packer, pack, unpack
+from orchestra.codec import Deferred, strict_json
+from orchestra.codec.arrays import fingerprint
+from orchestra.codec.packing import Packer, pack, unpack
 from orchestra.errors import UnstorableError
 from tests.support.toys import Crash, CrashAt, make_trainer, on, rows
 from tests.trainer.parts import logged, untimed
@@ -495,8 +494,8 @@ def test_packed_jax_arrays_come_back_as_they_were(inline_bytes):
         jax.random.split(jax.random.key(1, impl="rbg")),
     ]
     packer = Packer(inline_bytes)
-    stored = _json.encode(packer.pack(state, "state"))
-    assert_identical(unpack(_json.decode(stored), packer.arrays), state)
+    stored = strict_json.encode(packer.pack(state, "state"))
+    assert_identical(unpack(strict_json.decode(stored), packer.arrays), state)
 
 
 def test_a_numpy_array_of_bfloat16_packs_too():

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import orchestra
-from orchestra.core import _plugins
+from orchestra.support import plugins
 from tests.cli import jobs
 from tests.cli.commands import as_json, cli, error_of
 
@@ -63,7 +63,7 @@ def test_a_class_in_the_current_directory_gets_literals_or_strings(finished, min
 
 
 def test_a_plugin_is_found_by_its_name(finished, monkeypatch):
-    monkeypatch.setattr(_plugins, "_registered", {})
+    monkeypatch.setattr(plugins, "_registered", {})
     orchestra.register_callback("idle")(type("Idle", (orchestra.TrainerCallback,), {}))
     assert as_json("replay", finished, "--callback", "idle")["difference"] is None
 

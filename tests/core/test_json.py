@@ -5,7 +5,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from orchestra.core import _json
+from orchestra.codec import strict_json
 
 texts = st.text(max_size=5) | st.sampled_from(["$float", "$literal", "nan", '{"$', "\udcff", "\n"])
 plain = st.recursive(
@@ -20,14 +20,16 @@ plain = st.recursive(
 @example(value={"$literal": {"$float": math.nan}})
 @example(value=["\udcff", {"$float": "inf"}, math.inf])
 def test_plain_data_comes_back_from_one_line_of_strict_json(value):
-    encoded = _json.encode(value)
-    assert repr(_json.decode(encoded)) == repr(value)  # repr tells 1 from 1.0, and matches NaN
+    encoded = strict_json.encode(value)
+    assert repr(strict_json.decode(encoded)) == repr(
+        value
+    )  # repr tells 1 from 1.0, and matches NaN
     assert b"\n" not in encoded
     json.loads(encoded.decode(), parse_constant=pytest.fail)
 
 
 def test_the_stored_form_of_a_number_that_is_not_finite_is_fixed():
-    assert json.loads(_json.encode([math.nan, math.inf, -math.inf])) == [
+    assert json.loads(strict_json.encode([math.nan, math.inf, -math.inf])) == [
         {"$float": "nan"},
         {"$float": "inf"},
         {"$float": "-inf"},
@@ -41,10 +43,10 @@ def test_the_stored_form_of_a_number_that_is_not_finite_is_fixed():
 )
 def test_malformed_text_is_a_value_error(text):
     with pytest.raises(ValueError):  # noqa: PT011
-        _json.decode(text)
+        strict_json.decode(text)
 
 
 def test_differing_finds_new_and_changed_items_and_takes_nan_for_unchanged():
     old = {"same": 1, "nan": [float("nan")], "changed": 1, "gone": 1}
     new = {"same": 1, "nan": [float("nan")], "changed": 2, "added": None}
-    assert _json.differing(new, old) == {"changed": 2, "added": None}
+    assert strict_json.differing(new, old) == {"changed": 2, "added": None}

@@ -8,8 +8,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-from orchestra.core import _json
-from orchestra.core._packing import Packer, pack, unpack
+from orchestra.codec import strict_json
+from orchestra.codec.packing import Packer, pack, unpack
 from orchestra.errors import ResumeError, UnstorableError
 
 texts = st.text(max_size=4) | st.sampled_from(["$tuple", "$array", "$dict", "$float", "$"])
@@ -48,7 +48,7 @@ def exactly(value):
 
 
 def through_json(packed):
-    return _json.decode(_json.encode(packed))
+    return strict_json.decode(strict_json.encode(packed))
 
 
 @given(value=values)

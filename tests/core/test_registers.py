@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import orchestra.dataset as ds
-from orchestra.core import _keys, _registers
-from orchestra.core._registers import Pcg, Recycled, Twister, public_state
+from orchestra.rng import Pcg, Twister, _registers, public_state, rng_keys
+from orchestra.rng._registers import Recycled
 from tests.dataset.helpers import firsts, numbers
 from tests.dataset.reference import keyed_bits
 
@@ -47,7 +47,7 @@ class TestEitherWay:
     def test_a_key_replaces_all_that_a_pcg_remembers(self, place):
         pcg, expected = pickle.loads(pickle.dumps(Pcg())), keyed_bits(place)
         np.random.Generator(pcg.bits).random(dtype="float32")  # keeps half of a draw
-        pcg.set(_keys.derive(place))
+        pcg.set(rng_keys.derive(place))
         assert pcg.bits.state == expected.state
 
         pcg.bits.random_raw(3)
@@ -64,7 +64,7 @@ class TestEitherWay:
     )
     def test_a_generator_that_is_kept_is_not_given_out_again(self, keep):
         recycled = Recycled()
-        kept = [keep(recycled.keyed(_keys.derive(place))) for place in range(3)]
+        kept = [keep(recycled.keyed(rng_keys.derive(place))) for place in range(3)]
         assert [draw() for draw in kept] == [keyed_bits(place).random_raw() for place in range(3)]
 
 
@@ -72,7 +72,7 @@ def test_a_generator_that_is_dropped_is_given_out_again():
     recycled = Recycled()
     pcg = recycled._pcg
     for place in range(3):
-        recycled.keyed(_keys.derive(place)).random()
+        recycled.keyed(rng_keys.derive(place)).random()
     assert recycled._pcg is pcg
 
 
@@ -90,8 +90,8 @@ def test_a_map_that_reads_another_pipeline_keeps_its_own_draws():
 
 def test_threads_do_not_share_a_generator():
     with ThreadPoolExecutor(1) as thread:
-        theirs = thread.submit(lambda: _keys._THREAD.generators).result()
-    assert theirs is not _keys._THREAD.generators
+        theirs = thread.submit(lambda: rng_keys._THREAD.generators).result()
+    assert theirs is not rng_keys._THREAD.generators
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,7 @@ def test_threads_do_not_share_a_generator():
 )
 def test_a_seed_that_would_be_the_same_on_every_row_is_refused(derive):
     with pytest.raises(TypeError, match=r"default_rng\(rng.integers"):
-        derive(_keys.generator(0))
+        derive(rng_keys.generator(0))
 
 
 def test_a_row_that_draws_and_puts_the_state_back_gets_the_same_on_workers():

@@ -14,8 +14,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from orchestra.core._keys import derive, derive_int
 from orchestra.dataset._permutation import Permutation, splitmix64
+from orchestra.rng.rng_keys import derive, derive_int
 from orchestra.testing._drawn_pipelines import parts
 
 ROWS_PER_SEEDING = 64

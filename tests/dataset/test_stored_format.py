@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import orchestra.dataset as ds
-from orchestra.core._keys import derive, derive_int
 from orchestra.dataset._permutation import splitmix64
+from orchestra.rng.rng_keys import derive, derive_int
 from tests.dataset.helpers import firsts, numbers, stream
 
 

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from orchestra.callbacks import _states
-from orchestra.core._control import TrainerControl
+from orchestra.callbacks import callback_states
+from orchestra.core import TrainerControl
 from orchestra.hapi import Accuracy
 
 SCORES = np.array([[0.7, 0.2, 0.1], [0.1, 0.3, 0.6], [0.2, 0.5, 0.3], [0.3, 0.6, 0.1]])
@@ -117,6 +117,8 @@ def test_the_state_is_plain_ints_and_restores_the_counts():
     assert [type(count) for count in (*counts["correct"], counts["total"])] == [int] * 3
 
     in_place = Accuracy((1, 2))
-    _states.restore_in_place([in_place], _states.export([metric], TrainerControl()), {}, [])
+    callback_states.restore_in_place(
+        [in_place], callback_states.export([metric], TrainerControl()), {}, []
+    )
     for restored in (in_place, Accuracy.from_state(metric.state())):
         assert (restored.name(), restored.accumulate()) == (metric.name(), [0.5, 0.75])

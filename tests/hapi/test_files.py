@@ -11,7 +11,7 @@ from torch import nn
 
 import orchestra
 from orchestra import hapi
-from orchestra.core._arrays import fingerprint
+from orchestra.codec.arrays import fingerprint
 from tests.hapi.parts import numpy_line, rows
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import orchestra
 from orchestra import events
-from orchestra.core._fold import Fold
+from orchestra.core import Fold
 from orchestra.errors import JournalError, NewerFormatError
 from orchestra.journal._writer import JournalWriter, Opening
 from orchestra.testing.strategies import event_histories

@@ -8,8 +8,8 @@ from click.testing import CliRunner
 import orchestra
 import orchestra.dataset as ds
 from orchestra.cli._main import main
-from orchestra.core import _plugins
 from orchestra.errors import PluginError
+from orchestra.support import plugins
 from tests.support.toys import linear_model, make_trainer
 
 PLAIN = """
@@ -22,7 +22,7 @@ PLAIN = """
 
 @pytest.fixture(autouse=True)
 def _nothing_registered(monkeypatch):
-    monkeypatch.setattr(_plugins, "_registered", {})
+    monkeypatch.setattr(plugins, "_registered", {})
 
 
 @pytest.fixture

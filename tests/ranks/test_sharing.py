@@ -6,10 +6,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestra.dataset._executor import Executor
 from orchestra.dataset._positions import plain_position
-from orchestra.dataset._rows import only_values
-from orchestra.dataset._share import Share
+from orchestra.dataset.internal import Executor, Share, only_values
 from orchestra.testing import strategies
 
 MOST = 14

@@ -58,7 +58,7 @@ def test_a_failed_write_leaves_the_old_page(monkeypatch):
         raise OSError(28, "No space left on device")
 
     Path("report.html").write_text("old")
-    monkeypatch.setattr("orchestra.core._files.sync", fail)
+    monkeypatch.setattr("orchestra.disk.durable.sync", fail)
     with pytest.raises(OSError, match=r"Cannot write report\.html: No space"):
         invoke("run")
     assert Path("report.html").read_text() == "old"

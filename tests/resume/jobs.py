@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 import orchestra
 import orchestra.dataset as ds
 from orchestra import EarlyStoppingCallback, ExportableState, TrainerCallback
-from orchestra.core._arrays import fingerprint
-from orchestra.events._comparing import comparable
+from orchestra.codec.arrays import fingerprint
+from orchestra.events.internal import comparable
 from orchestra.testing.strategies import training_arguments
 from tests.support.toys import Poke
 

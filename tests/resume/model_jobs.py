@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 import orchestra
 import orchestra.dataset as ds
 from orchestra import ExportableState, TrainerCallback, events, hapi
-from orchestra.core._arrays import fingerprint
+from orchestra.codec.arrays import fingerprint
 
 
 class Listener(TrainerCallback):

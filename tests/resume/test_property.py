@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import orchestra
 from orchestra import LossGuardCallback, Run, TrainerCallback
-from orchestra.callbacks._base import HOOK_NAMES
+from orchestra.callbacks import HOOK_NAMES
 from tests.resume.jobs import at_event, build, jobs, outcome
 from tests.support.toys import Crash
 from tests.support.tuning import restless_autotune

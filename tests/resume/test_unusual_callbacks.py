@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from orchestra import ExportableState, ResumeError, Run, TrainerCallback
-from orchestra.core._arrays import fingerprint
+from orchestra.codec.arrays import fingerprint
 from tests.resume.jobs import build
 from tests.support.toys import Crash, CrashAt, make_trainer, on, rows, saves, scripted_metric
 

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 import orchestra
 from orchestra import EarlyStoppingCallback, Run, hapi
-from orchestra.callbacks._base import HOOK_NAMES
+from orchestra.callbacks import HOOK_NAMES
 from orchestra.errors import ReplayError
-from orchestra.events._comparing import comparable
+from orchestra.events.internal import comparable
 from tests.resume.jobs import at_event, build, jobs
 from tests.resume.test_property import crash
 from tests.support.toys import Crash, Poke, make_trainer, on, scripted_metric

@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestra import Run, events
-from orchestra.core._fold import Fold
+from orchestra.core import Fold
 from orchestra.errors import JournalError
-from orchestra.events._comparing import comparable
+from orchestra.events.internal import comparable
 from orchestra.journal import _history, _skimming
 from orchestra.journal._history import History
 from orchestra.journal._steps import steps_of

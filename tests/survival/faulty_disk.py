@@ -9,16 +9,16 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
-from orchestra.core import _disk, _files
+from orchestra.disk import durable, syscalls
 from tests.support.toys import Crash
 
 OPERATIONS = [
     name
-    for name, value in vars(_disk).items()
-    if getattr(value, "__module__", "") == _disk.__name__
+    for name, value in vars(syscalls).items()
+    if getattr(value, "__module__", "") == syscalls.__name__
 ]
 WRITES = ("write", "write_by")
-_REAL = {name: getattr(_disk, name) for name in OPERATIONS}
+_REAL = {name: getattr(syscalls, name) for name in OPERATIONS}
 _LOCK_FILE = ".lock"  # it has no contents, and need not last
 
 
@@ -68,9 +68,9 @@ class FaultyDisk:
     @contextmanager
     def installed(self):
         with ExitStack() as stack:
-            stack.enter_context(mock.patch.object(_files, "_RETRY_PAUSES", (0, 0, 0)))
+            stack.enter_context(mock.patch.object(durable, "_RETRY_PAUSES", (0, 0, 0)))
             for name in OPERATIONS:
-                stack.enter_context(mock.patch.object(_disk, name, partial(self._call, name)))
+                stack.enter_context(mock.patch.object(syscalls, name, partial(self._call, name)))
             yield self
 
     def tree(self, *, names="names", data="data"):

@@ -13,7 +13,7 @@ import pytest
 import orchestra
 from orchestra import LossGuardCallback, Run, events
 from orchestra.checkpoint._store import CheckpointStore
-from orchestra.core import _files
+from orchestra.disk import durable
 from orchestra.errors import RunFolderError
 from tests.support.toys import Crash, CrashAt, make_trainer, rows
 from tests.survival.faulty_disk import WRITES, FaultyDisk, tree_of, write_tree
@@ -171,9 +171,9 @@ def test_a_fault_while_recovering_from_another_changes_nothing(fault, tmp_path):
 
 
 def test_the_power_loss_finds_a_missing_fsync(tmp_path, monkeypatch):
-    sync = _files.sync
+    sync = durable.sync
     monkeypatch.setattr(
-        _files, "sync", lambda path, *rest: path.name == "random.json" or sync(path, *rest)
+        durable, "sync", lambda path, *rest: path.name == "random.json" or sync(path, *rest)
     )
     trial = Trial(tmp_path, {})
 

@@ -7,7 +7,7 @@ import pytest
 import orchestra.dataset as ds
 from orchestra.dataset._tuning import tuner
 from orchestra.dataset._tuning.cores import available_cores
-from orchestra.dataset._tuning.crew import Buffer, Crew
+from orchestra.dataset._tuning.worker_settings import Buffer, WorkerSettings
 
 
 class Simulation:
@@ -19,7 +19,7 @@ class Simulation:
         self.cores = cores
         self.useful = more.get("useful", cores / cpu)
         self.consumer_seconds = more.get("consumer_seconds", 0.0)
-        self.crew = Crew(
+        self.crew = WorkerSettings(
             titles=["map 1"],
             threads=False,
             is_pure=True,

@@ -16,9 +16,9 @@ from orchestra.backends._jax.model import JaxModel
 from orchestra.backends._jax.optimizers import JaxOptimizer
 from orchestra.backends._jax.transformation import Transformation, is_transformation
 from orchestra.backends._protocol import Backend, BatchResult, Customization
-from orchestra.core import _keys
-from orchestra.core._arguments import TrainingArguments
-from orchestra.core._deferred import Deferred
+from orchestra.codec import Deferred
+from orchestra.core import TrainingArguments
+from orchestra.rng import rng_keys
 
 
 class JaxBackend(Backend):
@@ -173,7 +173,7 @@ class JaxBackend(Backend):
 
 def _random_words(*place: int | str) -> Iterator[Any]:
     """Yield what each batch's key is made of, without a call to the device."""
-    return (np.frombuffer(_keys.derive(*place, index), "<u4", 2) for index in count())
+    return (np.frombuffer(rng_keys.derive(*place, index), "<u4", 2) for index in count())
 
 
 def _deferred(scalar: Any) -> Deferred:

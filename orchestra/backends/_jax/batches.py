@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from orchestra.backends._jax.trees import is_numeric
-from orchestra.core._plain import is_tensor
+from orchestra.codec import is_tensor
 
 
 def with_arrays(batch: Any) -> Any:

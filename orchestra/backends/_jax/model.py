@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from orchestra.core._extras import require
+from orchestra.support import require
 
 
 class JaxModel:

@@ -12,7 +12,7 @@ import optax
 
 from orchestra.backends._jax import trees
 from orchestra.backends._protocol import is_decayed, optimizer_settings
-from orchestra.core._arguments import TrainingArguments
+from orchestra.core import TrainingArguments
 
 
 class JaxOptimizer(ABC):

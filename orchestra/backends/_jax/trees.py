@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from orchestra.core._plain import is_jax_key
+from orchestra.codec import is_jax_key
 
 _NAME_OF_A_LONE_ARRAY = "params"
 

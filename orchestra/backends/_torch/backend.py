@@ -18,8 +18,8 @@ from orchestra.backends._torch.inputs import Columns, Prepared, Signature
 from orchestra.backends._torch.outputs import map_tensors, split, to_numpy
 from orchestra.backends._torch.settings import ModelSettings, hold_buffers
 from orchestra.backends._torch.stepping import Stepper
-from orchestra.core._arguments import TrainingArguments
-from orchestra.core._deferred import Number, weighted_sum
+from orchestra.codec import Number, weighted_sum
+from orchestra.core import TrainingArguments
 
 _LEAVE_GRADIENTS_ALONE = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
 

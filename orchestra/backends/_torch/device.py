@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from orchestra.core._arguments import TrainingArguments
-from orchestra.core._deferred import Deferred, Number
-from orchestra.core._plain import is_sharded
+from orchestra.codec import Deferred, Number, is_sharded
+from orchestra.core import TrainingArguments
 
 
 def place(model: torch.nn.Module, args: TrainingArguments) -> None:

@@ -9,7 +9,7 @@ import torch
 
 from orchestra.backends._protocol import IGNORED_LABEL, LABELS
 from orchestra.backends._torch import pretrained
-from orchestra.core._logging import logger
+from orchestra.support import logger
 
 ITEMS_KEYWORD = "num_items_in_batch"
 _OTHER_NAMES_OF_LABELS = ("label", "label_ids")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from orchestra.backends._protocol import is_decayed, optimizer_settings
-from orchestra.core._arguments import TrainingArguments
+from orchestra.core import TrainingArguments
 
 _KINDS: dict[str, Any] = {
     "adamw_torch": torch.optim.AdamW,

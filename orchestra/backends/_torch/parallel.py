@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 
 from orchestra.backends._torch.backend import TorchBackend
-from orchestra.backends._torch.team import TorchTeam
-from orchestra.core._arrays import is_unmaterialized
-from orchestra.core._deferred import Number
+from orchestra.codec import Number
+from orchestra.codec.arrays import is_unmaterialized
+from orchestra.distributed.torch_group import TorchProcessGroup
 
 _BROADCAST_BYTES = 1 << 25
 
@@ -23,14 +23,14 @@ class ParallelBackend(TorchBackend):
     needs_fillers = False
     closes_step = True
 
-    def __init__(self, model: torch.nn.Module, team: TorchTeam) -> None:
+    def __init__(self, model: torch.nn.Module, process_group: TorchProcessGroup) -> None:
         if any(map(is_unmaterialized, model.parameters())):
             raise ValueError(
                 "The ranks cannot share parameters that have no shape yet. Call the model once, on "
                 "any batch, before you give it to the Trainer."
             )
         super().__init__(model)
-        self.team = team
+        self.process_group = process_group
         self._ranks = self
 
     @property
@@ -93,10 +93,11 @@ class ParallelBackend(TorchBackend):
     @torch.no_grad()
     def _broadcast(self, tensors: list[torch.Tensor]) -> None:
         flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
-        with self.team.talking():
+        with self.process_group.talking():
             dist.broadcast(flat.view(torch.uint8), 0)
         for tensor, values in zip(
             tensors, torch.split(flat, [each.numel() for each in tensors]), strict=True
         ):
-            if not self.team.leads and 0 not in tensor.stride():  # an expanded one is a constant
+            # An expanded one is a constant.
+            if not self.process_group.leads and 0 not in tensor.stride():
                 tensor.data.copy_(values.view(tensor.shape))

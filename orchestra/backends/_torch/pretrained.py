@@ -6,8 +6,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from orchestra.core._arrays import fingerprint
-from orchestra.core._logging import logger
+from orchestra.codec.arrays import fingerprint
+from orchestra.support import logger
 
 
 def is_pretrained(model: Any) -> bool:

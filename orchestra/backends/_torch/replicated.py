@@ -9,8 +9,8 @@ from torch.nn.parallel import DistributedDataParallel
 from orchestra.backends._protocol import Customization
 from orchestra.backends._torch import device
 from orchestra.backends._torch.parallel import ParallelBackend
-from orchestra.core._arguments import TrainingArguments
-from orchestra.core._deferred import Number
+from orchestra.codec import Number
+from orchestra.core import TrainingArguments
 
 
 class _Gate(torch.nn.Module):
@@ -91,7 +91,7 @@ class ReplicatedBackend(ParallelBackend):
         if not self._is_averaged:  # by a pass that adds nothing
             self._tallied().fill_(float(own))
             nothing = self._gate.tally.sum() * 0
-            with self.team.talking():
+            with self.process_group.talking():
                 self._ddp(self.stepper.scaled(nothing)).backward()
         return device.read(self._tallied().clone())
 
@@ -106,7 +106,7 @@ class ReplicatedBackend(ParallelBackend):
         self._gate, self._trained = _Gate(self._model, trained), list(map(id, trained))
         # Looking for unused parameters also keeps DDP from rearranging its buckets after its first
         # step, which would change the order of the sums at each resume.
-        with self.team.talking():
+        with self.process_group.talking():
             self._ddp = DistributedDataParallel(
                 self._gate, find_unused_parameters=True, init_sync=False
             )

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from orchestra.core._arrays import is_unmaterialized
-from orchestra.core._plain import JSON_SCALARS
+from orchestra.codec import JSON_SCALARS
+from orchestra.codec.arrays import is_unmaterialized
 
 # Transformers' note that it has installed hooks, which a new process has yet to install.
 _OF_THIS_PROCESS = ("_output_capturing_hooks_installed",)

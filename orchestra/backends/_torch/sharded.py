@@ -16,8 +16,8 @@ from torch.utils._pytree import tree_leaves
 from orchestra.backends._protocol import Customization
 from orchestra.backends._torch import device, pretrained
 from orchestra.backends._torch.parallel import ParallelBackend
-from orchestra.core._arguments import TrainingArguments
-from orchestra.core._deferred import Number
+from orchestra.codec import Number
+from orchestra.core import TrainingArguments
 
 
 class ShardedBackend(ParallelBackend):
@@ -87,8 +87,8 @@ class ShardedBackend(ParallelBackend):
         self._with_sharded_state(optimizer)
 
     def place(self, shape: list[int], read_rows: Callable[[int, int], Any]) -> Any:
-        size = -(-shape[0] // self.team.size)  # as torch.chunk cuts
-        start, stop = (min(shape[0], size * (self.team.rank + end)) for end in (0, 1))
+        size = -(-shape[0] // self.process_group.size)  # as torch.chunk cuts
+        start, stop = (min(shape[0], size * (self.process_group.rank + end)) for end in (0, 1))
         local = read_rows(start, stop).to(self._mover.device)
         stride = torch.empty(shape, device="meta").stride()
         return DTensor.from_local(
@@ -112,9 +112,9 @@ class ShardedBackend(ParallelBackend):
         whole = {}
         for name, value in self._model.state_dict(keep_vars=True).items():
             if isinstance(value, DTensor) and id(value) not in gathered:  # tied ones stay tied
-                with self.team.talking():
+                with self.process_group.talking():
                     full = cast(DTensor, value.detach()).full_tensor()
-                gathered[id(value)] = full.cpu() if self.team.leads else None
+                gathered[id(value)] = full.cpu() if self.process_group.leads else None
             whole[name] = gathered.get(id(value), value)
         return whole
 
@@ -128,7 +128,7 @@ class ShardedBackend(ParallelBackend):
         """`from_pretrained` could not open the shards anyway."""
 
     def _mean_of(self, own: Number) -> Number:
-        return self.team.sums([float(own)])[0] / self.team.size
+        return self.process_group.sums([float(own)])[0] / self.process_group.size
 
     def _shard(self, args: TrainingArguments) -> None:
         model = self._model
@@ -139,7 +139,7 @@ class ShardedBackend(ParallelBackend):
                     f"FSDP cannot split {scalars[0]}, which has no axis. Give it the shape (1,), "
                     "or leave fsdp off."
                 )
-            mesh = init_device_mesh(args.device.type, (self.team.size,))
+            mesh = init_device_mesh(args.device.type, (self.process_group.size,))
             for unit in [*_layers_of(model), model]:
                 # A unit at a time, since the whole model may not fit on the device.
                 device.place_unsharded(unit, args)

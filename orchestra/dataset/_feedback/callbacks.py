@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple, Self
 
-from orchestra.core import _checks
-from orchestra.core._run_callback import RunCallback
+from orchestra.core import RunCallback
 from orchestra.dataset._feedback.signals import Signals
+from orchestra.support import checks
 
 HOOK_NAMES = (
     "ds_begin",
@@ -33,7 +33,7 @@ class DSCallback:
     step_size = 1
 
     def __init__(self, step_size: int = 1) -> None:
-        self.step_size = _checks.whole("step_size", step_size, 1)
+        self.step_size = checks.whole("step_size", step_size, 1)
 
     def ds_begin(self, ds_run_context: DSRunContext) -> None:
         """An iterator is asked for its first row, or is resumed."""
@@ -125,5 +125,5 @@ def _checked(argument: str, callback: object) -> DSCallback:
             f"Argument {argument} with value {callback!r:.80} is not of type DSCallback. "
             "Give an instance of a subclass of orchestra.dataset.DSCallback."
         )
-    _checks.whole("step_size", callback.step_size, 1)
+    checks.whole("step_size", callback.step_size, 1)
     return callback

@@ -3,10 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from orchestra.core._exportable import is_exportable
-from orchestra.core._exporting import assign, state_of
-from orchestra.core._packing import pack, unpack
-from orchestra.core._run_callback import RunContext
+from orchestra.codec.packing import pack, unpack
+from orchestra.core import RunContext, is_exportable
 from orchestra.dataset import config
 from orchestra.dataset._feedback.callbacks import (
     HOOK_NAMES,
@@ -17,6 +15,7 @@ from orchestra.dataset._feedback.callbacks import (
     require_hooks,
 )
 from orchestra.dataset._feedback.signals import RELEASED
+from orchestra.state import assign, state_of
 
 _SYNC_HOOKS = {"ds_epoch_begin": "epoch", "ds_step_begin": "step"}
 

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from orchestra import events
-from orchestra.core import _checks
-from orchestra.core._packing import pack, unpack
-from orchestra.core._plain import to_plain
+from orchestra.codec import to_plain
+from orchestra.codec.packing import pack, unpack
+from orchestra.support import checks
 
 Values = dict[str, Any]
 """Each knob's value, by name. Such a dict is never changed, so identity tells that it is news."""
@@ -31,7 +31,7 @@ class Knob:
                 "Use a Python identifier other than 'rng'."
             )
         self._name = name
-        self._lag = _checks.whole("lag", lag, 0)
+        self._lag = checks.whole("lag", lag, 0)
         self._value = self._copy(value)
         self._schedules: weakref.WeakSet[KnobSchedule] = weakref.WeakSet()
 

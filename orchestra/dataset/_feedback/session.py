@@ -5,12 +5,12 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from orchestra import events
-from orchestra.core._run_callback import RunContext
+from orchestra.core import RunContext
 from orchestra.dataset._context import Context, describe
-from orchestra.dataset._draws import Draws, Shelter
 from orchestra.dataset._feedback import survey
 from orchestra.dataset._feedback.hooks import HookFailed, MapHooks, PipelineHooks
 from orchestra.dataset._feedback.knob import KnobSchedule, KnobUse
+from orchestra.dataset._global_rng import Draws, preserve_rng
 from orchestra.dataset._plan import Node
 from orchestra.dataset._stages.map import Map
 from orchestra.errors import PipelineError
@@ -36,7 +36,7 @@ class Feedback:
         }
         self._hooks = PipelineHooks(self._maps.values())
         self._paces = survey.paces(plan)
-        self._shelter = Shelter() if self._maps and seeds_globals else None
+        self._shelter = preserve_rng() if self._maps and seeds_globals else None
         self._seed = 0
         uses = [*plan.all_knob_uses(), *other_knobs]
         self.has_knobs = bool(uses)

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from orchestra.core._packing import pack, unpack
-from orchestra.core._run_callback import RunArguments, RunContext
+from orchestra.codec.packing import pack, unpack
+from orchestra.core import RunArguments, RunContext
 from orchestra.errors import UnstorableError
 
 RELEASED: Any = object()

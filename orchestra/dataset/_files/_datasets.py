@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from orchestra.core import _checks
-from orchestra.core._extras import require
 from orchestra.dataset import _validation
 from orchestra.dataset._dataset import Dataset, Names, OnError, Workers
 from orchestra.dataset._files import _options
@@ -12,6 +10,7 @@ from orchestra.dataset._files._json_lines import JSONLinesReader
 from orchestra.dataset._files._paths import Files, expand
 from orchestra.dataset._files._text import TextReader
 from orchestra.dataset._stages.files import file_plan
+from orchestra.support import checks, require
 
 
 class TextFileDataset(Dataset):
@@ -36,7 +35,7 @@ class TextFileDataset(Dataset):
         paths = expand(files)
         reader = TextReader(
             encoding=_options.encoding(encoding),
-            skip_blank_lines=_checks.flag("skip_blank_lines", skip_blank_lines),
+            skip_blank_lines=checks.flag("skip_blank_lines", skip_blank_lines),
         )
         super().__init__(
             file_plan(
@@ -85,11 +84,11 @@ class CSVDataset(Dataset):
             paths=paths,
             encoding=_options.encoding(encoding),
             delimiter=_options.delimiter(delimiter),
-            quoted=_checks.flag("quoted", quoted),
+            quoted=checks.flag("quoted", quoted),
             decimal=_options.decimal(decimal),
             header_line=None
             if header_line is None
-            else _checks.whole("header_line", header_line, 1),
+            else checks.whole("header_line", header_line, 1),
             column_names=_validation.names("column_names", column_names),
             columns=_validation.names("columns", columns),
             column_types=_options.column_types(column_types, allow_lists=False),

@@ -7,8 +7,8 @@ from typing import Any, get_args, get_origin
 
 import attrs
 
-from orchestra.core import _checks
 from orchestra.errors import PipelineError
+from orchestra.support import checks
 
 
 @attrs.frozen
@@ -64,7 +64,7 @@ def check_present(path: Path | str, wanted: Iterable[str], present: Sequence[str
         if name not in present:
             raise PipelineError(
                 f"There is no column {name!r} in {path}, only {list(present)}."
-                f"{_checks.suggestion(name, present)} Choose the columns to read with columns=."
+                f"{checks.suggestion(name, present)} Choose the columns to read with columns=."
             )
 
 

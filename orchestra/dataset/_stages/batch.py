@@ -6,13 +6,13 @@ from typing import Any
 
 import attrs
 
-from orchestra.core import _checks
 from orchestra.dataset._context import Context
 from orchestra.dataset._feedback.knob import Knob, KnobUse, knob_setting
 from orchestra.dataset._plan import Cursor, Operation, OperationCursor, one_by_one
 from orchestra.dataset._rows import NO_ROWS, Rows, blank, joined
 from orchestra.dataset._stages.stacking import PadValues, Stacker
 from orchestra.errors import PipelineError
+from orchestra.support import checks
 
 
 @attrs.frozen
@@ -71,7 +71,7 @@ class Batch(Operation):
 
 
 def check_size(name: str, size: object) -> int:
-    return _checks.whole(name, size, 1)
+    return checks.whole(name, size, 1)
 
 
 class BatchCursor(OperationCursor):

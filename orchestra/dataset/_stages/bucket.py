@@ -9,8 +9,8 @@ import attrs
 
 from orchestra.dataset._columns import column_indices
 from orchestra.dataset._context import Context
-from orchestra.dataset._holding import Entry, HeldInput
 from orchestra.dataset._plan import Cursor, Operation, OperationCursor, one_by_one
+from orchestra.dataset._replay_buffer import Entry, HeldInput
 from orchestra.dataset._rows import NO_ROWS, Rows, joined
 from orchestra.dataset._stages.stacking import PadValues, Stacker
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import attrs
 
-from orchestra.core import _keys
 from orchestra.dataset._columns import takes_rng
 from orchestra.dataset._context import Context
 from orchestra.dataset._plan import Cursor
@@ -14,6 +13,7 @@ from orchestra.dataset._rows import Rows, values
 from orchestra.dataset._stages.batch import Batch, BatchCursor
 from orchestra.dataset._step_cursor import StepCursor
 from orchestra.dataset._steps import Step, Task
+from orchestra.rng import rng_keys
 
 COLLATED_NAMES = ("batch", "size")
 _TITLE = "The collator"
@@ -67,7 +67,7 @@ class _CollateCursor(BatchCursor):
         items, keywords = self._node.items(rows), {}
         if self._wants_rng:
             [origin] = self._context.origins([rows.positions])
-            keywords["rng"] = _keys.generator(self._context.seed, "rng", "collator", *origin)
+            keywords["rng"] = rng_keys.generator(self._context.seed, "rng", "collator", *origin)
         if self._draws:
             self._draws.seed_call(self._pass, self._number)
         try:

@@ -9,8 +9,6 @@ from typing import Any
 
 import attrs
 
-from orchestra.core import _checks
-from orchestra.core._keys import derive_int
 from orchestra.dataset import _validation
 from orchestra.dataset._context import Context
 from orchestra.dataset._feedback.knob import Knob, KnobUse, Values, knob_setting
@@ -22,6 +20,8 @@ from orchestra.dataset._stages.indexed import IndexedSource
 from orchestra.dataset._stages.repeat import RoundsCursor
 from orchestra.errors import PipelineError
 from orchestra.events import RowSkipped
+from orchestra.rng.rng_keys import derive_int
+from orchestra.support import checks
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -106,7 +106,7 @@ class Mix(Combination):
 
 
 def _check_weight(name: str, value: object) -> float:
-    return _checks.number(name, value, 0, sys.float_info.max)
+    return checks.number(name, value, 0, sys.float_info.max)
 
 
 def stay_aligned(plans: Sequence[Node]) -> bool:

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from orchestra.core._arrays import fingerprint
-from orchestra.core._keys import derive_int
+from orchestra.codec.arrays import fingerprint
 from orchestra.dataset import _validation
 from orchestra.dataset._context import Context
 from orchestra.dataset._order import FILE_STRIDE, FileNames, SourceOrder
@@ -19,6 +18,7 @@ from orchestra.dataset._stages.select import Slice
 from orchestra.dataset._stages.shuffle import Shuffle
 from orchestra.errors import PipelineError, ResumeError
 from orchestra.events import RowSkipped
+from orchestra.rng.rng_keys import derive_int
 
 if TYPE_CHECKING:
     from orchestra.dataset._files._protocol import Block, Reader

@@ -12,7 +12,7 @@ from orchestra.dataset import config
 from orchestra.dataset._context import Context
 from orchestra.dataset._plan import Cursor, Operation, OperationCursor, discard
 from orchestra.dataset._rows import NO_ROWS, Rows, joined
-from orchestra.dataset._tuning.crew import Buffer
+from orchestra.dataset._tuning.worker_settings import Buffer
 from orchestra.errors import PipelineError
 
 _MOST_ROWS_AT_ONCE = 256

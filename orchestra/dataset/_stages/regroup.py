@@ -7,9 +7,9 @@ import attrs
 import numpy as np
 
 from orchestra.dataset._context import Context
-from orchestra.dataset._holding import Entry, HeldInput
 from orchestra.dataset._plan import Cursor, Operation, OperationCursor, one_by_one
 from orchestra.dataset._positions import Position, tagged
+from orchestra.dataset._replay_buffer import Entry, HeldInput
 from orchestra.dataset._rows import NO_ROWS, Rows, joined
 from orchestra.errors import PipelineError
 

@@ -4,12 +4,12 @@ from typing import Any
 
 import attrs
 
-from orchestra.core._keys import derive_int
 from orchestra.dataset._context import Context
-from orchestra.dataset._holding import Entry, HeldInput
 from orchestra.dataset._permutation import Numbers
 from orchestra.dataset._plan import Cursor, Operation, OperationCursor
+from orchestra.dataset._replay_buffer import Entry, HeldInput
 from orchestra.dataset._rows import Rows
+from orchestra.rng.rng_keys import derive_int
 
 
 @attrs.frozen(eq=False, slots=False)

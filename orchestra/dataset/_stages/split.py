@@ -9,7 +9,6 @@ from typing import Any
 import attrs
 import numpy as np
 
-from orchestra.core._keys import derive_int
 from orchestra.dataset._context import Context
 from orchestra.dataset._order import Subset
 from orchestra.dataset._permutation import splitmix64_at
@@ -25,6 +24,7 @@ from orchestra.dataset._stages.regroup import Unbatch
 from orchestra.dataset._stages.select import Project, Rename, SliceCursor
 from orchestra.dataset._stages.shuffle import Shuffle
 from orchestra.dataset._stages.stream import StreamSource
+from orchestra.rng.rng_keys import derive_int
 
 
 @attrs.frozen

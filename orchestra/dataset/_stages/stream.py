@@ -8,19 +8,19 @@ from typing import Any
 
 import attrs
 
-from orchestra.core._arrays import fingerprint
-from orchestra.core._keys import derive_int
-from orchestra.core._logging import logger
-from orchestra.core._packing import pack, unpack
+from orchestra.codec.arrays import fingerprint
+from orchestra.codec.packing import pack, unpack
 from orchestra.dataset._context import Context
-from orchestra.dataset._holding import stream_changed
 from orchestra.dataset._items import ItemReader, Layout
 from orchestra.dataset._order import STREAM_STRIDE, SourceOrder
 from orchestra.dataset._plan import Cursor, Node
+from orchestra.dataset._replay_buffer import stream_changed
 from orchestra.dataset._rows import NO_ROWS, Rows
 from orchestra.dataset._step_cursor import StepCursor
 from orchestra.dataset._steps import Step, Task
 from orchestra.errors import PipelineError
+from orchestra.rng.rng_keys import derive_int
+from orchestra.support import logger
 
 
 @attrs.define

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from orchestra.core import _ranks
+from orchestra.support import launcher
 
 
 def available_cores(root: Path = Path("/")) -> float:
     """Return this rank's part of the affinity or of the least cgroup quota, perhaps a fraction."""
     affinity = getattr(os, "sched_getaffinity", None)
     count = len(affinity(0)) if affinity else os.cpu_count() or 1
-    return min([count, *_quotas(root)]) / _ranks.on_this_machine()
+    return min([count, *_quotas(root)]) / launcher.on_this_machine()
 
 
 def _quotas(root: Path) -> Iterator[float]:

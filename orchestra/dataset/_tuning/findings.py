@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 import attrs
 
-from orchestra.core._logging import printable
 from orchestra.dataset._row_work import RowWork
 from orchestra.dataset._tuning.cores import available_cores
 from orchestra.dataset._tuning.profile import Meter, Profile
 from orchestra.dataset._tuning.proposals import LEAST_ROW_SECONDS
+from orchestra.support import printable
 
 _KEEPS_UP = 0.1
 _WAITED_FOR = 0.1

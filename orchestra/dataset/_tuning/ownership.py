@@ -4,9 +4,9 @@ import threading
 import weakref
 from typing import NamedTuple
 
-from orchestra.core._logging import logger
 from orchestra.dataset import config
 from orchestra.dataset._tuning.profile import Profile, Recording
+from orchestra.support import logger
 
 _REFUSAL = "Cannot enable AutoTune for the current data pipeline as "
 

@@ -11,7 +11,7 @@ import attrs
 from orchestra.dataset._feedback.pacing import Pace
 from orchestra.dataset._plan import Cursor, Node
 from orchestra.dataset._rows import Rows
-from orchestra.dataset._tuning.crew import Buffer, Crew, Timing
+from orchestra.dataset._tuning.worker_settings import Buffer, Timing, WorkerSettings
 from orchestra.events import RowSkipped
 
 MOST_SPANS = 500_000
@@ -47,7 +47,7 @@ class Meter:
     node: Node
     titles: list[str]
     recording: Recording
-    crew: Crew | None = None
+    crew: WorkerSettings | None = None
     pace: Pace | None = None
     consumer: "Meter | None" = None
     """That of the cursor that reads this one."""
@@ -96,7 +96,7 @@ class Profile:
         self._latest_end: float | None = None
 
     def measurer(
-        self, tunables: list[Crew | Buffer], paces: Mapping[int, Pace]
+        self, tunables: list[WorkerSettings | Buffer], paces: Mapping[int, Pace]
     ) -> Callable[[Node, Cursor], Cursor]:
         """Return the function that wraps each cursor of a plan that is being opened."""
         meters = self.meters = []
@@ -110,7 +110,7 @@ class Profile:
             for each in tunables:
                 if each.observer is None:  # inputs are opened first, so it is this node's
                     each.observer = meter
-                    if isinstance(each, Crew):
+                    if isinstance(each, WorkerSettings):
                         each.is_measured, meter.titles = True, list(map(_as_a_name, each.titles))
                         meter.crew = each
                     else:  # its input is read on another thread, where no take is around it

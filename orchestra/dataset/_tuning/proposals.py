@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import attrs
 
-from orchestra.dataset._tuning.crew import Buffer, Crew, Usage
+from orchestra.dataset._tuning.worker_settings import Buffer, Usage, WorkerSettings
 
 # A stage that keeps its consumer waiting for less of the time than this is left alone.
 HOLDS_UP = 0.03
@@ -58,11 +58,11 @@ def task_seconds(workers: int) -> float:
     return max(_TASK_SECONDS, workers / _TASKS_A_SECOND)
 
 
-def stays_inline(crew: Crew, window: Window) -> bool:
+def stays_inline(crew: WorkerSettings, window: Window) -> bool:
     return not crew.workers and window.row_seconds < LEAST_ROW_SECONDS
 
 
-def more_workers(crew: Crew, window: Window) -> Proposal | None:
+def more_workers(crew: WorkerSettings, window: Window) -> Proposal | None:
     if window.held_share < HOLDS_UP or window.row_seconds < LEAST_ROW_SECONDS:
         return None
     # A worker that mostly waits, for a disk or a network, takes only part of a core.
@@ -82,7 +82,7 @@ def more_workers(crew: Crew, window: Window) -> Proposal | None:
     )
 
 
-def surplus_workers(crew: Crew, window: Window) -> Proposal | None:
+def surplus_workers(crew: WorkerSettings, window: Window) -> Proposal | None:
     cores = math.ceil(window.cores)
     if crew.workers * window.cpu_share > 2 * cores:
         return Proposal("workers", cores, f"its workers queue for {window.cores:.1f} cores")
@@ -92,7 +92,7 @@ def surplus_workers(crew: Crew, window: Window) -> Proposal | None:
     return None
 
 
-def idle_workers(crew: Crew, window: Window) -> Proposal | None:
+def idle_workers(crew: WorkerSettings, window: Window) -> Proposal | None:
     wanted = max(1, math.ceil(2 * window.workers_needed))
     if window.held_share < HOLDS_UP and wanted <= crew.workers // 2:
         busy = window.usage.work_seconds / (crew.workers * window.seconds)
@@ -100,7 +100,7 @@ def idle_workers(crew: Crew, window: Window) -> Proposal | None:
     return None
 
 
-def chunk_rows(crew: Crew, window: Window) -> Proposal | None:
+def chunk_rows(crew: WorkerSettings, window: Window) -> Proposal | None:
     if not crew.workers:
         return None
     in_memory = window.memory / (2 * crew.row_bytes * (crew.workers + 1))
@@ -113,7 +113,7 @@ def chunk_rows(crew: Crew, window: Window) -> Proposal | None:
     return Proposal("chunk_rows", wanted, reason)
 
 
-def deeper_queue(crew: Crew, window: Window) -> Proposal | None:
+def deeper_queue(crew: WorkerSettings, window: Window) -> Proposal | None:
     if not crew.workers or window.held_share < 3 * HOLDS_UP or crew.depth >= _MOST_DEPTH:
         return None
     busy = window.usage.work_seconds / (crew.workers * window.seconds)

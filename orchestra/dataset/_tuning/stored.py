@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from orchestra.core._logging import logger
 from orchestra.dataset._tuning import tuning_file
-from orchestra.dataset._tuning.crew import Buffer, Crew
 from orchestra.dataset._tuning.proposals import Proposal
+from orchestra.dataset._tuning.worker_settings import Buffer, WorkerSettings
+from orchestra.support import logger
 
 _SETTINGS = ("workers", "chunk_rows", "depth")
 
@@ -20,20 +20,20 @@ class StoredTuning:
         self._has_warned = False
 
     def proposals(
-        self, stages: Sequence[Crew | Buffer], cores: float
-    ) -> Iterator[tuple[Crew | Buffer, Proposal]]:
+        self, stages: Sequence[WorkerSettings | Buffer], cores: float
+    ) -> Iterator[tuple[WorkerSettings | Buffer, Proposal]]:
         if self._entry is None:
             return
         scale = min(1.0, cores / self._entry["cores"])
         for stage in stages:
             saved = dict(self._entry["stages"].get(stage.title, {}))
-            if isinstance(stage, Crew) and "workers" in saved:
+            if isinstance(stage, WorkerSettings) and "workers" in saved:
                 saved["workers"] = max(stage.least_workers, math.ceil(saved["workers"] * scale))
             for name in _SETTINGS:
                 if name in saved and hasattr(stage, name):
                     yield stage, Proposal(name, saved[name], "an earlier run saved it")
 
-    def save(self, stages: Sequence[Crew | Buffer], cores: float) -> None:
+    def save(self, stages: Sequence[WorkerSettings | Buffer], cores: float) -> None:
         settings = {
             stage.title: {
                 name: value

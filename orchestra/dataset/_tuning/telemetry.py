@@ -5,7 +5,7 @@ from time import perf_counter
 import attrs
 
 from orchestra import events
-from orchestra.core._arrays import fingerprint
+from orchestra.codec.arrays import fingerprint
 from orchestra.dataset import config
 from orchestra.dataset._context import Context
 from orchestra.dataset._plan import Node

@@ -7,13 +7,13 @@ from time import perf_counter
 import attrs
 
 from orchestra import events
-from orchestra.core._logging import logger
 from orchestra.dataset import config
 from orchestra.dataset._tuning import proposals
 from orchestra.dataset._tuning.cores import available_cores
-from orchestra.dataset._tuning.crew import Buffer, Crew, Usage
 from orchestra.dataset._tuning.proposals import Proposal, Window
 from orchestra.dataset._tuning.stored import StoredTuning
+from orchestra.dataset._tuning.worker_settings import Buffer, Usage, WorkerSettings
+from orchestra.support import logger
 
 _AUTO_SECONDS = 0.25
 _LEAST_SECONDS = 0.1
@@ -56,7 +56,7 @@ class _Record:
 
 @attrs.define
 class _Trial:
-    crew: Crew
+    crew: WorkerSettings
     workers_before: int
     rate_before: float
     is_settling: bool = True
@@ -72,13 +72,13 @@ class Tuner:
 
     def __init__(
         self,
-        tunables: Sequence[Crew | Buffer],
+        tunables: Sequence[WorkerSettings | Buffer],
         interval: int | None,
         stored: StoredTuning | None,
         publish: Callable[[events.Event], None] | None,
     ) -> None:
         owns = interval is not None
-        crews = [each for each in tunables if isinstance(each, Crew)]
+        crews = [each for each in tunables if isinstance(each, WorkerSettings)]
         self._crews = [crew for crew in crews if crew.is_auto or (owns and crew.is_pure)]
         self._auto = [] if interval else [crew for crew in self._crews if crew.is_auto]
         self._buffers = [each for each in tunables if owns and isinstance(each, Buffer)]
@@ -92,7 +92,7 @@ class Tuner:
         self._has_news = False
         self._left_at = float("inf")
         self._usual_absence: float | None = None
-        self._since: dict[Crew | Buffer, float] = {}
+        self._since: dict[WorkerSettings | Buffer, float] = {}
         self._next_review = float("inf")
         self._set_dozing(False)
 
@@ -134,7 +134,7 @@ class Tuner:
         if self._interval == 0:
             self._review([crew for crew in self._crews if not crew.is_auto], self._buffers)
 
-    def _tuned(self) -> list[Crew | Buffer]:
+    def _tuned(self) -> list[WorkerSettings | Buffer]:
         return [*self._crews, *self._buffers]
 
     def _open_windows(self) -> None:
@@ -154,12 +154,12 @@ class Tuner:
         self._left_at = float("inf")
         self._open_windows()
 
-    def _has_nothing_to_tune(self, windows: dict[Crew, Window]) -> bool:
+    def _has_nothing_to_tune(self, windows: dict[WorkerSettings, Window]) -> bool:
         return self._interval is None and all(
             crew in windows and proposals.stays_inline(crew, windows[crew]) for crew in self._crews
         )
 
-    def _review(self, crews: list[Crew], buffers: list[Buffer]) -> None:
+    def _review(self, crews: list[WorkerSettings], buffers: list[Buffer]) -> None:
         now = perf_counter()
         windows = {crew: window for crew in crews if (window := self._close_window(crew, now))}
         if self._trial and self._trial.crew in windows:
@@ -183,7 +183,7 @@ class Tuner:
             self._set_dozing(True)
             self._next_review = now + _DOZE_SECONDS
 
-    def _close_window(self, crew: Crew, now: float) -> Window | None:
+    def _close_window(self, crew: WorkerSettings, now: float) -> Window | None:
         """Return the figures since the last review, unless they are too few to go by."""
         record = self._records[crew]
         usage = crew.usage.since(record.usage)
@@ -208,7 +208,7 @@ class Tuner:
             memory=config.get_read_ahead_bytes(),
         )
 
-    def _restaff(self, crew: Crew, window: Window) -> None:
+    def _restaff(self, crew: WorkerSettings, window: Window) -> None:
         record = self._records[crew]
         fewer = proposals.idle_workers(crew, window)
         record.overstaffed_for = record.overstaffed_for + 1 if fewer else 0
@@ -239,7 +239,7 @@ class Tuner:
             reason = f"more gave {rate:,.0f} rows a second, against {trial.rate_before:,.0f}"
             self._apply(trial.crew, Proposal("workers", trial.workers_before, reason))
 
-    def _apply(self, stage: Crew | Buffer, proposal: Proposal | None) -> None:
+    def _apply(self, stage: WorkerSettings | Buffer, proposal: Proposal | None) -> None:
         if proposal is None or (old := getattr(stage, proposal.setting)) == proposal.value:
             return
         setting, new, reason = proposal

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from orchestra.core import _checks
+from orchestra.support import checks
 
 _FORMAT = "orchestra_autotune"
 _VERSION = 1
@@ -21,12 +21,12 @@ def read(path: Path) -> Pipelines:
         return {}
     try:
         contents: Any = json.loads(text) if text else {_FORMAT: _VERSION, "pipelines": {}}
-        _checks.refuse_newer(path, "autotune format", contents[_FORMAT], _VERSION)
+        checks.refuse_newer(path, "autotune format", contents[_FORMAT], _VERSION)
         for pipeline in contents["pipelines"].values():
-            _checks.number("cores", pipeline["cores"], 1e-3, 1e6)
+            checks.number("cores", pipeline["cores"], 1e-3, 1e6)
             for settings in pipeline["stages"].values():
                 for name, value in settings.items():
-                    _checks.whole(name, value, 0 if name == "workers" else 1, 1 << 20)
+                    checks.whole(name, value, 0 if name == "workers" else 1, 1 << 20)
     except (ValueError, TypeError, LookupError, AttributeError) as error:
         raise ValueError(
             f"{path} does not hold autotune's results ({type(error).__name__}: {error}). "

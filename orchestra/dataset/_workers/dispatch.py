@@ -16,8 +16,8 @@ from orchestra.dataset import config
 from orchestra.dataset._context import Context
 from orchestra.dataset._rows import Rows
 from orchestra.dataset._steps import Outcome, Step, Task
-from orchestra.dataset._tuning.crew import Crew
 from orchestra.dataset._tuning.proposals import MOST_CHUNK_ROWS, task_seconds
+from orchestra.dataset._tuning.worker_settings import WorkerSettings
 from orchestra.dataset._workers.pool import Pool, Ticket, WorkerFault
 from orchestra.errors import PipelineError
 
@@ -51,7 +51,7 @@ class Dispatcher:
     first time that proves wrong, the chunk is redone, and from then on chunks follow the blocks.
     """
 
-    def __init__(self, steps: Sequence[Step], context: Context, crew: Crew) -> None:
+    def __init__(self, steps: Sequence[Step], context: Context, crew: WorkerSettings) -> None:
         self.chunks: deque[Chunk] = deque()
         self._steps = steps
         self._context = context

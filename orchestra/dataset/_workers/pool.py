@@ -9,11 +9,11 @@ from queue import Empty, SimpleQueue
 
 import attrs
 
-from orchestra.core._logging import OF_THIS_RANK, logger
 from orchestra.dataset import _steps, config
 from orchestra.dataset._steps import Outcome, Progress, Step, Task
 from orchestra.dataset._workers.channel import Unsendable
 from orchestra.dataset._workers.process import WorkerDied, WorkerProcess, start_processes
+from orchestra.support import OF_THIS_RANK, logger
 
 _POLL_SECONDS = 0.1
 _WARN_AFTER_SECONDS = 30

@@ -18,7 +18,7 @@ from typing import Any
 
 from orchestra.dataset import _steps
 from orchestra.dataset._context import describe
-from orchestra.dataset._draws import Shelter
+from orchestra.dataset._global_rng import preserve_rng
 from orchestra.dataset._steps import Outcome, Progress, Step, Task
 from orchestra.dataset._workers.channel import Channel, Unsendable
 from orchestra.errors import PipelineError
@@ -149,7 +149,7 @@ def _work(connection: Any, steps: Sequence[Step] | bytes, progress: Progress) ->
     loaded = pickle.loads(steps) if isinstance(steps, bytes) else steps
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # a forked copy of its thread pool would hang
-    with suppress(EOFError, ConnectionError), Shelter():
+    with suppress(EOFError, ConnectionError), preserve_rng():
         channel = Channel.accept(connection)
         while True:
             _answer(channel, loaded, progress)

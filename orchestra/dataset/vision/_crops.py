@@ -6,7 +6,6 @@ from typing import Any, final
 import attrs
 import numpy as np
 
-from orchestra.core import _checks
 from orchestra.dataset.vision._resize import resized
 from orchestra.dataset.vision._transform import (
     Image,
@@ -17,6 +16,7 @@ from orchestra.dataset.vision._transform import (
     height_and_width,
 )
 from orchestra.dataset.vision._window import Window
+from orchestra.support import checks
 
 _ATTEMPTS = 10
 
@@ -47,7 +47,7 @@ class CenterCrop(Transform):
 def _interval(name: str, value: object, maximum: float = math.inf) -> tuple[float, float]:
     if not isinstance(value, list | tuple):
         raise TypeError(f"{name} must be a pair (lowest, highest), but got {value!r}.")
-    bounds = [float(_checks.number(name, bound, 0, maximum)) for bound in value]
+    bounds = [float(checks.number(name, bound, 0, maximum)) for bound in value]
     if len(bounds) != 2 or not 0 < bounds[0] <= bounds[1] < math.inf:
         raise ValueError(
             f"{name} must be a pair (lowest, highest) of positive numbers, but got {value!r}."

@@ -5,17 +5,17 @@ from typing import Any, final
 import attrs
 import numpy as np
 
-from orchestra.core import _checks
 from orchestra.dataset.vision import _jpeg
 from orchestra.dataset.vision._crops import CenterCrop, RandomResizedCrop
 from orchestra.dataset.vision._picture import Picture
 from orchestra.dataset.vision._pillow import decode_with_pillow
 from orchestra.dataset.vision._transform import MAX_PIXELS, Image, Transform
 from orchestra.dataset.vision._window import Window
+from orchestra.support import checks
 
 
 def _pixel_limit(value: object) -> int:
-    return _checks.whole("max_pixels", value, 1)
+    return checks.whole("max_pixels", value, 1)
 
 
 @final

@@ -5,13 +5,13 @@ from typing import Any, final
 import attrs
 import numpy as np
 
-from orchestra.core import _checks
 from orchestra.dataset.vision._libraries import opencv
 from orchestra.dataset.vision._transform import Image, Transform, generator
+from orchestra.support import checks
 
 
 def _probability(value: object) -> float:
-    return _checks.number("prob", value, 0, 1)
+    return checks.number("prob", value, 0, 1)
 
 
 @final

@@ -4,7 +4,7 @@ import functools
 import os
 from typing import Any
 
-from orchestra.core._extras import require
+from orchestra.support import require
 
 
 @functools.cache

@@ -6,14 +6,14 @@ from typing import Any, final
 import attrs
 import numpy as np
 
-from orchestra.core import _checks
 from orchestra.dataset.vision._transform import Image, Transform
+from orchestra.support import checks
 
 
 def _per_channel(name: str, value: object) -> tuple[float, ...]:
     given = value.tolist() if isinstance(value, np.ndarray) else value
     items = given if isinstance(given, list | tuple) else [given]
-    numbers = tuple(float(_checks.number(name, item, -math.inf)) for item in items)
+    numbers = tuple(float(checks.number(name, item, -math.inf)) for item in items)
     if not numbers or not all(map(math.isfinite, numbers)):
         raise ValueError(f"{name} must be a finite number for each channel, but got {value!r}.")
     return numbers

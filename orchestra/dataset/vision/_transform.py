@@ -5,8 +5,8 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestra.core import _checks
 from orchestra.dataset.vision import _libraries
+from orchestra.support import checks
 
 Image: TypeAlias = NDArray[Any]
 Size: TypeAlias = tuple[int, int]  # height, width
@@ -46,11 +46,11 @@ class Transform:
 
 
 def antialias_flag(value: object) -> bool:
-    return _checks.flag("antialias", value)
+    return checks.flag("antialias", value)
 
 
 def side(value: object) -> int:
-    return _checks.whole("size", value, 1, 2**16)
+    return checks.whole("size", value, 1, 2**16)
 
 
 def height_and_width(value: object) -> Size:

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from orchestra.callbacks._base import HOOK_NAMES, TrainerCallback
-from orchestra.callbacks._states import CONTROL_NAME
-from orchestra.core import _generators
-from orchestra.core._arrays import fingerprint
-from orchestra.core._plain import JSON_SCALARS, is_tensor
+from orchestra.callbacks import HOOK_NAMES, TrainerCallback
+from orchestra.callbacks.callback_states import CONTROL_NAME
+from orchestra.codec import JSON_SCALARS, is_tensor
+from orchestra.codec.arrays import fingerprint
 from orchestra.drill._records import Inputs
+from orchestra.rng import global_rng
 from orchestra.training._job import Job
 
 # An attribute may hold a whole dataset, and is read at every step.
@@ -27,7 +27,7 @@ def inputs_of(job: Job, step: int, batches: list[Any]) -> Inputs:
     return Inputs(
         step=step,
         batch=fingerprint(batches),
-        random={name: fingerprint(state) for name, state in _generators.capture().items()},
+        random={name: fingerprint(state) for name, state in global_rng.capture().items()},
         weights=weights_of(job),
         exported=dict(_exported(job)),
         attributes={

@@ -1,9 +1,9 @@
 """Puts the drill to work in a process that has just imported `orchestra`."""
 
-from orchestra.core._import_hook import when_imported
 from orchestra.drill._inside import detours, ranks, services
 from orchestra.drill._inside.twins import Twins
 from orchestra.drill._orders import Orders
+from orchestra.support import when_imported
 
 
 def install() -> None:

@@ -12,7 +12,7 @@ from orchestra.drill._inside.trigger import Trigger, end_launch, end_launch_if_o
 from orchestra.drill._inside.twins import Twins
 from orchestra.drill._orders import Activity, Orders
 from orchestra.drill._records import Began, Bounded, RecordWriter, Spent, Updated
-from orchestra.events._bus import Turn
+from orchestra.events.internal import Turn
 from orchestra.training._attempt import Attempt, TrainOutput
 from orchestra.training._job import Job
 from orchestra.training._start import AUTO, Resume

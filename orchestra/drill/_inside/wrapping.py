@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
-from orchestra.core._import_hook import when_imported
+from orchestra.support import when_imported
 
 Wrapper = Callable[[Any], Any]
 

@@ -12,16 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from orchestra.core._keys import derive
-from orchestra.core._packing import pack, unpack
-from orchestra.core._registers import (
-    GLOBAL_TWISTER,
-    Pcg,
-    Twister,
-    TwisterState,
-    public_state,
-    twister_state,
-)
+from orchestra.codec.packing import pack, unpack
+from orchestra.rng import GLOBAL_TWISTER, Pcg, Twister, TwisterState, public_state, twister_state
+from orchestra.rng.rng_keys import derive
 
 ROW_BLOCK = 64
 """How many rows share one seeding. Results depend on it. A batch is a block of its own."""
@@ -32,7 +25,7 @@ _set_bit_generator: Any = np.random.set_bit_generator  # type: ignore[attr-defin
 _get_bit_generator: Any = np.random.get_bit_generator  # type: ignore[attr-defined, unused-ignore]
 
 
-class Shelter:
+class preserve_rng:
     """Keeps the model's stream out of the way while a pipeline runs user code.
 
     NumPy's cached second Gaussian is dropped, alike in every run.
@@ -57,7 +50,7 @@ class Shelter:
 
 
 class Draws:
-    """The global generators of one stage. Use it inside a `Shelter`.
+    """The global generators of one stage. Use it inside a `preserve_rng`.
 
     Without a *seed*, they are the same in every pass and run.
     """

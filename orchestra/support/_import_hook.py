@@ -9,30 +9,30 @@ from typing import Any
 
 Action = Callable[[Any], object]
 
+import_actions: dict[str, Action] = {}
+"""What waits for a module, by its name."""
+
 
 class _Finder:
     """Finds nothing itself: it appends the pending action to the real loader's work."""
 
-    def __init__(self) -> None:
-        self.pending: dict[str, Action] = {}
-
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        action = self.pending.pop(name, None)
+        action = import_actions.pop(name, None)
         if action is None:
             return None
         try:
             spec = importlib.util.find_spec(name)
         finally:
             # Libraries look for a module without importing it, so the action stays pending.
-            self.pending[name] = action
+            import_actions[name] = action
         if spec is None or spec.loader is None:
             return None
         execute = spec.loader.exec_module
 
         def execute_then_act(module: ModuleType) -> None:
             execute(module)
-            if module.__name__ == name and name in self.pending:
-                self.pending.pop(name)(module)
+            if module.__name__ == name and name in import_actions:
+                import_actions.pop(name)(module)
 
         spec.loader.exec_module = execute_then_act  # type: ignore[method-assign]
         return spec
@@ -46,6 +46,6 @@ def when_imported(name: str, action: Action) -> None:
     if module := sys.modules.get(name):
         action(module)
         return
-    _finder.pending[name] = action
+    import_actions[name] = action
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)

@@ -6,7 +6,7 @@ from hashlib import blake2b
 
 from numpy.random import Generator
 
-from orchestra.core._registers import Recycled
+from orchestra.rng._registers import Recycled
 
 
 def derive(*parts: int | str) -> bytes:

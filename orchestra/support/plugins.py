@@ -7,9 +7,10 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from orchestra.core import _checks
 from orchestra.errors import PluginError
-from orchestra.events._base import Event, class_of
+from orchestra.events import Event
+from orchestra.events.internal import class_of
+from orchestra.support import checks
 
 ENTRY_POINT_GROUP = "orchestra.plugins"
 
@@ -77,7 +78,7 @@ def require_known(name: str, asked_by: str) -> None:
         if name not in known:
             raise PluginError(
                 f"{asked_by} names {name!r}, but the plugins are {', '.join(known)}."
-                f"{_checks.suggestion(name, known) or ' Install or import the one that has it.'}"
+                f"{checks.suggestion(name, known) or ' Install or import the one that has it.'}"
             )
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Collection
 from typing import Any
 
-from orchestra.core import _json
-from orchestra.core._exportable import ExportableState, is_exportable_base
-from orchestra.core._packing import pack, unpack
-from orchestra.core._refilling import Refiller
+from orchestra.codec import strict_json
+from orchestra.codec.packing import pack, unpack
+from orchestra.core import ExportableState, is_exportable_base
 from orchestra.errors import UnstorableError
+from orchestra.state._refilling import Refiller
 
 
 def state_of(callback: ExportableState) -> dict[str, Any]:
@@ -37,7 +37,7 @@ def arguments_of(callback: ExportableState) -> dict[str, Any] | None:
 def assign(callback: ExportableState, state: dict[str, Any], weights: Collection[Any]) -> None:
     """Make *callback* what `from_state(state)` would be, and leave its other attributes alone."""
     wanted = {key: pack(value, key) for key, value in state["args"].items()}
-    stale = _json.differing(wanted, arguments_of(callback) or {})
+    stale = strict_json.differing(wanted, arguments_of(callback) or {})
     if _has_own_from_state(callback) or not stale.keys() <= vars(callback).keys():
         # Only the class knows which attributes the state stands for, so let it build one.
         values = _attributes_set_by(callback, state)
@@ -70,6 +70,8 @@ def _attributes_set_by(callback: ExportableState, state: dict[str, Any]) -> dict
 
 def _known_equal(one: Any, other: Any) -> bool:
     try:
-        return one is other or _json.encode(pack(one, "")) == _json.encode(pack(other, ""))
+        return one is other or strict_json.encode(pack(one, "")) == strict_json.encode(
+            pack(other, "")
+        )
     except UnstorableError:
         return False

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from orchestra.core._plain import JSON_SCALARS
+from orchestra.codec._plain import JSON_SCALARS
 from orchestra.errors import UnstorableError
 
 _FLOAT = "$float"

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from orchestra.core._import_hook import when_imported
+from orchestra.support import when_imported
 
 
 def seed_all(seed: int) -> None:

@@ -14,19 +14,19 @@ import torch
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import _get_default_store
 
-from orchestra.backends._torch import meeting
-from orchestra.core import _logging, _ranks
-from orchestra.core._arguments import TrainingArguments
-from orchestra.core._team import Team
+from orchestra.core import TrainingArguments
+from orchestra.distributed import _rendezvous
+from orchestra.distributed._process_group import ProcessGroup
 from orchestra.errors import RankError
+from orchestra.support import launcher, speak_as
 
 T = TypeVar("T")
 
-_joined: list["TorchTeam"] = []
+_joined: list["TorchProcessGroup"] = []
 
 
-def join(args: TrainingArguments) -> "TorchTeam":
-    """Return this process's team. The script may have made the default group, or left it to us."""
+def join(args: TrainingArguments) -> "TorchProcessGroup":
+    """Return the ranks. The script may have made torch's default group, or left that to us."""
     if _joined and _joined[0].world is dist.group.WORLD:
         return _joined[0]
     timeout, device = timedelta(seconds=args.ddp_timeout), args.device
@@ -34,12 +34,12 @@ def join(args: TrainingArguments) -> "TorchTeam":
         torch.cuda.set_device(device)
     if not dist.is_initialized():
         backend = args.ddp_backend or ("nccl" if device.type == "cuda" else "gloo")
-        meeting.init_process_group(backend, timeout)
+        _rendezvous.init_process_group(backend, timeout)
         atexit.register(_part)
     # Decisions travel between CPUs, so that they never wait for a GPU's queue.
     decisions, saves = (dist.new_group(backend="gloo", timeout=timeout) for _ in range(2))
-    _joined[:] = [TorchTeam(decisions, TorchTeam(saves))]
-    _logging.speak_as(_joined[0].rank)
+    _joined[:] = [TorchProcessGroup(decisions, TorchProcessGroup(saves))]
+    speak_as(_joined[0].rank)
     return _joined[0]
 
 
@@ -54,12 +54,12 @@ class _Outcome(NamedTuple):
     error: BaseException | None = None
 
 
-class TorchTeam(Team):
-    def __init__(self, group: Any, saves: "TorchTeam | None" = None) -> None:
+class TorchProcessGroup(ProcessGroup):
+    def __init__(self, group: Any, saves: "TorchProcessGroup | None" = None) -> None:
         self.rank, self.size, self.local_rank = (
             dist.get_rank(),
             dist.get_world_size(),
-            _ranks.local_rank(),
+            launcher.local_rank(),
         )
         self.world = dist.group.WORLD
         self._group = group
@@ -115,7 +115,7 @@ class TorchTeam(Team):
             torch.tensor(numbers, dtype=torch.float64, device="cpu"), dist.ReduceOp.SUM
         )
 
-    def for_saves(self) -> Team:
+    def for_saves(self) -> ProcessGroup:
         return self._saves or self
 
     @contextmanager

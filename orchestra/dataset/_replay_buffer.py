@@ -12,9 +12,9 @@ from contextlib import suppress
 from operator import itemgetter
 from typing import Any
 
-from orchestra.core import _json
-from orchestra.core._arrays import fingerprint
-from orchestra.core._packing import pack, unpack
+from orchestra.codec import strict_json
+from orchestra.codec.arrays import fingerprint
+from orchestra.codec.packing import pack, unpack
 from orchestra.dataset._context import Context
 from orchestra.dataset._feedback.knob import Values
 from orchestra.dataset._plan import Cursor, Node
@@ -160,7 +160,9 @@ class _KnobLog:
         if knobs is not self._latest:
             self._latest, packed = knobs, pack(knobs, "the knobs")
             # As text, since 1 equals 1.0.
-            if not self._changes or _json.encode(packed) != _json.encode(self._changes[-1][1]):
+            if not self._changes or strict_json.encode(packed) != strict_json.encode(
+                self._changes[-1][1]
+            ):
                 self._changes.append([offset, packed])
 
     def since(self, offset: int) -> list[list[Any]]:

@@ -50,7 +50,7 @@ class Observer(Protocol):
 
 
 @attrs.define(eq=False, kw_only=True)
-class Crew:
+class WorkerSettings:
     """Who does the work of one row-by-row stage, or of several that are fused."""
 
     titles: list[str]

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from orchestra.core._arrays import is_unmaterialized
-from orchestra.core._plain import is_jax_array, is_tensor
+from orchestra.codec import is_jax_array, is_tensor
+from orchestra.codec.arrays import is_unmaterialized
 
 
 class Refiller:

@@ -7,13 +7,12 @@ from typing import Any
 
 import attrs
 
-from orchestra.core import _json
-from orchestra.core._control import TrainerControl
-from orchestra.core._exportable import ExportableState, is_exportable
-from orchestra.core._exporting import arguments_of, assign, state_of
-from orchestra.core._logging import logger
-from orchestra.core._packing import Packer, unpack
+from orchestra.codec import strict_json
+from orchestra.codec.packing import Packer, unpack
+from orchestra.core import ExportableState, TrainerControl, is_exportable
 from orchestra.dataset import DSCallback
+from orchestra.state import arguments_of, assign, state_of
+from orchestra.support import logger
 
 CONTROL_NAME = TrainerControl.__name__
 # Larger arrays, such as averaged weights, would swell the journal at every save.
@@ -56,7 +55,7 @@ class GivenArguments:
             for index, arguments in enumerate(group):
                 given, left = _at(self._given, name, index), _at(self._left, name, index)
                 if arguments and given and left:
-                    group[index] = {**arguments, **given, **_json.differing(arguments, left)}
+                    group[index] = {**arguments, **given, **strict_json.differing(arguments, left)}
         self._given, self._left = current, {}
         return current
 
@@ -111,7 +110,7 @@ def changed_arguments(before: Arguments, now: Arguments) -> Arguments:
         changed[name] = []
         for index, arguments in enumerate(group):
             old = _at(before, name, index)
-            differing = {} if old is None else _json.differing(arguments or {}, old)
+            differing = {} if old is None else strict_json.differing(arguments or {}, old)
             changed[name].append(differing)
             for key, value in differing.items():
                 logger.info(
@@ -158,7 +157,7 @@ def warn_of_unrestored(
         if any(changed.get(name, ())) or any(isinstance(entry, list) for entry in entries):
             continue
         new, old = (_without_keys(entry.get("attributes", {})) for entry in entries)
-        if lost := sorted(_json.differing(old, new).keys() & new.keys()):
+        if lost := sorted(strict_json.differing(old, new).keys() & new.keys()):
             logger.warning(
                 f"{name} did not take back its saved {', '.join(lost)}, so this resume is not "
                 'exact. The keys of "attributes" must be the names of its attributes.'
@@ -167,4 +166,4 @@ def warn_of_unrestored(
 
 def _without_keys(attributes: dict[str, Any]) -> dict[str, Any]:
     """Leave out large arrays, whose keys depend on which other callbacks there are."""
-    return {name: v for name, v in attributes.items() if b'"$array"' not in _json.encode(v)}
+    return {name: v for name, v in attributes.items() if b'"$array"' not in strict_json.encode(v)}

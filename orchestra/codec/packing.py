@@ -14,7 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from orchestra.core._arrays import (
+from orchestra.codec._plain import JSON_SCALARS, is_jax_array, is_sharded, is_tensor, to_plain
+from orchestra.codec.arrays import (
     dtype_name,
     fingerprint,
     from_raw_bytes,
@@ -24,7 +25,6 @@ from orchestra.core._arrays import (
     numpy_dtype,
     raw_bytes,
 )
-from orchestra.core._plain import JSON_SCALARS, is_jax_array, is_sharded, is_tensor, to_plain
 from orchestra.errors import ResumeError, UnstorableError
 
 

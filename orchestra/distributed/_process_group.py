@@ -1,4 +1,4 @@
-"""`Team`: the ranks of a run. As it stands it is one process, for which all of this is trivial."""
+"""The ranks of a run. As it stands this is one process, for which all of it is trivial."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -6,7 +6,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-class Team:
+class ProcessGroup:
     """But for `after_leader`, every rank has to make the same calls, in the same order."""
 
     rank = 0
@@ -40,6 +40,6 @@ class Team:
     def sums(self, numbers: Sequence[float]) -> list[float]:
         return list(numbers)
 
-    def for_saves(self) -> "Team":
+    def for_saves(self) -> "ProcessGroup":
         """Return the same ranks on a line of their own, which a background thread may use."""
         return self

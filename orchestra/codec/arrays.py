@@ -9,8 +9,8 @@ import attrs
 import numpy as np
 import xxhash
 
-from orchestra.core._extras import require
-from orchestra.core._plain import JSON_SCALARS, is_jax_array, is_jax_key, is_sharded, is_tensor
+from orchestra.codec._plain import JSON_SCALARS, is_jax_array, is_jax_key, is_sharded, is_tensor
+from orchestra.support import require
 
 _MAX_FINGERPRINT_DEPTH = 8
 _USER_DEFINED = 2

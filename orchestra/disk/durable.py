@@ -10,9 +10,9 @@ from typing import TypeVar
 
 import xxhash
 
-from orchestra.core import _disk
-from orchestra.core._logging import OF_THIS_RANK, logger
+from orchestra.disk import syscalls
 from orchestra.errors import RunFolderError
+from orchestra.support import OF_THIS_RANK, logger
 
 T = TypeVar("T")
 
@@ -43,13 +43,13 @@ def retrying(
 
 
 def create(path: Path) -> int:
-    return retrying(path, _disk.create, path)
+    return retrying(path, syscalls.create, path)
 
 
 def append(path: Path, descriptor: int, data: bytes) -> None:
     """Write all of *data* to the open file. A call that fails has written nothing."""
     while data:
-        data = data[retrying(path, _disk.write, descriptor, data) :]
+        data = data[retrying(path, syscalls.write, descriptor, data) :]
 
 
 def write(path: Path, data: bytes) -> None:
@@ -74,7 +74,7 @@ def sync(path: Path, size: int | None = None, expected: str | None = None) -> No
 
     def once() -> None:
         with _closing(os.open(path, os.O_RDONLY)) as descriptor:
-            _disk.fsync(descriptor)
+            syscalls.fsync(descriptor)
 
     def again() -> None:
         if path.is_file():
@@ -89,9 +89,9 @@ def rename(source: Path, target: Path) -> None:
 
     def again() -> None:
         if os.path.lexists(source):  # a server may have done it, and lost only its answer
-            _disk.rename(source, target)
+            syscalls.rename(source, target)
 
-    retrying(target, _disk.rename, source, target, again=again)
+    retrying(target, syscalls.rename, source, target, again=again)
     for folder in dict.fromkeys([target.parent, source.parent]):
         sync(folder)
 
@@ -102,7 +102,7 @@ def make_folder(path: Path, *, durably: bool = True) -> None:
         return
     make_folder(path.parent)
     try:
-        retrying(path, _disk.make_folder, path)
+        retrying(path, syscalls.make_folder, path)
     except FileExistsError:
         if not path.is_dir():
             raise
@@ -116,7 +116,7 @@ def remove_tree(path: Path) -> None:
     is_folder = path.is_dir() and not path.is_symlink()
     for entry in sorted(path.iterdir()) if is_folder else ():
         remove_tree(entry)
-    remove = _disk.remove_folder if is_folder else _disk.remove_file
+    remove = syscalls.remove_folder if is_folder else syscalls.remove_file
     with suppress(FileNotFoundError):
         retrying(path, remove, path)
 

@@ -1,0 +1,6 @@
+"""What other packages use of the torch backend. Importing this loads torch."""
+
+from orchestra.backends._torch.backend import TorchBackend, make_deterministic
+from orchestra.backends._torch.outputs import no_loss, to_numpy
+
+__all__ = ["TorchBackend", "make_deterministic", "no_loss", "to_numpy"]

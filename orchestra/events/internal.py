@@ -1,0 +1,15 @@
+"""What other packages of Orchestra use of the events. None of this is public."""
+
+from orchestra.events._base import SEGMENT_KIND, STEP_LINE_KIND, class_of, is_builtin
+from orchestra.events._bus import Turn
+from orchestra.events._comparing import TIMING_SUFFIXES, comparable
+
+__all__ = [
+    "SEGMENT_KIND",
+    "STEP_LINE_KIND",
+    "TIMING_SUFFIXES",
+    "Turn",
+    "class_of",
+    "comparable",
+    "is_builtin",
+]

@@ -1,0 +1,18 @@
+"""Internal: argument checks, the logger, optional imports, plugins' names and the launcher."""
+
+from orchestra.support._extras import require
+from orchestra.support._import_hook import import_actions, when_imported
+from orchestra.support._logging import OF_THIS_RANK, logger, printable, speak_as
+
+__all__ = [
+    "OF_THIS_RANK",
+    "checks",
+    "import_actions",
+    "launcher",
+    "logger",
+    "plugins",
+    "printable",
+    "require",
+    "speak_as",
+    "when_imported",
+]
