@@ -18,7 +18,7 @@ from torch import nn
 import orchestra
 import orchestra.dataset as ds
 from orchestra.dataset.internal import Executor, Share
-from orchestra.journal._writer import JournalWriter, Opening
+from orchestra.journal import JournalWriter, Opening
 
 ROUNDS, STEPS, BATCH = 11, 200, 32
 MANY = 1024

@@ -20,7 +20,7 @@ from torch import nn
 
 import orchestra
 import orchestra.dataset as ds
-from orchestra.report._page import write_report
+from orchestra.report import write_report
 
 PICTURE = Path(__file__).resolve().with_name("report.png")
 WIDTH = 1280

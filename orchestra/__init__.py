@@ -46,7 +46,7 @@ if TYPE_CHECKING:
         TrainingArguments,
     )
     from orchestra.dataset.internal import register_source
-    from orchestra.runs._run import Run
+    from orchestra.runs import Run
     from orchestra.training._attempt import TrainOutput
     from orchestra.training._evaluation import EvalPrediction, PredictionOutput
     from orchestra.training._seeding import set_seed
@@ -125,7 +125,7 @@ _NAMES_BY_MODULE = {
         "TrainingArguments",
     ),
     "dataset.internal": ("register_source",),
-    "runs._run": ("Run",),
+    "runs": ("Run",),
     "training._attempt": ("TrainOutput",),
     "training._evaluation": ("EvalPrediction", "PredictionOutput"),
     "training._seeding": ("set_seed",),

@@ -1,6 +1,6 @@
 """`python -m orchestra`."""
 
-from orchestra.cli._main import main
+from orchestra.cli import main
 
 if __name__ == "__main__":
     main(prog_name="orchestra")

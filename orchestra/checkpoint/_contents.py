@@ -16,8 +16,7 @@ from orchestra.codec import strict_json
 from orchestra.codec.packing import unpack
 from orchestra.disk import untrusted
 from orchestra.errors import OrchestraError, ResumeError
-from orchestra.journal._segments import Bookmark
-from orchestra.journal._shapes import check_snapshot
+from orchestra.journal import Bookmark, check_snapshot
 
 EXTRA_STATE = "model_extra"
 

@@ -12,7 +12,7 @@ from orchestra.callbacks import ProgressCallback
 from orchestra.cli import _digits
 from orchestra.cli._digits import DigitsJob
 from orchestra.core import TrainerControl, TrainerState, TrainingArguments
-from orchestra.runs._run import Run
+from orchestra.runs import Run
 
 
 class _BarWithAccuracy(ProgressCallback):

@@ -11,10 +11,8 @@ from orchestra.cli._output import clipped, json_option, say, say_json, say_table
 from orchestra.cli._rows import plain_row
 from orchestra.codec import strict_json
 from orchestra.events import Event
-from orchestra.journal._lines import fields_of
-from orchestra.runs._diff import Diff, Parting
-from orchestra.runs._rows import SourceRow
-from orchestra.runs._run import Run
+from orchestra.journal import fields_of
+from orchestra.runs import Diff, Parting, Run, SourceRow
 
 _CELL_WIDTH = 32
 

@@ -10,13 +10,11 @@ import attrs
 import click
 
 from orchestra import events as declared
+from orchestra import runs
 from orchestra.cli._folders import PATH, run_folder
 from orchestra.cli._output import WIDTH, clipped, counted, note, pairs, say, say_json, wrapped
-from orchestra.journal import _lock
-from orchestra.journal._lines import fields_of
-from orchestra.runs import _following
-from orchestra.runs._following import Replaced, Superseded
-from orchestra.runs._ranges import Entry, Selection, kinds_in, select
+from orchestra.journal import fields_of, is_locked
+from orchestra.runs import Entry, EventFeed, Replaced, Selection, Superseded, kinds_in
 from orchestra.support import checks
 
 _POLL_SECONDS = 0.2
@@ -59,7 +57,7 @@ def events(
       orchestra events runs/digits --kind train.logged --follow
     """
     first, last = _range_of(steps)
-    may_grow = follow and _lock.is_locked(run)
+    may_grow = follow and is_locked(run)
     if not may_grow:
         run_folder(run)
     _check_kinds(run, kinds, may_grow)
@@ -67,7 +65,7 @@ def events(
         kinds=frozenset(kinds), first=first, last=last, abandoned=abandoned, operational=operational
     )
     found: Iterable[Entry | Superseded | Replaced] = (
-        _following.follow(run, selection, _pause) if follow else select(run, selection)
+        runs.follow(run, selection, _pause) if follow else EventFeed(run, selection).news()
     )
     is_empty = True
     for each in found:

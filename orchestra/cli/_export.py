@@ -7,17 +7,12 @@ from pathlib import Path
 
 import click
 
-from orchestra.cli._folders import PATH, is_run, run_around, run_folder
+from orchestra.cli._folders import PATH, is_stored_by, run_around, run_folder
 from orchestra.cli._output import counted, say, say_json
 from orchestra.codec import strict_json
-from orchestra.core import CHECKPOINT_NAME
-from orchestra.integrations._csv_file import csv_lines
-from orchestra.integrations._event_file import EventFile
-from orchestra.integrations._file_tracker import replacing
-from orchestra.integrations._points import Rows, rows_of
-from orchestra.journal import _survey
-from orchestra.journal._segments import JOURNAL_NAME
-from orchestra.runs._run import Run
+from orchestra.integrations import EventFile, Rows, csv_lines, replacing, rows_of
+from orchestra.journal import survey
+from orchestra.runs import Run
 from orchestra.support import printable
 
 
@@ -74,7 +69,7 @@ def _write(run: Path, rows: Rows, to: str, output: Path) -> Path:
     _refuse_a_runs_own(output)
     if to == "tensorboard":
         # A name of its own, so that it can never be taken for the tracker's file and replace it.
-        name = "export-" + re.sub(r"[^0-9a-z]", "", str(_survey.run_id(run)))[:32]
+        name = "export-" + re.sub(r"[^0-9a-z]", "", str(survey.run_id(run)))[:32]
         try:
             return EventFile(output, name, rows).path
         except ImportError as error:
@@ -84,16 +79,15 @@ def _write(run: Path, rows: Rows, to: str, output: Path) -> Path:
 
 
 def _refuse_a_runs_own(output: Path) -> None:
-    if is_run(output):
+    if survey.has_journal(output):
         raise ValueError(f"Cannot export to {output}: it is a run. Choose a new path.")
     # Both as given and as resolved, since a link may lead into a run or out of one.
     for path in (output.parent.resolve() / output.name, output.resolve()):
-        if around := path.parent if is_run(path.parent) else run_around(path.parent):
-            part = path.relative_to(around.resolve()).parts[0]
-            if path.exists() or part == JOURNAL_NAME or CHECKPOINT_NAME.fullmatch(part):
-                raise ValueError(
-                    f"Cannot export to {output}: it belongs to the run {around}. Choose a new path."
-                )
+        around = path.parent if survey.has_journal(path.parent) else run_around(path.parent)
+        if around and (path.exists() or is_stored_by(around, path)):
+            raise ValueError(
+                f"Cannot export to {output}: it belongs to the run {around}. Choose a new path."
+            )
 
 
 def _write_lines(output: Path, lines: Iterable[bytes]) -> None:

@@ -8,21 +8,16 @@ import click
 
 from orchestra.core import CHECKPOINT_NAME
 from orchestra.errors import JournalError
-from orchestra.journal import _lock
-from orchestra.journal._segments import JOURNAL_NAME, segment_numbers
+from orchestra.journal import JOURNAL_NAME, is_locked, survey
 
 PATH = click.Path(path_type=Path, readable=False)
 
 _SEARCH_DEPTH = 3
 
 
-def is_run(path: Path) -> bool:
-    return bool(segment_numbers(path))
-
-
 def run_folder(path: Path) -> Path:
     """Return *path* if it is a run, and else say what it is."""
-    if not is_run(path):
+    if not survey.has_journal(path):
         raise JournalError(_what_it_is(path))
     return path
 
@@ -31,9 +26,15 @@ def run_around(path: Path) -> Path | None:
     """Return the nearest run that *path* lies in."""
     for parent in (*path.parents[:-1], *path.resolve().parents):
         with suppress(OSError):
-            if is_run(parent) and path.resolve().is_relative_to(parent.resolve()):
+            if survey.has_journal(parent) and path.resolve().is_relative_to(parent.resolve()):
                 return parent
     return None
+
+
+def is_stored_by(run: Path, path: Path) -> bool:
+    """Tell whether a *path* in a run lies in its journal or in a checkpoint."""
+    part = path.relative_to(run.resolve()).parts[0]
+    return part == JOURNAL_NAME or bool(CHECKPOINT_NAME.fullmatch(part))
 
 
 def runs_in(folder: Path, depth: int = _SEARCH_DEPTH) -> Iterator[Path]:
@@ -43,7 +44,7 @@ def runs_in(folder: Path, depth: int = _SEARCH_DEPTH) -> Iterator[Path]:
         children = sorted(each for each in folder.iterdir() if not each.name.startswith("."))
     for child in children:
         try:
-            found = is_run(child)
+            found = survey.has_journal(child)
         except OSError:
             found = True
         if found:
@@ -61,7 +62,7 @@ def _what_it_is(path: Path) -> str:
         return f"{path} is {what} in a run. Give the run's own folder: {around}"
     if what != "a folder":
         return f"{path} is {what}, not a run. Give the output_dir of a Trainer."
-    if _lock.is_locked(path):
+    if is_locked(path):
         return f"{path} has no journal yet: its train() is just starting. Try again in a moment."
     if inside := next(runs_in(path), None):
         return f"{path} is a folder of runs. Give one of them, such as {inside}"

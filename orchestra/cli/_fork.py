@@ -6,7 +6,7 @@ import click
 
 from orchestra.cli._folders import PATH, run_folder
 from orchestra.cli._output import json_option, say, say_json
-from orchestra.runs._run import Run
+from orchestra.runs import Run
 
 
 @click.command()

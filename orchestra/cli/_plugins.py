@@ -1,12 +1,11 @@
 """`orchestra plugins`."""
 
-import json
 from collections import Counter
 
 import click
 
+from orchestra.cli._output import note, say_json, say_table
 from orchestra.errors import PluginError
-from orchestra.support import printable
 from orchestra.support.plugins import find, offers
 
 
@@ -27,7 +26,7 @@ def plugins(check: bool, as_json: bool) -> None:
         for offer in offered
     ]
     if as_json:
-        click.echo(json.dumps(listed, indent=2))
+        say_json(listed)
     else:
         _print_table(listed, ["name", *["kind"] * check, "origin", "target"])
     if check and any("error" in entry for entry in listed):
@@ -42,9 +41,6 @@ def _loaded(name: str) -> dict[str, str]:
 
 
 def _print_table(listed: list[dict[str, str]], columns: list[str]) -> None:
-    rows = [columns, *([printable(entry.get(c, "broken")) for c in columns] for entry in listed)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+    say_table([columns, *([entry.get(c, "broken") for c in columns] for entry in listed)])
     for error in dict.fromkeys(entry["error"] for entry in listed if "error" in entry):
-        click.echo(printable(error), err=True)
+        note(error)

@@ -12,8 +12,7 @@ from orchestra.cli._folders import PATH, run_folder
 from orchestra.cli._output import json_option, pairs, say, say_field, say_json, shown
 from orchestra.codec import to_plain
 from orchestra.errors import OrchestraError
-from orchestra.runs._replay import Decision
-from orchestra.runs._run import Run
+from orchestra.runs import Decision, Run
 
 _ACTIONS = {
     "should_training_stop": "stopped training",

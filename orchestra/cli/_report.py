@@ -4,10 +4,8 @@ from pathlib import Path
 
 import click
 
-from orchestra.cli._folders import run_around
-from orchestra.core import CHECKPOINT_NAME
+from orchestra.cli._folders import is_stored_by, run_around
 from orchestra.errors import OrchestraError
-from orchestra.journal._segments import JOURNAL_NAME
 from orchestra.support import printable
 
 
@@ -32,15 +30,13 @@ def report(runs: tuple[str, ...], output: Path) -> None:
     Example:
       orchestra report runs/baseline runs/noisy -o report.html
     """
-    from orchestra.report._page import write_report  # slow to import, for the other commands
+    from orchestra.report import write_report  # slow to import, for the other commands
 
     for path in (output.parent.resolve() / output.name, output.resolve()):
-        if around := run_around(path):
-            part = path.relative_to(around.resolve()).parts[0]
-            if part == JOURNAL_NAME or CHECKPOINT_NAME.fullmatch(part):
-                raise ValueError(
-                    f"Cannot write {output}: it belongs to the run {around}. Choose a new path."
-                )
+        if (around := run_around(path)) and is_stored_by(around, path):
+            raise ValueError(
+                f"Cannot write {output}: it belongs to the run {around}. Choose a new path."
+            )
     try:
         write_report(list(dict.fromkeys(runs)), output)
     except ImportError as error:

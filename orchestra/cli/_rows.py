@@ -21,11 +21,8 @@ from orchestra.cli._output import (
     shown,
     wrapped,
 )
-from orchestra.journal._history import History
-from orchestra.journal._steps import steps_of
-from orchestra.runs._rows import SourceRow
-from orchestra.runs._run import Run
-from orchestra.runs._spikes import Spike, shared_rows, worst_steps
+from orchestra.journal import JournalReader
+from orchestra.runs import Run, SourceRow, Spike, shared_rows, worst_steps
 
 _SHARED_SHOWN = 20
 
@@ -71,15 +68,15 @@ def rows(
         _say_step(step, Run(run).rows(step), as_json)
     elif row is not None:
         steps = Run(run).steps_with(row, source, file)
-        if (first := next(steps_of(History(run)), None)) and first.step > 1:
-            note(f"The journal starts at step {first.step}, so earlier steps are not known.")
+        if (first := next(JournalReader(run).history().steps(), None)) and first.number > 1:
+            note(f"The journal starts at step {first.number}, so earlier steps are not known.")
         if as_json:
             say_json({"row": row, "source": source, "file": file, "steps": steps})
         else:
             say(f"Row {row} was in {counted(len(steps), 'step')}{':' if steps else '.'}")
             _say_numbers(steps)
     elif worst is not None:
-        _say_worst(worst_steps(History(run), worst), as_json)
+        _say_worst(worst_steps(JournalReader(run).history(), worst), as_json)
 
 
 def plain_row(row: SourceRow) -> dict[str, Any]:
@@ -89,6 +86,9 @@ def plain_row(row: SourceRow) -> dict[str, Any]:
 def _say_step(step: int, found: list[SourceRow], as_json: bool) -> None:
     if as_json:
         say_json({"step": step, "rows": list(map(plain_row, found))})
+        return
+    if not found:
+        say(f"Step {step} had no rows that the journal knows of.")
         return
     units = {row.unit for row in found}
     say(f"Step {step} had {counted(len(found), units.pop() if len(units) == 1 else 'row')}:")

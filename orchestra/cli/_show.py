@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 import click
 
-from orchestra.cli._folders import PATH, is_run, run_folder, runs_in
+from orchestra.cli._folders import PATH, run_folder, runs_in
 from orchestra.cli._output import (
     WIDTH,
     clipped,
@@ -21,7 +21,8 @@ from orchestra.cli._output import (
     shown,
 )
 from orchestra.errors import OrchestraError
-from orchestra.runs._summary import Attempt, Summary, summarize
+from orchestra.journal import survey
+from orchestra.runs import Attempt, Summary, summarize
 
 _MEANINGS = {
     "dead": " (killed; no train() is live)",
@@ -44,7 +45,7 @@ def show(run: Path, as_json: bool) -> None:
       orchestra show runs/digits
       orchestra show runs
     """
-    if not is_run(run) and (found := list(runs_in(run))):
+    if not survey.has_journal(run) and (found := list(runs_in(run))):
         _show_many(run, found, as_json)
     elif as_json:
         say_json(attrs.asdict(summarize(run_folder(run))))

@@ -7,7 +7,7 @@ import click
 from orchestra.checkpoint._store import CheckpointStore
 from orchestra.cli._folders import PATH, run_folder
 from orchestra.cli._output import counted, json_option, say, say_json
-from orchestra.runs._verify import problems_of
+from orchestra.runs import Run
 
 
 @click.command()
@@ -22,7 +22,7 @@ def verify(run: Path, as_json: bool) -> None:
     Example:
       orchestra verify runs/digits
     """
-    problems = problems_of(run_folder(run))
+    problems = Run(run_folder(run)).verify()
     if as_json:
         say_json({"folder": str(run), "intact": not problems, "problems": problems})
     elif problems:

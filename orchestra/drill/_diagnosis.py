@@ -17,7 +17,7 @@ from orchestra.drill._difference import Difference, Finding, Part
 from orchestra.drill._records import Inputs
 from orchestra.drill._trace import Trace
 from orchestra.drill._wording import described
-from orchestra.runs._diff import Parting
+from orchestra.runs import Parting
 
 _NAMES_SHOWN = 3
 _WRITES_OF_HOOKS = events.ControlWritten | events.LogsWritten

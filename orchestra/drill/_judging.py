@@ -8,8 +8,8 @@ import attrs
 from orchestra.drill import _diagnosis, _planning
 from orchestra.drill._difference import OTHER_CALLS, Difference
 from orchestra.drill._rehearsal import DrillError, Rehearsal
-from orchestra.journal._segments import JOURNAL_NAME
-from orchestra.runs._diff import diff
+from orchestra.journal import JOURNAL_NAME
+from orchestra.runs import diff
 
 
 @attrs.frozen

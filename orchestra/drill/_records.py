@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from orchestra.drill._orders import Activity
-from orchestra.journal._segments import JOURNAL_NAME
+from orchestra.journal import JOURNAL_NAME
 
 
 class _Record(msgspec.Struct, frozen=True, tag=True):

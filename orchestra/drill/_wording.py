@@ -3,7 +3,7 @@
 from typing import Any
 
 from orchestra.events.internal import comparable
-from orchestra.journal._lines import fields_of
+from orchestra.journal import fields_of
 
 _EVENT_WIDTH = 160
 

@@ -1,1 +1,22 @@
 """Internal: the trackers that `report_to` names. Each is imported only when it is asked for."""
+
+from orchestra.integrations._csv import CSVTracker
+from orchestra.integrations._csv_file import csv_lines
+from orchestra.integrations._event_file import EventFile
+from orchestra.integrations._file_tracker import replacing
+from orchestra.integrations._mlflow import MLflowTracker
+from orchestra.integrations._points import Rows, rows_of
+from orchestra.integrations._tensorboard import TensorBoardTracker
+from orchestra.integrations._wandb import WandbTracker
+
+__all__ = [
+    "CSVTracker",
+    "EventFile",
+    "MLflowTracker",
+    "Rows",
+    "TensorBoardTracker",
+    "WandbTracker",
+    "csv_lines",
+    "replacing",
+    "rows_of",
+]

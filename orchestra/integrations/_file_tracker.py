@@ -11,7 +11,7 @@ from orchestra.checkpoint import _previous
 from orchestra.disk import durable
 from orchestra.integrations._points import Row, Rows, same
 from orchestra.integrations._tracker import Tracker
-from orchestra.journal import _survey
+from orchestra.journal import survey
 from orchestra.support import logger
 
 
@@ -74,7 +74,7 @@ class FileTracker(Tracker):
 
     def _rebuild(self) -> None:
         folder = self._run.folder
-        if _survey.run_id(folder) not in (None, self._run.id):
+        if survey.run_id(folder) not in (None, self._run.id):
             raise RuntimeError(f"another run has taken over {folder}")
         folder.mkdir(parents=True, exist_ok=True)
         for path, run in self._files_of_other_runs().items():
@@ -112,7 +112,7 @@ def _identity(path: Path) -> tuple[int, int] | None:
 def _set_aside(folder: Path, path: Path, run: str | None) -> None:
     """Move a file to its run's journal in `previous/`, or else to a folder of its own there."""
     homes = sorted(folder.glob("previous/[0-9]*"), reverse=True) if run else []
-    targets = (home / path.relative_to(folder) for home in homes if _survey.run_id(home) == run)
+    targets = (home / path.relative_to(folder) for home in homes if survey.run_id(home) == run)
     if target := next((each for each in targets if not each.exists()), None):
         target.parent.mkdir(exist_ok=True)
         durable.rename(path, target)

@@ -12,7 +12,7 @@ import attrs
 from orchestra.callbacks import Guard, TrainerCallback
 from orchestra.core import TrainerControl, TrainerState, TrainingArguments
 from orchestra.integrations._points import Rows, rows_of
-from orchestra.journal import _survey
+from orchestra.journal import survey
 from orchestra.rng import global_rng
 from orchestra.support import logger, require
 
@@ -95,7 +95,7 @@ class Tracker(TrainerCallback, ABC):
         if not state.is_world_process_zero:
             return
         folder = Path(args.output_dir).absolute()
-        journaled = _survey.run_id(folder)
+        journaled = survey.run_id(folder)
         if journaled and not is_training:
             logger.info(
                 f"{type(self).__name__} leaves out what is logged before train(), since that is "

@@ -1,1 +1,36 @@
 """Internal: the append-only log of a run, its writer and its reader."""
+
+from orchestra.journal._absent import AbsentJournal
+from orchestra.journal._decoder import EventLine
+from orchestra.journal._history import History, Step
+from orchestra.journal._lines import fields_of
+from orchestra.journal._lock import is_locked, locked
+from orchestra.journal._reader import JournalReader
+from orchestra.journal._segment_reader import Segment
+from orchestra.journal._segments import JOURNAL_NAME, Bookmark, interpreting, segment_path
+from orchestra.journal._shapes import check_snapshot
+from orchestra.journal._step_line import Batch, StepLine
+from orchestra.journal._writer import JournalWriter, Opening
+
+__all__ = [
+    "JOURNAL_NAME",
+    "AbsentJournal",
+    "Batch",
+    "Bookmark",
+    "EventLine",
+    "History",
+    "JournalReader",
+    "JournalWriter",
+    "Opening",
+    "Segment",
+    "Step",
+    "StepLine",
+    "check_snapshot",
+    "fields_of",
+    "file_names",
+    "interpreting",
+    "is_locked",
+    "locked",
+    "segment_path",
+    "survey",
+]

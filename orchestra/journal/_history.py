@@ -1,84 +1,80 @@
-"""The surviving segments of a journal as one sequence, with random access by step."""
+"""The surviving lines of a journal as one sequence, with random access by step."""
 
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from orchestra.journal._reader import JournalReader, read_segment
-from orchestra.journal._segments import segment_path
-from orchestra.journal._skimming import Line, Segment
-from orchestra.journal._step_line import END
+import msgspec
+
+from orchestra.journal._decoder import EventLine
+from orchestra.journal._segment_reader import Segment
+from orchestra.journal._step_line import BEGIN, Batch, StepLine
 
 # Below this size, checking every line costs little. Above it, only those that are used are checked.
 _CHECKED_WHOLE_BYTES = 1 << 20
 
 
-class Place(NamedTuple):
+class Step(msgspec.Struct, gc=False):
+    """A finished step, with what was in any of its lines."""
+
+    number: int
+    loss: float | None
+    learning_rate: float | None
     segment: int
-    offset: int
+    batches: list[Batch]
 
 
-class History:
-    """A view of the journal as it is when this is made."""
+class History(NamedTuple):
+    folder: Path
+    segments: list[Segment]
 
-    def __init__(
-        self, run_folder: Path, *, from_snapshot: bool = False, from_step: int | None = None
-    ) -> None:
-        """With *from_snapshot*, start at the last segment that opens with the fold so far.
+    def until(self, step: int) -> "History":
+        """Return the part before the first line of a later step."""
+        for index, segment in enumerate(self.segments):
+            before, _ = segment.split_after(step)
+            if before.stop < segment.stop:
+                return History(self.folder, [*self.segments[:index], before])
+        return self
 
-        With *from_step*, start at the one that has this step. Damage before it then does no harm.
-        """
-        reader = JournalReader(run_folder)
-        self.folder = run_folder
-        self.segments: list[Segment] = []
-        for number in reader.numbers(from_snapshot=from_snapshot):
-            segment, end = Segment(number, segment_path(run_folder, number)), reader.ends[number]
-            if segment.stop <= _CHECKED_WHOLE_BYTES:
-                deque(read_segment(segment.path, end), maxlen=0)
-            if end is not None:
-                segment.cut_at(end)
-            else:
-                segment.check_tail()
-            self.segments.insert(0, segment)
-            if from_step is not None:
-                first = next(filter(ends_step, segment.forward()), None)
-                if first and (first.step or 0) <= from_step:
-                    break
+    def skim(self, *kinds: str) -> Iterator[EventLine]:
+        return (line for segment in self.segments for line in segment.skim(*kinds))
 
-    @property
-    def end(self) -> Place:
-        return Place(self.segments[-1].number, self.segments[-1].stop)
+    def steps(self) -> Iterator[Step]:
+        """Yield every finished step, several times as fast as its events."""
+        return _steps_in((each.number, lines) for each in self.segments for lines, _ in each.scan())
 
-    def place_after(self, step: int) -> Place:
-        """Return the place of the first line of a later step, or else the end."""
-        for segment in self.segments:
-            offset = segment.bisect(lambda line: None if line.step is None else line.step > step)
-            if offset < segment.stop:
-                return Place(segment.number, offset)
-        return self.end
+    def last_step_line(self) -> StepLine | None:
+        return next(filter(None, map(Segment.last_step, reversed(self.segments))), None)
 
-    def forward(self, start: Place | None = None) -> Iterator[Line]:
-        for segment in self.segments:
-            if start is None or segment.number >= start.segment:
-                is_first = start is not None and segment.number == start.segment
-                yield from segment.forward(start.offset if start and is_first else None)
-
-    def backward(self, before: Place | None = None) -> Iterator[Line]:
-        for segment, stop in reversed(self._up_to(before)):
-            yield from segment.backward(stop)
-
-    def sparse(self, *kinds: str, before: Place | None = None) -> Iterator[Line]:
-        """Yield the lines other than step lines; with *kinds*, those whose kind starts with one."""
-        for segment, stop in self._up_to(before):
-            yield from segment.sparse(kinds or ("",), stop)
-
-    def _up_to(self, before: Place | None) -> list[tuple[Segment, int]]:
-        last, offset = before or self.end
-        return [
-            (s, offset if s.number == last else s.stop) for s in self.segments if s.number <= last
-        ]
+    def last_step(self) -> Step | None:
+        own: list[tuple[int, list[StepLine]]] = []
+        for segment in reversed(self.segments):
+            for line in segment.backward():
+                if isinstance(line, StepLine) and (own or line.ended_step is not None):
+                    if own and line.ended_step is not None:
+                        return next(_steps_in(reversed(own)))
+                    own.append((segment.number, [line]))
+        return next(_steps_in(reversed(own)), None)
 
 
-def ends_step(line: Line) -> bool:
-    return line.step is not None and line.record["data"]["order"].endswith(END)
+def surviving_part(segment: Segment) -> Segment:
+    if segment.stop <= _CHECKED_WHOLE_BYTES:
+        segment.check_lines(segment.end)
+    if segment.end is None:
+        segment.check_tail()
+    part, _ = segment.split(segment.end)
+    part.check_reaches(segment.end)
+    return part
+
+
+def _steps_in(blocks: Iterable[tuple[int, list[StepLine]]]) -> Iterator[Step]:
+    fetched: list[Batch] = []
+    in_step: list[Batch] = []
+    for segment, lines in blocks:
+        for line in lines:
+            data = line.data
+            fetched += data.batches
+            if BEGIN in data.order:  # a step's batches are all fetched before it begins
+                in_step, fetched = fetched, []
+            if (number := line.ended_step) is not None:
+                yield Step(number, data.loss, data.learning_rate, segment, in_step)

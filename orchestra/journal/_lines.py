@@ -1,5 +1,6 @@
 """The journal's lines: one JSON object each, closed by a checksum of the bytes before it."""
 
+import struct
 import typing
 from functools import cache
 from typing import Any
@@ -11,12 +12,11 @@ from orchestra import events
 from orchestra.codec import strict_json, to_plain
 from orchestra.errors import NewerFormatError
 from orchestra.events.internal import class_of, is_builtin
-from orchestra.journal._shapes import check_line
 
 FORMAT_VERSION = 1
 
 _CLOSING = b',"checksum":"%08x"}\n'
-CLOSING_LENGTH = len(_CLOSING % 0)
+_CLOSING_LENGTH = len(_CLOSING % 0)
 _OPENING = b'{"seq":'
 
 
@@ -26,7 +26,7 @@ def seal(json_object: bytes) -> bytes:
 
 
 def is_sealed(line: bytes) -> bool:
-    return line[-CLOSING_LENGTH:] == _CLOSING % xxh32_intdigest(line[:-CLOSING_LENGTH])
+    return line[-_CLOSING_LENGTH:] == _CLOSING % xxh32_intdigest(line[:-_CLOSING_LENGTH])
 
 
 def unseal(line: bytes) -> dict[str, Any]:
@@ -37,11 +37,12 @@ def unseal(line: bytes) -> dict[str, Any]:
     return record
 
 
-def record_in(line: bytes) -> dict[str, Any]:
-    """Like `unseal`, for any line but a header, and having checked its fields."""
-    record = unseal(line)
-    check_line(record)
-    return record
+def check_seals(lines: list[bytes]) -> None:
+    """Raise ValueError unless each line `is_sealed`, in half the time that asking takes."""
+    body, digits = slice(-_CLOSING_LENGTH), slice(-len(b'01234567"}\n'), -len(b'"}\n'))
+    checksums = struct.pack(f">{len(lines)}I", *[xxh32_intdigest(line[body]) for line in lines])
+    if checksums.hex().encode() != b"".join([line[digits] for line in lines]):
+        raise ValueError("its checksum does not match")
 
 
 def check_torn(tail: bytes) -> None:

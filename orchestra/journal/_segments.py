@@ -78,6 +78,7 @@ class Header:
     follows: dict[int, int]
     snapshot: bool
     seq: int
+    text: bytes
 
 
 class _StoredHeader(msgspec.Struct):
@@ -103,7 +104,10 @@ def opened(path: Path) -> Iterator[BufferedReader]:
         with untrusted.opened(path) as file:
             yield file
     except OSError as error:
-        raise unreadable(path, error) from error
+        raise JournalError(
+            f"Cannot read the journal segment {path}: {error.strerror}. "
+            "Restore that file from a copy to read the whole history."
+        ) from error
 
 
 def read_header(path: Path) -> Header:
@@ -121,7 +125,7 @@ def read_header(path: Path) -> Header:
         _check_order([*data.follows, (int(path.stem), msgspec.convert(seq, Count))])
         if data.follows and data.follows[-1][1] != seq:
             raise ValueError("it does not go on where the segment before it ends")
-        return Header(data.run, data.origin, dict(data.follows), data.snapshot, seq)
+        return Header(data.run, data.origin, dict(data.follows), data.snapshot, seq, line)
     except MALFORMED as error:
         # A segment appears whole with its header, so not even a kill leaves a torn one.
         raise damaged(path, 1, "it is not this segment's header, with its checksum") from error
@@ -157,11 +161,4 @@ def damaged(path: Path, line: int, reason: object) -> JournalError:
     return JournalError(
         f"The journal is damaged at {path}, line {line}: {reason}. Restore that file from a copy "
         "to read the whole history. Training can still resume from an intact checkpoint."
-    )
-
-
-def unreadable(path: Path, error: OSError) -> JournalError:
-    return JournalError(
-        f"Cannot read the journal segment {path}: {error.strerror}. "
-        "Restore that file from a copy to read the whole history."
     )

@@ -18,7 +18,7 @@ from orchestra.events.internal import SEGMENT_KIND, STEP_LINE_KIND
 from orchestra.journal import _endings
 from orchestra.journal._lines import FORMAT_VERSION, fields_of, seal
 from orchestra.journal._segments import Bookmark, Span, segment_numbers, segment_path
-from orchestra.journal._step_line import BATCH, END, MARKS, UPDATE, FinishedStep, StepLine, StepPart
+from orchestra.journal._step_line import BATCH, END, MARKS, UPDATE, StepLine, StepPart
 
 
 @attrs.frozen(kw_only=True)
@@ -47,7 +47,7 @@ class JournalWriter:
         self._broken = False
         # The step line in the making.
         self._order = ""
-        self._batches: list[tuple[Any, ...]] = []
+        self._batches: list[Any] = []
         self._step: int | None = None
         self._update_is_recorded = False
         self._awaited: StepLine | None = None
@@ -133,7 +133,7 @@ class JournalWriter:
     def _end_step(self, event: events.StepEnded) -> None:
         loss, rate, norm = event.loss, event.learning_rate, event.grad_norm
         order = self._order + (END if self._update_is_recorded else UPDATE + END)
-        data = FinishedStep(event.step, order, self._batches, event.epoch, loss, rate, norm)
+        data = StepPart(event.step, order, self._batches, event.epoch, loss, rate, norm)
         self._order, self._batches, self._step = "", [], None
         if self._awaited:
             self._write_awaited()
@@ -151,8 +151,10 @@ class JournalWriter:
         data.grad_norm = None if data.grad_norm is None else float(data.grad_norm)
         self._write_step(line, data)
 
-    def _write_step(self, line: StepLine, data: FinishedStep) -> None:
-        is_finite = math.isfinite(data.loss + data.learning_rate + (data.grad_norm or 0))
+    def _write_step(self, line: StepLine, data: StepPart) -> None:
+        is_finite = math.isfinite(
+            (data.loss or 0) + (data.learning_rate or 0) + (data.grad_norm or 0)
+        )
         self._append(
             (strict_json.encode_finite if is_finite else strict_json.encode)(line), len(data.order)
         )

@@ -8,13 +8,11 @@ from typing import Any
 import numpy as np
 
 from orchestra.errors import JournalError
-from orchestra.journal._skimming import Line
+from orchestra.journal import EventLine
 from orchestra.report._marks import Mark, as_text, marks_of
-from orchestra.report._reading import Reading
-from orchestra.report._thinning import Floats, averaged, clipped, thinned
-from orchestra.runs._outliers import Outlier, outliers_of
-from orchestra.runs._rows import RowTracer, SourceRow
-from orchestra.runs._summary import Attempt
+from orchestra.report._run_data import RunData
+from orchestra.report._series import Floats, averaged, clipped, thinned
+from orchestra.runs import Attempt, Outlier, RowTracer, SourceRow, outliers_of
 
 Plain = dict[str, Any]
 
@@ -27,34 +25,34 @@ _MEAN_POINTS, _LEAST_MEAN_WIDTH = 150, 4
 
 def content_of(folder: str, points: int) -> Plain:
     """The run's curves have at most about *points* between them."""
-    reading = Reading(Path(folder))
-    steps, attempts = reading.steps, reading.attempts
-    tracer = RowTracer(reading.history)
-    best = _best(reading)
-    marks = list(marks_of(reading))
+    run = RunData(Path(folder))
+    steps, attempts = run.steps, run.log.attempts
+    tracer, losses = RowTracer(run.history), steps.losses.points()
+    best = _best(run)
+    marks = list(marks_of(run))
     if best:
         marks.append(Mark("best", best["step"], f"Best {best['name']}: {best['value']}"))
-    others = list(_other_curves(reading))
+    others = list(_other_curves(run))
     each = min(_OTHER_POINTS, points // 2 // max(1, len(others)))
     first_step = attempts[-1].first_step if attempts else 0
     return {
         "name": folder,
-        "status": reading.status,
-        "step": int(steps.numbers[-1]) if len(steps.numbers) else first_step,
-        "maxSteps": reading.max_steps if reading.max_steps > 0 else None,
+        "status": run.log.status,
+        "step": int(steps.numbers[-1]) if steps.numbers else first_step,
+        "maxSteps": run.max_steps if run.max_steps > 0 else None,
         "best": best,
-        "loss": _loss(reading, min(_LOSS_POINTS, points // 2)),
+        "loss": _loss(*losses, min(_LOSS_POINTS, points // 2)),
         "curves": [
             {"group": group, "name": clipped(name), **_curve(*thinned(*curve, each))}
             for group, name, curve in others
         ],
-        "hasMoreMetrics": reading.metrics.has_more,
+        "hasMoreMetrics": run.metrics.has_more,
         "marks": [mark._asdict() for mark in marks],
-        "seconds": reading.seconds,
-        "worst": [_worst(reading, tracer, s) for s in outliers_of(steps.losses, _WORST_STEPS)],
-        "profile": reading.profile,
-        "tunings": [_tuning(reading, line) for line in reading.tunings.items],
-        "tuningCount": reading.tunings.total,
+        "seconds": run.seconds,
+        "worst": [_worst(*losses, tracer, each) for each in outliers_of(losses[1], _WORST_STEPS)],
+        "profile": run.profile,
+        "tunings": [_tuning(run, line) for line in run.tunings.items],
+        "tuningCount": run.tunings.total,
         "attempts": [_attempt(each) for each in attempts[-_LISTED_ATTEMPTS:]],
         "attemptCount": len(attempts),
         "lostSteps": sum(each.lost_steps for each in attempts),
@@ -62,26 +60,25 @@ def content_of(folder: str, points: int) -> Plain:
     }
 
 
-def _loss(reading: Reading, points: int) -> Plain:
-    numbers, losses = reading.steps.numbers, reading.steps.losses
+def _loss(numbers: Floats, losses: Floats, points: int) -> Plain:
     width = len(numbers) // _MEAN_POINTS
     mean = _curve(*averaged(numbers, losses, width)) if width >= _LEAST_MEAN_WIDTH else None
     curve = _curve(*thinned(numbers, losses, points))
     return {**curve, "count": len(numbers), "mean": mean, "meanOf": width}
 
 
-def _other_curves(reading: Reading) -> Iterator[tuple[str, str, tuple[Floats, Floats]]]:
-    steps = reading.steps
-    logged = {name: series.points() for name, series in reading.metrics.series.items()}
+def _other_curves(run: RunData) -> Iterator[tuple[str, str, tuple[Floats, Floats]]]:
+    steps = run.steps
+    logged = {name: series.points() for name, series in run.metrics.series.items()}
     norms = logged.pop("grad_norm", None)
     if not np.isnan(steps.norms).all():
-        norms = (steps.numbers, steps.norms)
+        norms = (np.asarray(steps.numbers), np.asarray(steps.norms))
     yield from (("metric", name, curve) for name, curve in logged.items())
-    if len(steps.numbers):
-        yield "optimizer", "Learning rate", (steps.numbers, steps.rates)
+    if len((rates := steps.rates.points())[0]):
+        yield "optimizer", "Learning rate", rates
     if norms:
         yield "optimizer", "Gradient norm", norms
-    yield from (("knob", name, curve) for name, curve in reading.knobs.curves())
+    yield from (("knob", name, curve) for name, curve in run.knobs.curves())
 
 
 def _curve(steps: Floats, values: Floats) -> Plain:
@@ -92,13 +89,13 @@ def _rounded(value: float) -> float | None:
     return float(f"{value:.6g}") if math.isfinite(value) else None
 
 
-def _best(reading: Reading) -> Plain | None:
+def _best(run: RunData) -> Plain | None:
     """Return the best of the metric that the run watched, or else its lowest evaluation loss."""
-    if reading.best and reading.attempts:
-        step, value = reading.best
-        name = str(reading.attempts[-1].arguments.get("metric_for_best_model") or "loss")
+    if run.best and run.log.attempts:
+        step, value = run.best
+        name = str(run.log.attempts[-1].arguments.get("metric_for_best_model") or "loss")
         name = name if name.startswith("eval_") else f"eval_{name}"
-    elif series := reading.metrics.series.get(name := "eval_loss"):
+    elif series := run.metrics.series.get(name := "eval_loss"):
         steps, losses = series.points()
         if not np.isfinite(losses).any():
             return None
@@ -108,8 +105,8 @@ def _best(reading: Reading) -> Plain | None:
     return {"name": clipped(name), "step": step, "value": f"{value:.4g}", "y": _rounded(value)}
 
 
-def _worst(reading: Reading, tracer: RowTracer, spike: Outlier) -> Plain:
-    step, loss = int(reading.steps.numbers[spike.at]), float(reading.steps.losses[spike.at])
+def _worst(numbers: Floats, losses: Floats, tracer: RowTracer, spike: Outlier) -> Plain:
+    step, loss = int(numbers[spike.at]), float(losses[spike.at])
     problem = None
     try:
         rows = tracer.rows_of_step(step)
@@ -134,10 +131,10 @@ def _row(row: SourceRow, *, with_source: bool) -> str:
     return f"source {row.source}: " * with_source + place + file
 
 
-def _tuning(reading: Reading, line: Line) -> Plain:
-    finished = int(np.searchsorted(reading.steps.times, line.time))
-    step = int(reading.steps.numbers[finished - 1]) if finished else 0
-    return {**line.record["data"], "step": step}
+def _tuning(run: RunData, line: EventLine) -> Plain:
+    finished = int(np.searchsorted(run.steps.times, line.time))
+    step = int(run.steps.numbers[finished - 1]) if finished else 0
+    return {**line.data, "step": step}
 
 
 def _attempt(attempt: Attempt) -> Plain:

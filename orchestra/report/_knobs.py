@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from orchestra.journal import EventLine
 from orchestra.report._metrics import is_number
-from orchestra.report._scanning import KnobChange
+from orchestra.report._series import Sample, Series
 from orchestra.report._steps import Steps
-from orchestra.report._thinning import Sample, Series
 
 _MARKS_OF_A_KNOB = 40
 
@@ -19,7 +19,7 @@ class Knobs:
     def __init__(self, steps: Steps) -> None:
         self._steps = steps
         self.changes: dict[str, Sample[tuple[float, Any]]] = {}
-        self._pending: list[KnobChange] = []
+        self._pending: list[EventLine] = []
         """The changes whose batch no step has taken yet."""
         self._first: dict[str, Any] = {}
         self._series: dict[str, Series] = defaultdict(Series)
@@ -27,14 +27,14 @@ class Knobs:
     def start(self, values: dict[str, Any]) -> None:
         self._first = {**values, **self._first}
 
-    def add(self, changes: list[KnobChange]) -> None:
+    def add(self, changes: list[EventLine]) -> None:
         changes, self._pending = self._pending + changes, []
-        batches = np.array([change.data.from_batch for change in changes], float)
+        batches = np.array([change.data["from_batch"] for change in changes], float)
         steps = self._steps.taking(batches, np.array([change.time for change in changes]))
         by_name = defaultdict(list)
         for step, change in zip(steps.tolist(), changes, strict=True):
             if isfinite(step):
-                by_name[change.data.name].append((step, change.data.value))
+                by_name[change.data["name"]].append((step, change.data["value"]))
             else:
                 self._pending.append(change)
         for name, pairs in by_name.items():

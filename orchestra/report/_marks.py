@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from orchestra.report._reading import Reading
-from orchestra.report._thinning import Sample, clipped
+from orchestra.report._run_data import RunData
+from orchestra.report._series import Sample, clipped
 
 
 class Mark(NamedTuple):
@@ -14,16 +14,16 @@ class Mark(NamedTuple):
     text: str
 
 
-def marks_of(reading: Reading) -> Iterator[Mark]:
-    for step in reading.saves.items:
-        yield Mark("save", step, f"Saved{_out_of(reading.saves)}")
-    for name, changes in reading.knobs.changes.items():
+def marks_of(run: RunData) -> Iterator[Mark]:
+    for step in run.saves.items:
+        yield Mark("save", step, f"Saved{_out_of(run.saves)}")
+    for name, changes in run.knobs.changes.items():
         for at, value in changes.items:
             setting = f"{clipped(name, 60)} = {clipped(as_text(value), 60)}"
             yield Mark("knob", int(at), f"Knob {setting}{_out_of(changes)}")
-    for fork in reading.forks:
+    for fork in run.log.forks:
         yield Mark("fork", fork["step"], f"Forked from {clipped(fork['folder'], 100)}")
-    for attempt in reading.attempts:
+    for attempt in run.log.attempts:
         if attempt.resumed_from:
             yield Mark("resume", attempt.first_step, f"Resumed from {attempt.resumed_from}")
         if attempt.outcome in ("dead", "failed", "rolled back"):

@@ -4,8 +4,8 @@ from collections import defaultdict
 from itertools import chain, compress
 from typing import Any
 
-from orchestra.report._scanning import Log, LogData
-from orchestra.report._thinning import Series
+from orchestra.journal import EventLine
+from orchestra.report._series import Series
 
 MOST_METRICS = 48
 # The steps have these, and speeds describe the machine rather than the model.
@@ -19,14 +19,14 @@ class Metrics:
         self.has_more = False
         """Whether there were more names than the page has charts for."""
 
-    def add(self, logs: list[Log]) -> None:
+    def add(self, logs: list[EventLine]) -> None:
         alike = defaultdict(list)
         for log in logs:
-            alike[log.data.source].append(log.data)
+            alike[log.data["source"]].append(log.data)
         alike.pop("summary", None)
         points: dict[str, list[tuple[list[int], list[Any]]]] = defaultdict(list)
         for source, entries in alike.items():
-            for name in dict.fromkeys(chain.from_iterable(entry.logs for entry in entries)):
+            for name in dict.fromkeys(chain.from_iterable(entry["logs"] for entry in entries)):
                 if _is_charted(name, source) and self._has_room_for(name):
                     steps, values = _points(entries, name)
                     if steps:
@@ -51,8 +51,9 @@ def is_number(value: Any) -> bool:
     return type(value) is float or (isinstance(value, int) and value.bit_length() < 1000)
 
 
-def _points(entries: list[LogData], name: str) -> tuple[list[int], list[Any]]:
-    steps, values = [entry.step for entry in entries], [entry.logs.get(name) for entry in entries]
+def _points(entries: list[dict[str, Any]], name: str) -> tuple[list[int], list[Any]]:
+    steps = [entry["step"] for entry in entries]
+    values = [entry["logs"].get(name) for entry in entries]
     if set(map(type, values)) == {float}:
         return steps, values
     are_numbers = list(map(is_number, values))

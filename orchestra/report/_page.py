@@ -12,7 +12,7 @@ from string import Template
 
 from orchestra._version import __version__
 from orchestra.disk import durable
-from orchestra.journal._segments import interpreting
+from orchestra.journal import interpreting
 from orchestra.report._content import content_of
 from orchestra.support import require
 

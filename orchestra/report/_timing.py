@@ -3,27 +3,26 @@
 import numpy as np
 
 from orchestra import events
-from orchestra.journal._skimming import Line
-from orchestra.report._scanning import Log
+from orchestra.journal import EventLine
 from orchestra.report._steps import Steps
-from orchestra.runs._summary import Attempt
+from orchestra.runs import Attempt
 
 
 class Timing:
-    """Is given the lines in the order written. Those from event *end* on were superseded."""
+    """Is given lines in order, and of the logs only evaluations. A resume went on from *end*."""
 
-    def __init__(self, steps: Steps, end: float) -> None:
-        self._steps, self._end = steps, end
+    def __init__(self, steps: Steps, end: int | None) -> None:
+        self._steps, self._end = steps, np.inf if end is None else end
         self._waited = self._evaluating = self._saving = 0.0
         self._save_began: float | None = None
-        self._measured: Line | None = None
+        self._measured: EventLine | None = None
         self._busy_until = 0.0
         """The end of the latest start, evaluation or save."""
 
-    def note(self, line: Line) -> None:
+    def note(self, line: EventLine) -> None:
         # A checkpoint is committed just after the place in the journal that it resumes from.
         if line.kind == events.CheckpointCommitted.kind and line.seq <= self._end:
-            if (stall := line.record["data"].get("stall")) is not None:
+            if (stall := line.data.get("stall")) is not None:
                 self._saving += stall
             else:
                 self._saving += line.time - self._start_of_save(line)
@@ -34,13 +33,15 @@ class Timing:
         elif line.kind == events.SaveBegan.kind:
             self._save_began = line.time
         elif line.kind == events.TimeSpent.kind:
-            self._measured, self._waited = line, line.record["data"]["data_wait_seconds"]
+            self._measured, self._waited = line, line.data["data_wait_seconds"]
         elif line.kind == events.AttemptStarted.kind:
             self._busy_until = line.time
+        elif line.kind == events.Logged.kind:
+            self._note_evaluation(line)
 
-    def note_evaluation(self, log: Log) -> None:
+    def _note_evaluation(self, log: EventLine) -> None:
         """A Trainer logs how long it took. For hapi, it is the time since the step before."""
-        logs = log.data.logs
+        logs = log.data["logs"]
         timed = [v for k, v in logs.items() if k.endswith("_runtime") and type(v) is float]
         since = log.time - max(self._busy_until, self._last_step_time(log.time))
         self._evaluating += timed[-1] if timed and 0 <= timed[-1] < np.inf else since
@@ -54,7 +55,7 @@ class Timing:
         parts["lost"] = attempt.last_written - kept_until
         return {name: max(0.0, value) for name, value in parts.items()}
 
-    def _start_of_save(self, commit: Line) -> float:
+    def _start_of_save(self, commit: EventLine) -> float:
         if self._save_began is not None:
             return self._save_began
         # A resume point is not announced, but the stopwatch is read just before it is written.

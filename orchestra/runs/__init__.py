@@ -1,1 +1,61 @@
-"""Internal: reading a run without its code or its model."""
+"""Internal: `Run`, and the other answers that a run folder gives."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from orchestra.runs._attempts import Attempt, AttemptLog
+from orchestra.runs._follow import Replaced, follow
+from orchestra.runs._selection import Entry, EventFeed, Selection, Superseded, kinds_in
+from orchestra.runs._summary import Summary, summarize
+
+if TYPE_CHECKING:
+    from orchestra.runs._diff import Diff, Parting, diff
+    from orchestra.runs._outliers import Outlier, outliers_of
+    from orchestra.runs._replay import Decision
+    from orchestra.runs._rows import RowTracer, SourceRow
+    from orchestra.runs._run import Run
+    from orchestra.runs._spikes import Spike, shared_rows, worst_steps
+
+__all__ = [
+    "Attempt",
+    "AttemptLog",
+    "Decision",
+    "Diff",
+    "Entry",
+    "EventFeed",
+    "Outlier",
+    "Parting",
+    "Replaced",
+    "RowTracer",
+    "Run",
+    "Selection",
+    "SourceRow",
+    "Spike",
+    "Summary",
+    "Superseded",
+    "diff",
+    "follow",
+    "kinds_in",
+    "outliers_of",
+    "shared_rows",
+    "summarize",
+    "worst_steps",
+]
+
+# These load NumPy and the dataset engine, which `orchestra show` does without.
+_NAMES_BY_MODULE = {
+    "_diff": ("Diff", "Parting", "diff"),
+    "_outliers": ("Outlier", "outliers_of"),
+    "_replay": ("Decision",),
+    "_rows": ("RowTracer", "SourceRow"),
+    "_run": ("Run",),
+    "_spikes": ("Spike", "shared_rows", "worst_steps"),
+}
+
+if not TYPE_CHECKING:  # or type checkers would accept any name
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _NAMES_BY_MODULE.items():
+            if name in names:
+                return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -12,14 +12,12 @@ from orchestra import events
 from orchestra.codec import strict_json
 from orchestra.core import Fold
 from orchestra.events.internal import comparable
-from orchestra.journal._history import History, ends_step
-from orchestra.journal._lines import fields_of
-from orchestra.journal._reader import JournalReader
-from orchestra.journal._segments import interpreting
-from orchestra.journal._steps import Step, steps_of
+from orchestra.journal import History, JournalReader, Step, fields_of, interpreting
 from orchestra.runs._rows import RowTracer
 
 Pair = tuple[Any, Any]
+
+_STARTS_OF_A_STEP = (events.BatchDelivered, events.StepBegan)
 
 
 @attrs.frozen
@@ -47,14 +45,15 @@ class Diff:
 
 
 def diff(one: Path, other: Path) -> Diff:
-    histories = History(one), History(other)
+    journals = JournalReader(one), JournalReader(other)
+    histories = journals[0].history(), journals[1].history()
     arguments, environment = (
         _differing(*(_last_start(history).get(name, {}) for history in histories))
         for name in ("arguments", "environment")
     )
     with interpreting(f"{one} or {other}"):
         partings = _partings(histories)
-        event = _first_other_event(one, other)
+        event = _first_other_event(journals)
     return Diff(
         same_history=event is None,
         arguments=arguments,
@@ -68,12 +67,12 @@ def diff(one: Path, other: Path) -> Diff:
 
 
 def _last_start(history: History) -> dict[str, Any]:
-    starts = [line.record["data"] for line in history.sparse(events.AttemptStarted.kind)]
+    starts = [line.data for line in history.skim(events.AttemptStarted.kind)]
     return starts[-1] if starts else {}
 
 
 def _last_step(history: History) -> int:
-    return next((line.step or 0 for line in history.backward() if ends_step(line)), 0)
+    return ((line := history.last_step_line()) and line.ended_step) or 0
 
 
 def _differing(one: dict[str, Any], other: dict[str, Any]) -> dict[str, Pair]:
@@ -84,13 +83,13 @@ def _differing(one: dict[str, Any], other: dict[str, Any]) -> dict[str, Pair]:
 def _partings(histories: tuple[History, History]) -> dict[str, Parting]:
     tracers = [RowTracer(history) for history in histories]
     found: dict[str, Parting] = {}
-    for pair in _same_steps(*map(steps_of, histories)):
+    for pair in _same_steps(*map(History.steps, histories)):
         for name in {"learning_rate", "loss"} - found.keys():
             first, second = (getattr(step, name) for step in pair)
             if first != second and (first == first or second == second):
-                found[name] = Parting(pair[0].step, (first, second))
+                found[name] = Parting(pair[0].number, (first, second))
         if "rows" not in found and (rows := _other_rows(tracers, pair)):
-            found["rows"] = Parting(pair[0].step, rows)
+            found["rows"] = Parting(pair[0].number, rows)
         if len(found) == 3:
             break
     return found
@@ -100,28 +99,28 @@ def _same_steps(one: Iterator[Step], other: Iterator[Step]) -> Iterator[tuple[St
     """A journal that starts at a checkpoint lacks the steps before it."""
     first, second = next(one, None), next(other, None)
     while first and second:
-        if first.step == second.step:
+        if first.number == second.number:
             yield first, second
-        step = min(first.step, second.step)
-        first = next(one, None) if first.step == step else first
-        second = next(other, None) if second.step == step else second
+        step = min(first.number, second.number)
+        first = next(one, None) if first.number == step else first
+        second = next(other, None) if second.number == step else second
 
 
 def _other_rows(tracers: list[RowTracer], pair: tuple[Step, Step]) -> Pair | None:
     sides = list(zip(tracers, pair, strict=True))
-    first, second = ((tracer.described(step.segment), step.batches) for tracer, step in sides)
+    first, second = (s.batches and (tracer.described(s.segment), s.batches) for tracer, s in sides)
     if first == second:
         return None
-    one, other = (tracer.rows_of(step.segment, step.batches) for tracer, step in sides)
+    one, other = (tracer.rows_of(step) for tracer, step in sides)
     places = [
         [(row.source, row, Path(row.file or "").name) for row in rows] for rows in (one, other)
     ]
     return None if places[0] == places[1] else (one, other)
 
 
-def _first_other_event(one: Path, other: Path) -> Parting | None:
-    step = max(map(_first_step, (one, other)))
-    histories = [JournalReader(folder).surviving() for folder in (one, other)]
+def _first_other_event(journals: tuple[JournalReader, JournalReader]) -> Parting | None:
+    step = max(map(_first_step, journals))
+    histories = [journal.events() for journal in journals]
     if step:
         (first_sum, histories[0]), (second_sum, histories[1]) = (_after(h, step) for h in histories)
         if comparable(first_sum) != comparable(second_sum):
@@ -135,19 +134,19 @@ def _first_other_event(one: Path, other: Path) -> Parting | None:
     return None
 
 
-def _first_step(folder: Path) -> int:
+def _first_step(journal: JournalReader) -> int:
     """Return the step of the checkpoint at which the journal starts, or 0."""
-    opening = next(JournalReader(folder).surviving(), None)
+    opening = next(journal.events(), None)
     if isinstance(opening, events.StateRestored):
         return int(opening.snapshot["state"]["global_step"])
     return 0
 
 
 def _after(history: Iterator[events.Event], step: int) -> tuple[list[Any], Iterator[events.Event]]:
-    """Return what sums up the steps up to *step*, and the events from the next one's batches on."""
+    """Return what sums up the steps up to *step*, and the events from the next one's start on."""
     fold, rest = Fold(""), history
     for event in history:
-        if fold.state.global_step >= step and isinstance(event, events.BatchDelivered):
+        if fold.state.global_step >= step and isinstance(event, _STARTS_OF_A_STEP):
             rest = chain([event], history)
             break
         fold.apply(event)

@@ -11,9 +11,15 @@ from orchestra.checkpoint._store import CheckpointStore
 from orchestra.core import CHECKPOINT_NAME
 from orchestra.disk import durable
 from orchestra.errors import JournalError
-from orchestra.journal import _endings, _names, _survey
-from orchestra.journal._segments import JOURNAL_NAME, Bookmark, segment_path
-from orchestra.journal._writer import JournalWriter, Opening
+from orchestra.journal import (
+    JOURNAL_NAME,
+    Bookmark,
+    JournalWriter,
+    Opening,
+    file_names,
+    segment_path,
+    survey,
+)
 from orchestra.support import logger
 
 
@@ -49,13 +55,13 @@ def _fill(folder: Path, parent: Path, checkpoint: Path, run: str) -> None:
     manifest = _manifest.verify(checkpoint)
     record = _contents.read_record(checkpoint)
     bookmark = Bookmark.from_plain(record["journal"])
-    if damage := _survey.damage_before(parent, bookmark):
+    if damage := survey.damage_before(parent, bookmark):
         raise JournalError(f"Cannot fork {parent} with its history. {damage}")
     for span in bookmark.spans:
         durable.copy(
             segment_path(parent, span.segment), segment_path(folder, span.segment), span.size
         )
-    _names.copy(parent, folder)
+    file_names.copy(parent, folder)
     _copy_checkpoint(checkpoint, folder, run)
     best = record["fold"]["state"]["best_model_checkpoint"]
     if best and best != checkpoint.name and CHECKPOINT_NAME.fullmatch(best):
@@ -75,7 +81,7 @@ def _fill(folder: Path, parent: Path, checkpoint: Path, run: str) -> None:
         journal.sync()
     finally:
         journal.close()
-    _endings.note(folder)
+    journal.note_endings(is_live=False)
 
 
 def _not_its_own(folder: str, names: list[str]) -> list[str]:

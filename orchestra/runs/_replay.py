@@ -23,8 +23,7 @@ from orchestra.core import (
     stop_was_requested,
 )
 from orchestra.errors import ReplayError
-from orchestra.journal._reader import JournalReader
-from orchestra.journal._segments import interpreting
+from orchestra.journal import JournalReader, interpreting
 
 _STOP = "should_training_stop"
 _NESTABLE = (events.Logged, events.PredictionStepped, events.Evaluated, events.Predicted)
@@ -63,7 +62,7 @@ def replay(folder: str, callbacks: Iterable[Any]) -> Replay:
     with tempfile.TemporaryDirectory(prefix="orchestra-replay-") as scratch:
         replayer = _Replayer(folder, scratch, callbacks)
         with guarding_counters(replayer.fold):
-            difference = replayer.feed(JournalReader(Path(folder)).surviving())
+            difference = replayer.feed(JournalReader(Path(folder)).events())
     return Replay(difference, replayer.fold.state)
 
 

@@ -11,16 +11,11 @@ import numpy as np
 from orchestra import events
 from orchestra.dataset.internal import FILE_STRIDE, SOURCE_STRIDE, SourceOrder
 from orchestra.errors import JournalError
-from orchestra.journal import _names
-from orchestra.journal._history import History
-from orchestra.journal._segments import interpreting
-from orchestra.journal._steps import Step, steps_of
+from orchestra.journal import Batch, History, Step, file_names, interpreting
 
 _CHUNK = 1 << 16
 # A few digits in a line stand for a batch of any size, and its rows cost memory and time.
 _MOST_ROWS, _MOST_PASSES = 1 << 22, 1 << 14
-Batch = Sequence[Any]
-"""`first`, `count`, and `positions` if it has those."""
 
 
 class SourceRow(int):
@@ -94,7 +89,7 @@ class _Source:
 
     @cached_property
     def _files(self) -> list[str]:
-        return _names.load(self._folder, self._described["names"])
+        return file_names.load(self._folder, self._described["names"])
 
     def _row(self, index: int) -> SourceRow:
         file, unit = None, self._described["unit"]
@@ -115,36 +110,23 @@ class RowTracer:
         self.described = cache(self._described)
         self._sources = cache(self._open_sources)
 
-    def rows_of_step(self, step: int) -> list[SourceRow]:
-        batches: list[Batch] = []
-        segment, has_begun = None, False
-        for line in self._history.backward(self._history.place_after(step)):
-            for event in reversed(line.events()):
-                if isinstance(event, events.StepEnded) and segment is None:
-                    if event.step != step:
-                        raise _no_such_step(
-                            self._history, step, f"has only reached step {event.step}"
-                        )
-                    segment = line.segment
-                elif isinstance(event, events.StepBegan | events.StepEnded) and segment is not None:
-                    if has_begun:
-                        return self.rows_of(segment, batches[::-1])
-                    has_begun = True
-                elif isinstance(event, events.BatchDelivered) and has_begun:
-                    listed = [] if event.positions is None else [event.positions]
-                    batches.append([event.first, event.count, *listed])
-        if segment is None:
-            raise _no_such_step(self._history, step, "has no finished step up to there")
-        return self.rows_of(segment, batches[::-1])
+    def rows_of_step(self, number: int) -> list[SourceRow]:
+        step = self._history.until(number).last_step()
+        if step is None or step.number != number:
+            reason = f"only reached step {step.number}" if step else "no finished step up to there"
+            raise ValueError(
+                f"There are no rows of step {number}: {self._history.folder} has {reason}."
+            )
+        return self.rows_of(step)
 
-    def rows_of(self, segment: int, batches: Iterable[Batch]) -> list[SourceRow]:
+    def rows_of(self, step: Step) -> list[SourceRow]:
         with interpreting(self._history.folder):
-            sources, batches = self._sources(segment), list(batches)
-            if (count := sum(abs(batch[1]) for batch in batches)) > _MOST_ROWS:
+            sources = self._sources(step.segment) if step.batches else []
+            if (count := sum(batch.count for batch in step.batches)) > _MOST_ROWS:
                 raise _too_many(self._history.folder, count)
             return [
                 row
-                for batch in batches
+                for batch in step.batches
                 for number, positions in groupby(_positions(batch), lambda p: p // SOURCE_STRIDE)
                 for row in sources[number].rows([each % SOURCE_STRIDE for each in positions])
             ]
@@ -158,14 +140,15 @@ class RowTracer:
 
         source_counts: set[int] = set()
         with interpreting(self._history.folder):
-            steps = [s.step for s in steps_of(self._history) if self._has(s, finders(s.segment))]
+            with_data = (step for step in self._history.steps() if step.batches)
+            steps = [s.number for s in with_data if self._has(s, finders(s.segment))]
         if source is not None and source_counts and source >= min(source_counts):
             raise ValueError(f"There is no source {source}: the data has {min(source_counts)}.")
         return steps
 
     def _has(self, step: Step, finders: dict[int, Any]) -> bool:
         for first, count in (run for batch in step.batches for run in _runs(batch)):
-            if not 0 <= count <= _MOST_ROWS:
+            if count > _MOST_ROWS:
                 raise _too_many(self._history.folder, count)
             number, position = divmod(first, SOURCE_STRIDE)
             if number in finders and finders[number](position, count):
@@ -174,8 +157,8 @@ class RowTracer:
 
     def _described(self, segment: int) -> list[dict[str, Any]]:
         [part] = [each for each in self._history.segments if each.number == segment]
-        for line in part.sparse((events.SourcesDescribed.kind,)):
-            sources: list[dict[str, Any]] = line.record["data"]["sources"]
+        for line in part.skim(events.SourcesDescribed.kind):
+            sources: list[dict[str, Any]] = line.data["sources"]
             return sources
         raise JournalError(f"{part.path} does not describe its sources, so its rows are not known.")
 
@@ -206,13 +189,10 @@ def _too_many(folder: Path, count: int) -> JournalError:
 
 
 def _positions(batch: Batch) -> Sequence[int]:
-    first, count, *listed = batch
-    return listed[0] if listed else range(first, first + count)
+    first, listed = batch.first, batch.positions
+    return range(first, first + batch.count) if listed is None else listed
 
 
 def _runs(batch: Batch) -> Iterable[tuple[int, int]]:
-    return ((each, 1) for each in batch[2]) if len(batch) > 2 else [(batch[0], batch[1])]
-
-
-def _no_such_step(history: History, step: int, reason: str) -> ValueError:
-    return ValueError(f"There are no rows of step {step}: {history.folder} {reason}.")
+    listed = batch.positions
+    return [(batch.first, batch.count)] if listed is None else ((each, 1) for each in listed)

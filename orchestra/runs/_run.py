@@ -9,9 +9,7 @@ from orchestra.core import TrainerState
 from orchestra.errors import JournalError
 from orchestra.events import Event
 from orchestra.events.internal import class_of
-from orchestra.journal._history import History
-from orchestra.journal._reader import JournalReader
-from orchestra.journal._segments import segment_numbers
+from orchestra.journal import JournalReader, survey
 from orchestra.runs._diff import Diff, diff
 from orchestra.runs._fork import fork
 from orchestra.runs._replay import Replay, replay
@@ -32,7 +30,7 @@ class Run:
             self._journal()
         except JournalError:
             # A damaged run still opens, so that `verify` can say what is wrong with it.
-            if not segment_numbers(Path(folder)):
+            if not survey.has_journal(Path(folder)):
                 raise
 
     def __repr__(self) -> str:
@@ -46,14 +44,14 @@ class Run:
         """
         cls = _declared(kind)
         if operational or getattr(cls, "operational", False):
-            found = (e for e, gone in self._journal().everything() if e.operational or not gone)
+            found = (e for e, gone in self._journal().all_events() if e.operational or not gone)
         else:
-            found = (event for event in self._journal().surviving() if not event.operational)
+            found = (event for event in self._journal().events() if not event.operational)
         return _of_kind(found, kind)
 
     def abandoned_events(self, kind: Kind = None) -> Iterator[Event]:
         """Yield what was done after a checkpoint and then superseded by a resume from it."""
-        found = (e for e, gone in self._journal().everything() if gone and not e.operational)
+        found = (e for e, gone in self._journal().all_events() if gone and not e.operational)
         return _of_kind(found, kind)
 
     def state(self, step: int | None = None) -> TrainerState:
@@ -70,12 +68,12 @@ class Run:
         Each is an int, its index in the source, and also has `source` and `file`.
         """
         step = checks.whole("step", step, 1)
-        return RowTracer(History(Path(self._folder), from_step=step)).rows_of_step(step)
+        return RowTracer(self._journal().history(from_step=step)).rows_of_step(step)
 
     def steps_with(self, row: int, source: int | None = None, file: str | None = None) -> list[int]:
         """Return the steps that saw a row. *source* and the end of a *file*'s path narrow it."""
         source = None if source is None else checks.whole("source", source, 0)
-        tracer = RowTracer(History(Path(self._folder)))
+        tracer = RowTracer(self._journal().history())
         return tracer.steps_with(checks.whole("row", row, 0), source, file)
 
     def replay(self, callbacks: Iterable[Any]) -> Replay:

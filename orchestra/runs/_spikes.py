@@ -5,9 +5,7 @@ from collections.abc import Iterable
 import attrs
 import numpy as np
 
-from orchestra.journal._history import History
-from orchestra.journal._segments import interpreting
-from orchestra.journal._steps import steps_of
+from orchestra.journal import History, interpreting
 from orchestra.runs._outliers import outliers_of
 from orchestra.runs._rows import RowTracer, SourceRow
 
@@ -23,7 +21,7 @@ class Spike:
 
 def worst_steps(history: History, count: int) -> list[Spike]:
     """Return up to *count* spikes, worst first."""
-    numbers = (number for step in steps_of(history) for number in (step.step, step.loss))
+    numbers = (n for s in history.steps() if s.loss is not None for n in (s.number, s.loss))
     with interpreting(history.folder):
         table = np.fromiter(numbers, np.float64).reshape(-1, 2)
     tracer, spikes = RowTracer(history), []

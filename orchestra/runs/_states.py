@@ -1,21 +1,22 @@
 """The state of a run at a step, from the few lines that change it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from heapq import merge
+from operator import attrgetter
 from pathlib import Path
+from typing import Any
 
 from orchestra.core import Fold, TrainerState
-from orchestra.events import Event
-from orchestra.journal._history import History, Place, ends_step
-from orchestra.journal._segments import interpreting
-from orchestra.journal._skimming import Line
+from orchestra.journal import EventLine, History, JournalReader, interpreting
 
 FOLDED_KINDS = tuple(each.kind for each in Fold.event_types())
 
 
 def state_at(folder: str, step: int | None) -> TrainerState:
-    state = folded(History(Path(folder), from_snapshot=True), folder, step)
+    journal = JournalReader(Path(folder))
+    state = _state_in(journal.history(from_snapshot=True), folder, step)
     if step is not None and state.global_step > step:
-        state = folded(History(Path(folder)), folder, step)
+        state = _state_in(journal.history(), folder, step)
     if step is not None and state.global_step != step:
         limit = "has only reached" if state.global_step < step else "has a journal only from"
         raise ValueError(
@@ -24,22 +25,16 @@ def state_at(folder: str, step: int | None) -> TrainerState:
     return state
 
 
-def folded(history: History, folder: str, step: int | None) -> TrainerState:
-    before = history.end if step is None else history.place_after(step)
-    fold = Fold(folder)
+def folded(history: History, lines: Iterable[EventLine], folder: str) -> TrainerState:
+    """Fold some of a history's *lines*, and its last step, since no other shows in the state."""
+    fold, last_step = Fold(folder), history.last_step_line()
+    in_order: Iterable[Any] = merge(lines, [last_step] if last_step else [], key=attrgetter("seq"))
     with interpreting(folder):
-        for event in with_last_step(history, history.sparse(*FOLDED_KINDS, before=before), before):
-            fold.apply(event)
+        for line in in_order:
+            fold.apply(line.events()[-1])
     return fold.state
 
 
-def with_last_step(history: History, lines: Iterable[Line], before: Place) -> Iterator[Event]:
-    """Of the steps, only the last shows in a `TrainerState`, so the others need not be read."""
-    last_step = next(filter(ends_step, history.backward(before)), None)
-    for line in lines:
-        if last_step and (last_step.segment, last_step.offset) < (line.segment, line.offset):
-            yield last_step.events()[-1]
-            last_step = None
-        yield line.events()[0]
-    if last_step:
-        yield last_step.events()[-1]
+def _state_in(history: History, folder: str, step: int | None) -> TrainerState:
+    part = history if step is None else history.until(step)
+    return folded(part, part.skim(*FOLDED_KINDS), folder)

@@ -1,6 +1,5 @@
 """Checks every line of a journal, and every byte of the checkpoints beside it."""
 
-from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,49 +7,21 @@ from orchestra import events
 from orchestra.checkpoint import _contents, _manifest
 from orchestra.checkpoint._store import CheckpointStore, Save
 from orchestra.errors import DamagedCheckpointError, JournalError
-from orchestra.journal import _endings, _names, _survey
-from orchestra.journal._reader import JournalReader, check_ending, read_segment
-from orchestra.journal._segments import Bookmark, segment_numbers, segment_path
+from orchestra.journal import Bookmark, JournalReader, file_names, survey
 
 
 def problems_of(folder: Path) -> list[str]:
     """One damaged part does not keep the others from being checked."""
-    if not segment_numbers(folder):
+    if not survey.has_journal(folder):
         JournalReader(folder)  # raises, with the remedy
     operational: list[events.Event] = []
-    found = list(_journal_problems(folder, operational))
+    found = list(survey.problems(folder, operational))
     missing = [*_missing_saves(folder, operational), *_missing_names(folder, operational)]
     for save in CheckpointStore(folder).saves():
         # A journal that is damaged is named once, and not again for each checkpoint.
         if problem := _save_problem(save, checks_journal=not found):
             found.append(problem)
     return list(dict.fromkeys([*found, *missing]))
-
-
-def _journal_problems(folder: Path, operational: list[events.Event]) -> Iterator[str]:
-    ends: dict[int, int | None] = {}
-    endings: _endings.Endings = {}
-    try:
-        endings = _endings.read(folder)
-    except JournalError as error:
-        yield str(error)
-    try:
-        ends = (reader := JournalReader(folder)).ends
-        deque(reader.numbers(), maxlen=0)
-    except JournalError as error:
-        yield str(error)
-    for number in sorted({*endings, *segment_numbers(folder), *ends}):
-        path, reached = segment_path(folder, number), -1
-        try:
-            for reached, event in read_segment(path):  # noqa: B007
-                if event.operational:
-                    operational.append(event)
-            if (end := ends.get(number)) is not None and reached + 1 < end:
-                yield f"{path} ends before event {end - 1}, from which a later attempt went on."
-            else:
-                check_ending(path, endings.get(number))
-        except JournalError as error:
-            yield str(error)
 
 
 def _save_problem(save: Save, *, checks_journal: bool) -> str | None:
@@ -62,10 +33,10 @@ def _save_problem(save: Save, *, checks_journal: bool) -> str | None:
         return str(error) if save.path.exists() else None  # a live run may have rotated it out
     if not checks_journal:
         return None
-    if manifest.run != _survey.run_id(folder):
+    if manifest.run != survey.run_id(folder):
         return f"{save.path} is a checkpoint of another run than this journal's."
-    if _survey.holds_origin_of(folder, bookmark) and (
-        damage := _survey.damage_before(folder, bookmark)
+    if survey.holds_origin_of(folder, bookmark) and (
+        damage := survey.damage_before(folder, bookmark)
     ):
         return f"The journal does not lead to {save.path.name}. {damage}"
     return None
@@ -120,6 +91,6 @@ def _missing_names(folder: Path, operational: list[events.Event]) -> Iterator[st
     described = (event for event in operational if isinstance(event, events.SourcesDescribed))
     for checksum in sorted({each["names"] or "" for e in described for each in e.sources} - {""}):
         try:
-            _names.load(folder, checksum)
+            file_names.load(folder, checksum)
         except JournalError as error:
             yield str(error)

@@ -18,10 +18,10 @@ Kind = Literal["callback", "backend", "source", "event"]
 T = TypeVar("T")
 
 _BUILT_IN = {
-    "csv": "orchestra.integrations._csv:CSVTracker",
-    "mlflow": "orchestra.integrations._mlflow:MLflowTracker",
-    "tensorboard": "orchestra.integrations._tensorboard:TensorBoardTracker",
-    "wandb": "orchestra.integrations._wandb:WandbTracker",
+    "csv": "orchestra.integrations:CSVTracker",
+    "mlflow": "orchestra.integrations:MLflowTracker",
+    "tensorboard": "orchestra.integrations:TensorBoardTracker",
+    "wandb": "orchestra.integrations:WandbTracker",
 }
 
 

@@ -11,7 +11,7 @@ import attrs
 from orchestra import events
 from orchestra.core import TrainingArguments, is_exportable
 from orchestra.errors import JournalError
-from orchestra.runs._run import Run
+from orchestra.runs import Run
 from orchestra.testing._memory import Memory, memory_of
 from orchestra.testing._snapshots import Camera, Snapshot
 from orchestra.training._seeding import set_seed

@@ -11,7 +11,7 @@ from orchestra import events
 from orchestra.checkpoint._store import CheckpointStore
 from orchestra.codec.arrays import fingerprint
 from orchestra.core import StateWatcher, guarding_counters
-from orchestra.journal._writer import JournalWriter
+from orchestra.journal import JournalWriter
 from orchestra.rng import global_rng
 from orchestra.support import logger
 from orchestra.training import _folder, _provenance

@@ -15,7 +15,7 @@ from orchestra.checkpoint._staging import Stager
 from orchestra.checkpoint._store import CheckpointStore
 from orchestra.checkpoint._writing import Contents
 from orchestra.disk import durable
-from orchestra.journal._writer import JournalWriter
+from orchestra.journal import JournalWriter
 from orchestra.support import logger
 from orchestra.training._exporting import write_extras
 from orchestra.training._snapshot import Snapshot

@@ -12,10 +12,7 @@ from orchestra.disk import durable
 from orchestra.distributed import ProcessGroup
 from orchestra.errors import RankError
 from orchestra.events.internal import Turn
-from orchestra.journal._absent import AbsentJournal
-from orchestra.journal._lock import locked
-from orchestra.journal._segments import JOURNAL_NAME, segment_path
-from orchestra.journal._writer import JournalWriter
+from orchestra.journal import JOURNAL_NAME, AbsentJournal, JournalWriter, locked, segment_path
 from orchestra.support import logger
 from orchestra.training._interruption import Interruption
 from orchestra.training._start import Start

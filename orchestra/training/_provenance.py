@@ -10,7 +10,7 @@ from typing import Any
 
 from orchestra import events
 from orchestra._version import __version__
-from orchestra.journal import _names
+from orchestra.journal import file_names
 from orchestra.training._batches import Feed
 
 _LIBRARIES = ("numpy", "torch", "jax", "transformers", "peft")
@@ -33,7 +33,7 @@ def sources_of(feed: Feed, run_folder: Path) -> events.SourcesDescribed:
         unit = "batch" if feed.batches._are_ready_made else "row"
         naming: dict[str, Any] = {"unit": unit, "names": None, "rows_are_files": False}
         if files := order.files:
-            names = _names.store(run_folder, files.listed())
+            names = file_names.store(run_folder, files.listed())
             naming = {"unit": files.unit or unit, "names": names, "rows_are_files": not files.unit}
         described.append({**order.describe(), **naming})
     return events.SourcesDescribed(sources=described)

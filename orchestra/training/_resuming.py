@@ -20,7 +20,7 @@ from orchestra.core import (
 )
 from orchestra.dataset.internal import check_state
 from orchestra.errors import ResumeError
-from orchestra.journal._writer import JournalWriter
+from orchestra.journal import JournalWriter
 from orchestra.rng import global_rng
 from orchestra.support import logger
 from orchestra.training._job import Job

@@ -11,7 +11,7 @@ from orchestra.checkpoint import _manifest
 from orchestra.checkpoint._manifest import Manifest
 from orchestra.checkpoint._store import CheckpointStore, Save, checkpoint_name, resume_name
 from orchestra.core import is_exportable, located, relative
-from orchestra.journal._writer import JournalWriter
+from orchestra.journal import JournalWriter
 from orchestra.support import logger
 from orchestra.training._committing import Committer
 from orchestra.training._job import Job

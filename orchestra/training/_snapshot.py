@@ -8,7 +8,7 @@ from orchestra.checkpoint._contents import rank_part
 from orchestra.checkpoint._staging import Stager
 from orchestra.checkpoint._writing import Contents
 from orchestra.codec import to_plain
-from orchestra.journal._segments import Bookmark
+from orchestra.journal import Bookmark
 from orchestra.training._job import Job
 
 Pending = Literal["save", "evaluation"] | None

@@ -12,9 +12,7 @@ from orchestra.checkpoint import _contents, _visibility
 from orchestra.checkpoint._manifest import Manifest
 from orchestra.checkpoint._store import CheckpointStore, Save
 from orchestra.errors import DamagedCheckpointError, ResumeError
-from orchestra.journal import _survey
-from orchestra.journal._segments import JOURNAL_NAME, Bookmark
-from orchestra.journal._writer import Opening
+from orchestra.journal import JOURNAL_NAME, Bookmark, Opening, survey
 from orchestra.support import logger
 
 AUTO = "auto"
@@ -54,7 +52,7 @@ def choose_start(resume: Resume, store: CheckpointStore) -> Start:
         return _new_run(store)
     if resume is not True and resume != AUTO:
         return _from_checkpoint(store, Path(resume), *_verified(Path(resume)))
-    run = _survey.run_id(store.folder)
+    run = survey.run_id(store.folder)
     if newest := _newest_intact(store, run):
         return _from_checkpoint(store, *newest)
     if resume is True:
@@ -70,7 +68,7 @@ def _new_run(store: CheckpointStore) -> Start:
 
 def _from_step_zero(store: CheckpointStore, run: str) -> Start:
     initial_weights = None
-    for event in _survey.operational_events(store.folder):
+    for event in survey.operational_events(store.folder):
         if isinstance(event, events.AttemptStarted):
             initial_weights = event.initial_weights
         elif isinstance(event, events.CheckpointCommitted):
@@ -91,16 +89,16 @@ def _from_checkpoint(
     store: CheckpointStore, path: Path, manifest: Manifest, record: dict[str, Any]
 ) -> Start:
     folder, bookmark = store.folder, Bookmark.from_plain(record["journal"])
-    journal_run = _survey.run_id(folder)
+    journal_run = survey.run_id(folder)
     is_local = any(save.path.samefile(path) for save in store.saves())
     # Every save in a run folder lies on that folder's history. One from elsewhere may not.
-    belongs = is_local or (journal_run == manifest.run and _survey.is_on_history(folder, bookmark))
+    belongs = is_local or (journal_run == manifest.run and survey.is_on_history(folder, bookmark))
     keeps_journal = belongs and journal_run in (None, manifest.run)
     displaced = [s.path for s in store.saves() if not (belongs and _leads_to(s, manifest))]
     snapshot = record["fold"]
-    if keeps_journal and _survey.holds_origin_of(folder, bookmark):
-        damage = _survey.damage_before(folder, bookmark)
-        if noticed := damage or _survey.lost_end(folder):
+    if keeps_journal and survey.holds_origin_of(folder, bookmark):
+        damage = survey.damage_before(folder, bookmark)
+        if noticed := damage or survey.lost_end(folder):
             logger.warning(f"Resuming in spite of damage to the journal. {noticed}")
         origin, follows = bookmark.origin, bookmark.spans
         snapshot = snapshot if damage else None

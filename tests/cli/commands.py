@@ -8,7 +8,7 @@ from pathlib import Path
 
 from click.testing import CliRunner
 
-from orchestra.cli._main import main
+from orchestra.cli import main
 from tests.cli import jobs
 
 COMMAND = [sys.executable, "-m", "orchestra"]

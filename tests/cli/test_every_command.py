@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from orchestra.cli._main import main
+from orchestra.cli import main
 from tests.cli import jobs
 from tests.cli.commands import COMMAND, cli, damage, error_of, json_lines, segment, strict
 from tests.support.toys import make_trainer
@@ -91,7 +91,7 @@ def test_a_closed_pipe_is_quiet(finished, arguments):
 def test_a_command_imports_no_other_command_and_none_imports_torch(finished):
     script = f"""
 import sys
-from orchestra.cli._main import main
+from orchestra.cli import main
 for name, options in {READERS!r}.items():
     assert "orchestra.cli._" + name not in sys.modules, name
     main([name, "runs/finished", *options], standalone_mode=False)

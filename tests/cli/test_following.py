@@ -6,9 +6,8 @@ from pathlib import Path
 import pytest
 
 from orchestra import Run
-from orchestra.journal import _lock
-from orchestra.runs._following import Replaced, Superseded, follow
-from orchestra.runs._ranges import Entry, Selection
+from orchestra.journal import locked
+from orchestra.runs import Entry, Replaced, Selection, Superseded, follow
 from tests.cli import jobs
 from tests.cli.commands import COMMAND, json_lines, live, release, segment, strict
 from tests.support.toys import as_if_killed
@@ -23,9 +22,9 @@ def followed(folder, actions, **selection):
             lock.close()
             actions.pop(0)()
             if actions:
-                lock.enter_context(_lock.locked(folder))
+                lock.enter_context(locked(folder))
 
-        lock.enter_context(_lock.locked(folder))
+        lock.enter_context(locked(folder))
         return list(follow(folder, Selection(**selection), pause))
 
 

@@ -14,7 +14,7 @@ import orchestra
 from orchestra import events
 from orchestra.core import Fold
 from orchestra.errors import JournalError, NewerFormatError
-from orchestra.journal._writer import JournalWriter, Opening
+from orchestra.journal import JournalWriter, Opening
 from orchestra.testing.strategies import event_histories
 from tests.journal.helpers import SEGMENT, lines, records, sealed, trained
 from tests.support.toys import as_if_killed, make_trainer, on

@@ -9,7 +9,7 @@ import numpy as np
 
 import orchestra
 import orchestra.dataset as ds
-from orchestra.report._page import write_report
+from tests.cli.commands import cli
 from tests.support.toys import Crash, CrashAt, make_trainer, on
 
 
@@ -18,7 +18,7 @@ def data_of(page):
 
 
 def reported(folder="run"):
-    write_report([str(folder)], Path("report.html"))
+    cli("report", folder)
     [run] = data_of("report.html")
     return run
 

@@ -11,8 +11,8 @@ from playwright.sync_api import expect, sync_playwright
 
 import orchestra.dataset as ds
 from orchestra import events
-from orchestra.journal._writer import JournalWriter
-from orchestra.report._page import write_report
+from orchestra.journal import JournalWriter
+from tests.cli.commands import cli
 from tests.report.parts import eventful, scripted
 from tests.support.toys import Crash, CrashAt, make_trainer, on
 
@@ -43,7 +43,7 @@ def opened(browser):
     page.on("request", lambda request: request.url != address and problems.append(request.url))
 
     def open_report(*folders):
-        write_report(folders, Path("report.html"))
+        cli("report", *folders)
         page.goto(address)
         assert not problems
         page.wait_for_selector("body[data-state=drawn]")

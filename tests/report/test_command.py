@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from orchestra.cli._report import report
+from orchestra.cli import main
 from orchestra.errors import JournalError, OrchestraError
 from tests.report.parts import data_of
+from tests.support.internals import as_a_long_journal
 from tests.support.toys import make_trainer
 
 
@@ -20,12 +21,14 @@ def _run(_isolated):
 
 
 def invoke(*arguments):
-    return CliRunner().invoke(report, arguments, catch_exceptions=False)
+    return CliRunner().invoke(main.get_command(None, "report"), arguments, catch_exceptions=False)
 
 
 def test_it_needs_no_torch_and_shows_a_run_once():
-    code = "import sys; sys.modules['torch'] = None; import orchestra.cli._report as r; r.report()"
-    subprocess.run([sys.executable, "-c", code, "run", "run", "-o", "page.html"], check=True)
+    code = "import sys; sys.modules['torch'] = None; from orchestra.cli import main; main()"
+    subprocess.run(
+        [sys.executable, "-c", code, "report", "run", "run", "-o", "page.html"], check=True
+    )
     assert [run["name"] for run in data_of("page.html")] == ["run"]
     assert sorted(os.listdir()) == ["page.html", "run"]
 
@@ -45,11 +48,10 @@ def test_a_wrong_path_is_named(arguments, message):
 
 
 @pytest.mark.parametrize("text", [b'"order"', b'"source"'])
-def test_damage_is_found_also_in_a_journal_too_long_to_check_at_once(monkeypatch, text):
-    monkeypatch.setattr("orchestra.journal._history._CHECKED_WHOLE_BYTES", 0)
+def test_damage_is_found_also_in_a_journal_too_long_to_check_at_once(text):
     [segment] = Path("run/journal").glob("*.jsonl")
     segment.write_bytes(segment.read_bytes().replace(text, text.upper(), 1))
-    with pytest.raises(JournalError, match=r"line \d+"):
+    with as_a_long_journal(), pytest.raises(JournalError, match=r"line \d+"):
         invoke("run")
 
 

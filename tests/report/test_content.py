@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,10 +10,9 @@ import pytest
 import orchestra
 import orchestra.dataset as ds
 from orchestra import hapi
-from orchestra.journal import _writer
-from orchestra.report._metrics import MOST_METRICS
-from orchestra.runs._summary import summarize
+from tests.cli.commands import as_json
 from tests.report.parts import curve, eventful, marks, reported, scripted
+from tests.support.internals import MOST_METRICS, journal_clock, reading_blocks_of, report_points
 from tests.support.toys import Crash, CrashAt, as_if_killed, make_trainer, on, scripted_metric
 
 
@@ -30,7 +30,8 @@ def test_a_resumed_run_has_each_step_once_and_marks_for_what_happened():
     assert (marks(run, "crash"), marks(run, "resume"), marks(run, "knob")) == ([27], [20], [13])
     assert curve(run, "noise") == {1: 0.0, 13: 0.5, 40: 0.5}
     assert list(curve(run, "eval_loss")) == [10, 20, 30, 40]
-    assert [a["outcome"] for a in run["attempts"]] == [a.outcome for a in summarize("run").attempts]
+    shown = as_json("show", "run")["attempts"]
+    assert [a["outcome"] for a in run["attempts"]] == [a["outcome"] for a in shown]
 
 
 def test_a_knob_is_marked_at_the_step_that_took_its_batch():
@@ -69,20 +70,23 @@ def test_the_best_step_is_that_of_the_watched_metric(save_strategy):
     assert reported()["best"] == {"name": "eval_score", "step": 2, "value": "5", "y": 5}
 
 
-def test_time_goes_to_what_took_it(monkeypatch):
+def test_time_goes_to_what_took_it():
     """On a clock that only the test moves, a step takes 1 s and a save 10 s."""
     now = [1000.0]
-    monkeypatch.setattr(_writer, "time", lambda: now[0])
 
     def taking(seconds):
         return lambda *_, **__: now.append(now.pop() + seconds)
 
-    monkeypatch.setattr("orchestra.training._committing.write_extras", taking(10))
-    tick = on("on_step_begin", taking(1))
-    with pytest.raises(Crash):
-        make_trainer(max_steps=20, save_steps=10, callbacks=[tick, CrashAt(17)]).train()
-    taking(5000)()
-    make_trainer(max_steps=20, save_steps=10, callbacks=[tick]).train("auto")
+    def make(*callbacks):
+        slow_to_save = {"processing_class": SimpleNamespace(save_pretrained=taking(10))}
+        callbacks = [on("on_step_begin", taking(1)), *callbacks]
+        return make_trainer(max_steps=20, save_steps=10, callbacks=callbacks, trainer=slow_to_save)
+
+    with journal_clock(lambda: now[0]):
+        with pytest.raises(Crash):
+            make(CrashAt(17)).train()
+        taking(5000)()
+        make().train("auto")
     seconds = reported()["seconds"]
     assert (seconds["saves"], seconds["lost"], seconds["evaluations"]) == (20, 7, 0)
     assert seconds["wait"] > 0
@@ -177,16 +181,16 @@ def test_a_knob_that_is_set_at_every_step_has_few_marks_and_its_whole_curve():
     assert curve(run, "noise") == {step: step - 1 for step in range(1, 201)}
 
 
-def test_the_size_of_a_block_changes_nothing(monkeypatch):
+def test_the_size_of_a_block_changes_nothing():
     eventful("run", logging_steps=1)
     in_one_block = reported()
-    monkeypatch.setattr("orchestra.journal._skimming._BLOCK_BYTES", 1)
-    assert reported() == in_one_block
+    with reading_blocks_of(1):
+        assert reported() == in_one_block
 
 
-def test_a_long_run_is_thinned_and_keeps_its_spike(monkeypatch):
-    monkeypatch.setattr("orchestra.report._page._POINTS", 200)
+def test_a_long_run_is_thinned_and_keeps_its_spike():
     scripted("run", [7.0 if step == 1234 else 1 / step for step in range(1, 1501)]).train()
-    loss = reported()["loss"]
+    with report_points(200):
+        loss = reported()["loss"]
     assert (loss["count"], len(loss["x"]) <= 102) == (1500, True)
     assert loss["y"][loss["x"].index(1234)] == 7

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestra.report._thinning import Sample, Series, thinned
-from orchestra.runs._outliers import outliers_of
+from orchestra.runs import outliers_of
+from tests.support.internals import Sample, Series, thinned
 
 
 @given(st.lists(st.floats(), min_size=1, max_size=200), st.integers(3, 50))

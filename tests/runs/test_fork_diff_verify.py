@@ -9,8 +9,7 @@ import pytest
 import orchestra
 from orchestra import EarlyStoppingCallback, Run, events, hapi
 from orchestra.errors import DamagedCheckpointError, JournalError
-from orchestra.journal._survey import run_id
-from orchestra.runs._summary import summarize
+from tests.cli.commands import as_json
 from tests.support.toys import (
     Crash,
     CrashAt,
@@ -54,7 +53,7 @@ class TestFork:
             [],
             [f"checkpoint-{step}"],
         )
-        assert summarize("forks/child").status == "forked"
+        assert as_json("show", "forks/child")["status"] == "forked"
 
         child = trained("forks/child")
         assert child.model.params["w"].tolist() == parent.model.params["w"].tolist()
@@ -62,7 +61,11 @@ class TestFork:
         assert (fork.rows(2), fork.verify()) == (Run("parent").rows(2), [])
         assert contents("parent") == before
         [forked] = fork.events(events.Forked)
-        assert forked.parent == run_id(Path("parent")) != run_id(Path("forks/child"))
+        assert (
+            forked.parent
+            == as_json("show", "parent")["run"]
+            != as_json("show", "forks/child")["run"]
+        )
 
     def test_with_another_rate_it_parts_after_its_step(self):
         trained("parent")

@@ -3,7 +3,6 @@
 import tempfile
 from contextlib import suppress
 from pathlib import Path
-from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -13,12 +12,11 @@ from orchestra import Run, events
 from orchestra.core import Fold
 from orchestra.errors import JournalError
 from orchestra.events.internal import comparable
-from orchestra.journal import _history, _skimming
-from orchestra.journal._history import History
-from orchestra.journal._steps import steps_of
-from orchestra.runs._summary import summarize
+from orchestra.journal import History, JournalReader
+from tests.cli.commands import as_json
 from tests.resume.jobs import at_event, build, jobs
 from tests.resume.test_property import crash
+from tests.support.internals import as_a_long_journal, reading_blocks_of
 from tests.support.toys import Crash, CrashAt, as_if_killed, make_trainer, on
 
 
@@ -45,19 +43,31 @@ def test_states_and_steps_equal_the_fold_of_every_event(job, crashes, block, is_
             if isinstance(event, events.StepBegan):
                 expected.setdefault(event.step - 1, fold.snapshot()["state"])
             fold.apply(event)
-        with mock.patch.multiple(
-            _skimming, _BLOCK_BYTES=block, _NEARBY_BYTES=block, _SKIM_BYTES=block
-        ):
+        with reading_blocks_of(block):
             assert Run(folder).state() == fold.state
             for step, state in expected.items():
                 fold.state = Run(folder).state(step)
                 assert comparable(fold.snapshot()["state"]) == comparable(state)
-            found = [(each.step, comparable(each.loss)) for each in steps_of(History(Path(folder)))]
+            steps = JournalReader(Path(folder)).history().steps()
+            found = [(each.number, comparable(each.loss)) for each in steps]
         assert found == [(e.step, comparable(e.loss)) for e in Run(folder).events(events.StepEnded)]
 
 
-def test_in_a_long_journal_a_damaged_line_is_named_when_it_is_used(monkeypatch):
-    monkeypatch.setattr(_history, "_CHECKED_WHOLE_BYTES", 0)
+def test_the_steps_of_an_abandoned_tail_are_read_like_those_of_the_history():
+    with pytest.raises(Crash):
+        make_trainer(callbacks=[CrashAt(7)], save_steps=4).train()
+    make_trainer(save_steps=4).train("auto")
+    first = next(JournalReader(Path("run")).segments())
+
+    _, tail = first.split(first.end)
+
+    found = [(each.number, each.loss) for each in History(Path("run"), [tail]).steps()]
+    assert found == [(e.step, e.loss) for e in Run("run").abandoned_events(events.StepEnded)]
+    assert len(found) == 3
+
+
+@as_a_long_journal()
+def test_in_a_long_journal_a_damaged_line_is_named_when_it_is_used():
     make_trainer().train()
     path = Path("run/journal/000001.jsonl")
     lines = path.read_bytes().splitlines(keepends=True)
@@ -76,18 +86,14 @@ def test_a_summary_counts_each_attempts_lost_steps_and_knows_a_live_run():
     for step in (7, 9):
         with pytest.raises(Crash):
             make_trainer(callbacks=[CrashAt(step)], save_steps=4).train("auto")
-    assert summarize("run").status == "failed"
+    assert as_json("show", "run")["status"] == "failed"
     seen = []
-    look = on("on_log", lambda *_, **__: seen.append(summarize("run")))
+    look = on("on_log", lambda *_, **__: seen.append(as_json("show", "run")))
     make_trainer(callbacks=[look], save_steps=4).train("auto")
 
-    summary = summarize("run")
-    attempts = [(each.first_step, each.last_step, each.lost_steps) for each in summary.attempts]
+    summary = as_json("show", "run")
+    attempts = [(a["first_step"], a["last_step"], a["lost_steps"]) for a in summary["attempts"]]
     assert attempts == [(0, 7, 3), (4, 9, 1), (8, 15, 0)]
-    assert (seen[0].status, summary.status, summary.step, summary.max_steps) == (
-        "running",
-        "finished",
-        15,
-        15,
-    )
-    assert summary.latest["train_loss"] == Run("run").metrics()[-1]["train_loss"]
+    assert (seen[0]["status"], summary["status"]) == ("running", "finished")
+    assert (summary["step"], summary["max_steps"]) == (15, 15)
+    assert summary["latest"]["train_loss"] == Run("run").metrics()[-1]["train_loss"]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from orchestra.integrations._mlflow_store import local_client
+from tests.support.internals import local_client
 
 
 @pytest.fixture(scope="package")

@@ -7,11 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from orchestra import Run
-from orchestra.integrations._csv_file import CSVFile
-from orchestra.integrations._event_file import EventFile
-from orchestra.integrations._points import rows_of
-from orchestra.integrations._tracker import TrackedRun
+from tests.cli.commands import cli
+from tests.support.internals import TrackedRun
 from tests.support.toys import on
 from tests.trackers.jobs import crash, job
 from tests.trackers.readers import FILES, accumulator, csv_table, journaled, read, steps
@@ -36,10 +33,9 @@ def test_text_stays_text_in_a_spreadsheet(text, cell):
 
 def test_both_files_can_be_written_from_a_finished_run_without_a_trainer():
     job(FILES).train()
-    rows = rows_of(Run("run").metrics())
 
-    EventFile(Path("copy/runs"), "id", rows)
-    CSVFile(Path("copy/metrics.csv"), rows)
+    cli("export", "run", "--to", "tensorboard", "-o", "copy/runs")
+    cli("export", "run", "--to", "csv", "-o", "copy/metrics.csv")
 
     assert all(read(tracker, "copy") == read(tracker) for tracker in FILES)
 

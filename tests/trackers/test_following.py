@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from orchestra.journal._survey import run_id
+from tests.cli.commands import as_json
 from tests.support.toys import on
 from tests.trackers import readers
 from tests.trackers.jobs import crash, job
@@ -78,7 +78,7 @@ def test_steps_repeated_with_other_values_are_replaced_or_else_revised(warnings_
 
 def test_a_new_run_neither_mixes_with_the_old_one_nor_loses_it():
     job(ALL).train()
-    old, old_id = journaled("loss"), run_id(Path("run"))
+    old, old_id = journaled("loss"), as_json("show", "run")["run"]
 
     job(ALL, learning_rate=0.01, max_steps=8).train()
 
@@ -86,7 +86,7 @@ def test_a_new_run_neither_mixes_with_the_old_one_nor_loses_it():
     assert_follow_journal(FILES, "run/previous/001")
     both = [old, journaled("loss")]
     assert [readers.read_mlflow(run=run)["train/loss"] for run in readers.mlflow_runs()] == both
-    ids = [old_id, run_id(Path("run"))]
+    ids = [old_id, as_json("show", "run")["run"]]
     assert [readers.read_wandb(run_id=each)["train/loss"] for each in ids] == both
 
 

@@ -11,7 +11,7 @@ import pytest
 import orchestra
 from orchestra import Run
 from orchestra.events import StepEnded
-from orchestra.integrations._csv import CSVTracker
+from orchestra.integrations import CSVTracker
 from tests.support.toys import on
 from tests.trackers.jobs import job
 from tests.trackers.readers import ALL, FILES, journaled, read

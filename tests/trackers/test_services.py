@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 import orchestra
-from orchestra.integrations._wandb_history import earlier_rows
+from tests.support.internals import earlier_rows
 from tests.support.toys import on
 from tests.trackers import readers
 from tests.trackers.jobs import SHORT, crash, job

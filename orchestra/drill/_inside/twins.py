@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from orchestra.journal._segments import JOURNAL_NAME
+from orchestra.journal import JOURNAL_NAME
 
 _FIRST_SEGMENT = "000001.jsonl"
 

@@ -171,7 +171,9 @@ function keyEntry({ label, path, open }) {
 }
 
 function lossNote() {
-  if (runs.every((run) => !run.loss.count)) return "No step has finished yet.";
+  if (runs.every((run) => !run.loss.count)) {
+    return runs.some((run) => run.step) ? "No step has a loss." : "No step has finished yet.";
+  }
   const isThinned = runs.some((run) => run.loss.x.length < run.loss.count);
   const steps = isThinned ? "The lowest and highest of each few steps" : "Every step";
   return runs.some((run) => run.loss.mean) ? `${steps}, with the mean in bold.` : `${steps}.`;

@@ -52,20 +52,22 @@ def averaged(steps: Floats, values: Floats, width: int) -> tuple[Floats, Floats]
 
 
 class Series:
-    """A curve that thins itself as it grows, since a run may log many values at every step."""
+    """A curve that *thins* itself as it grows, since a run may log many values at every step."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, thins: bool = True) -> None:
         self._steps, self._values = array("d"), array("d")
+        self._thins = thins
 
-    def extend(self, steps: list[int], values: list[Any]) -> None:
-        self._steps.fromlist(steps)  # type: ignore[arg-type]
+    def extend(self, steps: list[Any], values: list[Any]) -> None:
+        self._steps.fromlist(steps)
         self._values.fromlist(values)
-        if len(self._steps) > _HELD_POINTS:
+        if self._thins and len(self._steps) > _HELD_POINTS:
             kept = thinned(*self.points(), _HELD_POINTS // 4)
             self._steps, self._values = (array("d", each.tobytes()) for each in kept)
 
     def points(self) -> tuple[Floats, Floats]:
-        return np.array(self._steps), np.array(self._values)
+        """Return views, which must be gone before the curve grows."""
+        return np.asarray(self._steps), np.asarray(self._values)
 
 
 class Sample(Generic[T]):

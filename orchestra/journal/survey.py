@@ -1,7 +1,6 @@
-"""What a starting attempt asks of the journal in its folder. Damage never stops an answer."""
+"""Questions about the journal in a folder, to which damage never stops an answer."""
 
 import os
-from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -10,8 +9,21 @@ from orchestra import events
 from orchestra.disk import durable
 from orchestra.errors import JournalError
 from orchestra.journal import _endings
-from orchestra.journal._reader import JournalReader, check_ending, read_segment
+from orchestra.journal._reader import JournalReader
+from orchestra.journal._segment_reader import Segment
 from orchestra.journal._segments import Bookmark, read_header, segment_numbers, segment_path
+
+
+def has_journal(run_folder: Path) -> bool:
+    return bool(segment_numbers(run_folder))
+
+
+def first_line(run_folder: Path) -> bytes | None:
+    """Return the journal's first line, which tells it even from another of the same run."""
+    with suppress(FileNotFoundError, JournalError):
+        for number in segment_numbers(run_folder)[:1]:
+            return read_header(segment_path(run_folder, number)).text
+    return None
 
 
 def run_id(run_folder: Path) -> str | None:
@@ -24,8 +36,7 @@ def run_id(run_folder: Path) -> str | None:
 def operational_events(run_folder: Path) -> Iterator[events.Event]:
     for number in segment_numbers(run_folder):
         with suppress(JournalError):
-            numbered = read_segment(segment_path(run_folder, number))
-            yield from (event for _, event in numbered if event.operational)
+            yield from (each for each in Segment(run_folder, number).events() if each.operational)
 
 
 def holds_origin_of(run_folder: Path, bookmark: Bookmark) -> bool:
@@ -40,10 +51,8 @@ def holds_origin_of(run_folder: Path, bookmark: Bookmark) -> bool:
 def lost_end(run_folder: Path) -> str | None:
     """Say so if the newest segment is gone, or does not end as its attempt left it."""
     if endings := _endings.known(run_folder):
-        path = segment_path(run_folder, newest := max(endings))
         try:
-            read_header(path)
-            check_ending(path, endings[newest])
+            Segment(run_folder, newest := max(endings)).check_ending(endings[newest])
         except JournalError as error:
             return str(error)
     return None
@@ -58,11 +67,39 @@ def damage_before(run_folder: Path, bookmark: Bookmark) -> str | None:
             if durable.checksum(path, span.size) == span.checksum:
                 continue
         try:
-            deque(read_segment(path, span.end), maxlen=0)
+            Segment(run_folder, span.segment).check_lines(span.end)
         except JournalError as error:
             return str(error)
         return f"{path} is not the journal segment that the checkpoint was saved with."
     return None
+
+
+def problems(run_folder: Path, operational: list[events.Event]) -> Iterator[str]:
+    """Check every line, and say what is wrong. Add the events that are *operational* to those."""
+    ends: dict[int, int | None] = {}
+    endings: _endings.Endings = {}
+    try:
+        endings = _endings.read(run_folder)
+    except JournalError as error:
+        yield str(error)
+    try:
+        ends = (reader := JournalReader(run_folder)).ends
+        reader.check()
+    except JournalError as error:
+        yield str(error)
+    for number in sorted({*endings, *segment_numbers(run_folder), *ends}):
+        try:
+            segment, reached = Segment(run_folder, number), 0
+            for line, found in segment.read():
+                operational.extend(event for event in found if event.operational)
+                reached = line.seq + len(found)
+            if reached < (end := ends.get(number) or 0):
+                path = segment.path
+                yield f"{path} ends before event {end - 1}, from which a later attempt went on."
+            else:
+                segment.check_ending(endings.get(number))
+        except JournalError as error:
+            yield str(error)
 
 
 def is_on_history(run_folder: Path, bookmark: Bookmark) -> bool:
