@@ -49,12 +49,13 @@ def event_classes():
 
 
 def sums(folder):
-    """Return what `sha256sum` prints for the files below *folder*."""
+    """Return what `sha256sum` prints for the files below *folder* that no other list has."""
+    added = tuple(f"{path.parent.name}/" for path in folder.glob(f"*/{SUMS}"))
     names = sorted(p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file())
     return "".join(
         f"{hashlib.sha256((folder / name).read_bytes()).hexdigest()}  {name}\n"
         for name in names
-        if name != SUMS
+        if name != SUMS and not name.startswith(added)
     )
 
 
@@ -77,7 +78,10 @@ def _events(found):
 
 
 def _fields(event):
-    return event.fields if isinstance(event, events.UnknownEvent) else attrs.asdict(event)
+    fields = event.fields if isinstance(event, events.UnknownEvent) else attrs.asdict(event)
+    if isinstance(event, events.RowSkipped):  # it may name a file, by its absolute path
+        return {**fields, "row": Path(event.row).name}
+    return fields
 
 
 def _plain(value):

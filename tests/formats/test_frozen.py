@@ -11,7 +11,7 @@ import attrs
 import pytest
 
 from orchestra import Run
-from tests.formats import observing, reader
+from tests.formats import observing, reader, write
 from tests.formats.jobs import iterators
 
 HERE = Path(__file__).parent
@@ -61,7 +61,12 @@ def test_what_this_release_writes_is_frozen():
 
 @each_format
 def test_the_frozen_files_have_not_changed(frozen):
-    assert observing.sums(frozen).splitlines() == (frozen / observing.SUMS).read_text().splitlines()
+    for listed in [frozen / observing.SUMS, *frozen.glob(f"*/{observing.SUMS}")]:
+        assert observing.sums(listed.parent).splitlines() == listed.read_text().splitlines()
+
+
+def test_every_job_has_a_folder():
+    assert write.STOPS.keys() - {folder.name for folder in FOLDERS} == set()
 
 
 @each_folder
@@ -76,6 +81,8 @@ def test_a_folder_verifies_and_opens_whole(folder):
 @each_folder
 def test_a_folder_resumes_to_the_unbroken_run(folder, warnings_logged):
     shutil.copytree(folder / "run", "run")
+    if (folder / "data").exists():
+        shutil.copytree(folder / "data", "data")
     unbroken = load(folder / "unbroken.json")
     job, ranks = unbroken.pop("job"), unbroken.pop("ranks")
     newest = max(Path("run").glob("*-[0-9]*"), key=lambda p: int(p.name.partition("-")[2]))
@@ -139,3 +146,39 @@ def test_a_frozen_format_is_not_written_again():
 
     assert done.returncode == 2
     assert "v1 is frozen" in done.stderr
+
+
+@pytest.fixture
+def lacking(tmp_path, monkeypatch):
+    """A folder of the current format, where `write` looks for it, that lacks one of two jobs."""
+    monkeypatch.setattr(write, "HERE", tmp_path)
+    monkeypatch.setattr(write, "SCRATCH", tmp_path / "scratch")
+    monkeypatch.setattr(write, "STOPS", {job: write.STOPS[job] for job in ("mixed", "json_lines")})
+    monkeypatch.setattr(write, "refuse_own_paths", lambda draft: None)
+    (folder := tmp_path / "v9").mkdir()
+    (folder / "mixed").mkdir()
+    (folder / "versions.json").write_text(json.dumps({"formats": observing.formats()}))
+    return folder
+
+
+def refusal(capsys, *arguments):
+    with pytest.raises(SystemExit):
+        write.main(arguments)
+    return capsys.readouterr().err
+
+
+def test_only_a_missing_folder_is_added(lacking, capsys):
+    before = observing.sums(lacking)
+    assert "v9 is frozen" in refusal(capsys, "v9")
+
+    write.main(["v9", "--add"])
+
+    assert Run(lacking / "json_lines/run").verify() == []
+    assert observing.sums(lacking) == before
+    assert "v9 is frozen" in refusal(capsys, "v9", "--add")
+
+
+def test_no_folder_is_added_to_another_format(lacking, capsys):
+    (lacking / "versions.json").write_text(json.dumps({"formats": {"journal": 0}}))
+
+    assert "not of the format that this version writes" in refusal(capsys, "v9", "--add")

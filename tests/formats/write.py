@@ -18,6 +18,7 @@ from tests.formats import observing
 from tests.formats.jobs import iterators
 from tests.ranks.launching import LOOPBACK, PATIENCE, ROOT
 
+HERE = Path(__file__).parent
 # A journal has the absolute paths of its data files and of a fork's parent. These name nobody.
 SCRATCH = Path("/tmp/orchestra-formats")
 KILL, TERM = signal.SIGKILL, signal.SIGTERM
@@ -28,51 +29,76 @@ STOPS = {
     "jax_model": [(KILL, 6)],
     "fit": [(TERM, 6)],
     "sharded": [(TERM, 2)],
+    "csv_utf8": [(KILL, 3)],
+    "csv_utf16": [(KILL, 4)],
+    "csv_1252": [(KILL, 2)],
+    "text_gzip": [(KILL, 2)],
+    "json_lines": [(KILL, 8)],
+    "parquet": [(KILL, 3), (KILL, 7)],
 }
 """For each job, the signal that ends each of its attempts, and the step."""
 RANKS = {"sharded": 2}
 FORKED_JOB, FORKED_STEP = "guarded", 8
 
 
-def main():
+def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", help="the new folder in tests/formats, such as v2")
-    target = Path(__file__).with_name(parser.parse_args().name)
+    parser.add_argument("--add", action="store_true", help="add the jobs that the folder lacks")
+    given = parser.parse_args(arguments)
+    target = HERE / given.name
+    missing = [job for job in STOPS if not (target / job).exists()]
     if not target.match("v[0-9]*"):
         parser.error(f"The tests would not find {target.name}. Use v and a number.")
-    if target.exists():
+    if target.exists() and not (given.add and missing):
         parser.error(f"{target} is frozen. Choose the next number, or delete it if unreleased.")
+    if given.add and formats_of(target) != observing.formats():
+        parser.error(f"{target} is not of the format that this version writes.")
     if SCRATCH.exists():
         parser.error(f"{SCRATCH} exists. Delete it, unless another of these commands is running.")
     SCRATCH.mkdir(mode=0o700)
     try:
         with chdir(SCRATCH):
-            write_all(draft := SCRATCH / "draft")
-        shutil.copytree(draft, target)
+            write_runs(draft := SCRATCH / "draft", missing)
+            if not given.add:
+                write_the_rest(draft)
+        refuse_own_paths(draft)
+        size = sum(path.stat().st_size for path in draft.rglob("*") if path.is_file())
+        # An added folder has sums of its own, so that the format's list stays as it is.
+        for folder in list(draft.iterdir()) if given.add else [draft]:
+            (folder / observing.SUMS).write_text(observing.sums(folder))
+            shutil.copytree(folder, target / folder.relative_to(draft))
     finally:
         shutil.rmtree(SCRATCH)
-    size = sum(path.stat().st_size for path in target.rglob("*") if path.is_file())
     print(f"Wrote {size // 1000} kB to {target}.")
 
 
-def write_all(draft):
-    for job, stops in STOPS.items():
+def formats_of(frozen):
+    path = frozen / "versions.json"
+    return json.loads(path.read_text())["formats"] if path.exists() else None
+
+
+def write_runs(draft, jobs):
+    for job in jobs:
         whole, broken = Path(f"{job}-unbroken"), Path(job)
         attempt(whole, job)
         weights = json.loads((whole / "weights.json").read_text())
         unbroken = observing.finished(whole / "run", weights)
-        for sent, step in stops:
+        for sent, step in STOPS[job]:
             attempt(broken, job, sent, step)
             if sent == KILL:
                 tear(max(broken.glob("run/journal/*.jsonl")))
         keep(broken / "run", draft / job, job, unbroken)
+        if (broken / "data").exists():
+            shutil.copytree(broken / "data", draft / job / "data")
         if job == FORKED_JOB:
             Run(broken / "run").fork(FORKED_STEP, "fork")
             keep(Path("fork"), draft / "fork", job, unbroken)
+
+
+def write_the_rest(draft):
     dump(draft / "iterators.json", {name: iterator_state(name) for name in iterators.PLANS})
     dump(draft / "versions.json", {"formats": observing.formats(), "events": declared_events()})
-    refuse_own_paths(draft)
-    (draft / observing.SUMS).write_text(observing.sums(draft))
 
 
 def attempt(folder, job, sent=None, step=None):
