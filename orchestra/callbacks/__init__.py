@@ -5,7 +5,7 @@ from orchestra.callbacks._base import HOOK_NAMES, TrainerCallback
 from orchestra.callbacks._early_stopping import EarlyStoppingCallback
 from orchestra.callbacks._flow import DEFAULT_CALLBACKS, DefaultFlowCallback
 from orchestra.callbacks._handler import CallbackHandler, CallbackOrClass
-from orchestra.callbacks._hooks import Guard
+from orchestra.callbacks._hooks import Guard, ignores_keywords
 from orchestra.callbacks._loss_guard import Action, LossGuardCallback
 from orchestra.callbacks._progress import PrinterCallback, ProgressCallback
 from orchestra.callbacks._registering import callback_named, has_hooks, register_callback
@@ -31,5 +31,6 @@ __all__ = [
     "callback_named",
     "callback_states",
     "has_hooks",
+    "ignores_keywords",
     "register_callback",
 ]

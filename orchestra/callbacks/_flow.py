@@ -3,6 +3,7 @@
 from typing import Any
 
 from orchestra.callbacks._base import TrainerCallback
+from orchestra.callbacks._hooks import ignores_keywords
 from orchestra.core import (
     TrainerControl,
     TrainerState,
@@ -15,6 +16,7 @@ from orchestra.core import (
 class DefaultFlowCallback(TrainerCallback):
     """Decides when to log, evaluate, save and stop. It only ever sets flags."""
 
+    @ignores_keywords
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> TrainerControl:

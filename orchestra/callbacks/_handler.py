@@ -14,6 +14,9 @@ from orchestra.support import logger
 CallbackOrClass = Any
 """An instance or a class of any of the callback styles, or a plugin's name."""
 
+_STEP_KEYWORDS = ("batch", "loss", "outputs")
+"""Fetched only for a hook that takes them: the loss can cost a wait, and the outputs memory."""
+
 
 class CallbackHandler:
     """Holds `callbacks`, a plain list in calling order, and the keywords that their hooks get."""
@@ -90,27 +93,24 @@ class CallbackHandler:
         **kwargs: Any,
     ) -> TrainerControl:
         """Call the hook named *event* on each callback that overrides it. Return the control."""
-        for hook, takes_keywords, wanted in self._current_hooks()[event]:
-            if takes_keywords:
-                if wanted and event in STEP_HOOKS:
-                    extra = {**{key: self._step_value(event, key) for key in wanted}, **kwargs}
-                else:
-                    extra = kwargs
-                result = hook(
-                    args,
-                    state,
-                    control,
-                    model=self.model,
-                    processing_class=self.processing_class,
-                    optimizer=self.optimizer,
-                    lr_scheduler=self.lr_scheduler,
-                    train_dataloader=self.train_dataloader,
-                    eval_dataloader=self.eval_dataloader,
-                    bus=self.bus,
-                    **extra,
-                )
-            else:
-                result = hook(args, state, control)
+        hooks = self._current_hooks()[event]
+        for name in self._step_keywords.get(event, ()):
+            if name not in kwargs:
+                kwargs[name] = self._step_value(event, name)
+        for hook, taken in hooks:
+            keywords = {
+                "model": self.model,
+                "processing_class": self.processing_class,
+                "optimizer": self.optimizer,
+                "lr_scheduler": self.lr_scheduler,
+                "train_dataloader": self.train_dataloader,
+                "eval_dataloader": self.eval_dataloader,
+                "bus": self.bus,
+                **kwargs,
+            }
+            if taken is not None:
+                keywords = {name: keywords[name] for name in taken if name in keywords}
+            result = hook(args, state, control, **keywords)
             if result is not None and result is not control:
                 control = _as_control(result, hook)
         return control
@@ -138,8 +138,11 @@ class CallbackHandler:
         self._hooks = {
             name: list(hooks_of(self.callbacks, name, self._guard)) for name in HOOK_NAMES
         }
-        after_forward = (hook for name in STEP_HOOKS[1:] for hook in self._hooks[name])
-        self._wanted = {keyword for hook in after_forward for keyword in hook.step_keywords}
+        self._step_keywords = {
+            name: [key for key in _STEP_KEYWORDS if any(h.takes(key) for h in self._hooks[name])]
+            for name in STEP_HOOKS
+        }
+        self._wanted = {key for name in STEP_HOOKS[1:] for key in self._step_keywords[name]}
 
 
 class _Identical:  # noqa: PLW1641

@@ -1,25 +1,35 @@
-"""Finds the hooks that a callback overrides, and which keywords each can notice."""
+"""Finds the hooks that a callback overrides, and the keywords that each takes."""
 
-import dis
-import functools
 import inspect
-from collections.abc import Callable, Iterator
-from types import CodeType
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 from orchestra.callbacks._base import TrainerCallback
 from orchestra.core import RunCallback
 from orchestra.support import logger
 
-STEP_KEYWORDS = ("batch", "loss", "outputs")
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+# Not a mark on the function, which `functools.wraps` would copy to a user's wrapper.
+_IGNORING_KEYWORDS: list[object] = []
 
 
 class Hook(NamedTuple):
     call: Callable[..., Any]
-    takes_keywords: bool
-    """False for the many that cannot tell. Building keywords is most of the cost of a call."""
-    step_keywords: tuple[str, ...]
-    """Those that it may read. The loss can cost a wait for the device, and outputs its memory."""
+    keywords: Collection[str] | None
+    """The names that it takes, or None for all."""
+
+    def takes(self, keyword: str) -> bool:
+        return self.keywords is None or keyword in self.keywords
+
+
+def ignores_keywords(method: _Method) -> _Method:
+    """Declare that a built-in hook reads nothing from its `**kwargs`. An override is not covered.
+
+    A step hook that may read them makes the loop wait for the loss and keep the model's outputs.
+    """
+    _IGNORING_KEYWORDS.append(method)
+    return method
 
 
 def hooks_of(callbacks: list[Any], name: str, guard: "Guard") -> Iterator[Hook]:
@@ -30,7 +40,8 @@ def hooks_of(callbacks: list[Any], name: str, guard: "Guard") -> Iterator[Hook]:
         hook = getattr(callback, name, None)
         function = getattr(hook, "__func__", hook)
         if hook is not None and function not in empty and not _is_empty_in_transformers(function):
-            yield _described(hook)._replace(call=guard.around(callback, hook))
+            keywords = () if function in _IGNORING_KEYWORDS else _keywords_of(hook)
+            yield Hook(guard.around(callback, hook), keywords)
 
 
 class Guard:
@@ -66,26 +77,11 @@ def _is_empty_in_transformers(function: Any) -> bool:
     return place[0] == "transformers.trainer_callback" and place[1].startswith("TrainerCallback.")
 
 
-def _described(hook: Any) -> Hook:
-    if not (inspect.ismethod(hook) and inspect.isfunction(hook.__func__)):
-        return Hook(hook, True, STEP_KEYWORDS)
-    code = hook.__func__.__code__
-    named = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    wanted = tuple(name for name in STEP_KEYWORDS if name in named)
-    if not code.co_flags & inspect.CO_VARKEYWORDS:
-        return Hook(hook, True, wanted)
-    has_star = bool(code.co_flags & inspect.CO_VARARGS)
-    if not _never_reads(code, code.co_varnames[len(named) + has_star]):
-        return Hook(hook, True, STEP_KEYWORDS)
-    return Hook(hook, has_star or (code.co_argcount, code.co_kwonlyargcount) != (4, 0), wanted)
-
-
-@functools.lru_cache(maxsize=1024)
-def _never_reads(code: CodeType, name: str) -> bool:
-    operands = (instruction.argval for instruction in dis.get_instructions(code))
-    mentioned = [each for op in operands for each in (op if type(op) is tuple else (op,))]
-    return not any(
-        each in (name, "locals", "vars", "eval", "exec", "breakpoint")
-        for each in mentioned
-        if isinstance(each, str)
-    )
+def _keywords_of(hook: Callable[..., Any]) -> Collection[str] | None:
+    try:
+        # A decorator may read keywords that the function inside it does not take.
+        parameters = inspect.signature(hook, follow_wrapped=False).parameters
+    except (TypeError, ValueError):
+        return None
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    return None if takes_any else frozenset(parameters)

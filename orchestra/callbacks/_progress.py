@@ -3,6 +3,7 @@
 from typing import Any
 
 from orchestra.callbacks._base import TrainerCallback
+from orchestra.callbacks._hooks import ignores_keywords
 from orchestra.core import TrainerControl, TrainerState, TrainingArguments
 
 
@@ -25,6 +26,7 @@ class ProgressCallback(TrainerCallback):
                 dynamic_ncols=True,
             )
 
+    @ignores_keywords
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
-from orchestra.callbacks import TrainerCallback
+from orchestra.callbacks import TrainerCallback, ignores_keywords
 from orchestra.codec.packing import pack
 from orchestra.core import ExportableState, TrainerControl
 from orchestra.errors import UnstorableError
@@ -70,6 +70,7 @@ class FitAdapter(TrainerCallback, ExportableState):
         [(batch, _)] = self.job.loop.batches
         self._network.before_step(batch, outputs=bool(self._scorer.metrics))
 
+    @ignores_keywords
     def on_step_end(self, args: Any, state: Any, control: TrainerControl, **kwargs: Any) -> None:
         [(batch, rows)] = self.job.loop.batches
         step = self.job.bench.fold.progress.steps_in_epoch - 1

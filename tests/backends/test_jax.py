@@ -551,18 +551,18 @@ def test_jax_arrays_in_logs_and_metrics_become_plain():
 
 
 class Unhurried(TrainerCallback):
-    """Calls `function(state)` in *hook*. Unlike `on`, it plainly never reads the loss."""
+    """Calls `function(state)` in *hook*. Unlike `on`, it does not take the loss."""
 
     def __init__(self, hook, function):
         self.hook, self.function = hook, function
 
-    def on_step_begin(self, args, state, control, **kwargs):
+    def on_step_begin(self, args, state, control):
         self.call("on_step_begin", state)
 
-    def on_optimizer_step(self, args, state, control, **kwargs):
+    def on_optimizer_step(self, args, state, control):
         self.call("on_optimizer_step", state)
 
-    def on_step_end(self, args, state, control, **kwargs):
+    def on_step_end(self, args, state, control):
         self.call("on_step_end", state)
 
     def call(self, hook, state):

@@ -1,6 +1,7 @@
 """What only a torch model has: modes, buffers, dtypes, and torch's optimisers and loaders."""
 
 import copy
+import weakref
 
 import numpy as np
 import pytest
@@ -353,3 +354,17 @@ def test_a_shuffling_dataloader_has_another_order_in_each_epoch():
     model = Wrapping(lambda loss, x: orders.append(tuple(x[:, 0].tolist())) or (loss,))
     build(lambda: model, data=loader, max_steps=3).train()
     assert len(set(orders)) == 3
+
+
+def test_outputs_that_nobody_reads_are_freed_before_the_backward_pass():
+    were_alive = []
+
+    def with_logits(loss, x):
+        logits = x * 2
+        reference = weakref.ref(logits)
+        loss.register_hook(lambda _: were_alive.append(reference() is not None))
+        return {"loss": loss, "logits": logits}
+
+    args = orchestra.TrainingArguments("run", max_steps=2)
+    orchestra.Trainer(Wrapping(with_logits), args, train_dataset=ROWS).train()
+    assert were_alive == [False, False]

@@ -1,6 +1,8 @@
 """Losses and steps of the user's own, what step hooks see, and several evaluation sets."""
 
+import functools
 import os
+import weakref
 
 import numpy as np
 import pytest
@@ -128,14 +130,43 @@ def test_step_hooks_get_the_batch_the_loss_and_the_outputs():
     assert seen == [log["loss"] for log in trainer.state.log_history[:-1]]
 
 
-def test_outputs_are_not_kept_for_a_hook_that_does_not_ask():
-    class OnlyTheModel(orchestra.TrainerCallback):
-        def on_step_end(self, args, state, control, model, **kwargs):
-            kept.append(trainer._bench.backend.outputs)
+class OnlyTheModel(orchestra.TrainerCallback):
+    def on_step_end(self, args, state, control, model):
+        assert isinstance(model, Regression)
 
-    kept, trainer = [], build(Regression(), given={"callbacks": [OnlyTheModel()]})
-    trainer.train()
-    assert kept == [None] * 6
+
+class OwnFlow(orchestra.DefaultFlowCallback):
+    @functools.wraps(orchestra.DefaultFlowCallback.on_step_end)
+    def on_step_end(self, args, state, control, **kwargs):
+        assert len(kwargs["outputs"]["logits"]) == len(kwargs["batch"]["x"])
+        assert type(kwargs["loss"]) is float
+        return super().on_step_end(args, state, control, **kwargs)
+
+
+@pytest.mark.parametrize(
+    ("callback", "are_kept"),
+    [(OnlyTheModel, False), (orchestra.ProgressCallback, False), (OwnFlow, True)],
+)
+def test_outputs_are_kept_only_for_a_hook_that_takes_them(callback, are_kept):
+    class Noting(orchestra.TrainerCallback):
+        def on_step_end(self, args, state, control):
+            kept.append(logits[-1]() is not None)
+
+    kept, logits, model = [], [], Regression()
+    model.register_forward_hook(lambda _, __, result: logits.append(weakref.ref(result["logits"])))
+    build(model, given={"callbacks": [callback, Noting]}).train()
+    assert kept == [are_kept] * 6
+
+
+def test_a_loss_that_cannot_return_outputs_trains_beside_a_hook_that_takes_them():
+    class OnlyALoss(orchestra.Trainer):
+        def compute_loss(self, model, inputs):
+            return squared(model(inputs["x"]), inputs["labels"])
+
+    seen = []
+    hook = on("on_step_end", lambda *_, outputs, **__: seen.append(outputs))
+    build(Outputs(), OnlyALoss, given={"callbacks": [hook]}).train()
+    assert seen == [None] * 6
 
 
 def test_an_override_of_log_sees_every_log_and_a_step_can_log():
@@ -408,11 +439,15 @@ class TestOnAGpu:
         build(Regression()).train()
         assert list(Run("run").events()) == list(Run("plain").events())
 
-    def test_a_step_waits_neither_for_the_device_nor_for_its_own_loss(self):
+    def test_a_step_waits_neither_for_the_device_nor_for_its_own_loss(self, monkeypatch):
+        waits, synchronize = [], torch.cuda.Event.synchronize
+        monkeypatch.setattr(torch.cuda.Event, "synchronize", lambda e: waits.append(synchronize(e)))
+
         class Forbid(orchestra.TrainerCallback):
-            def on_step_end(self, args, state, control, **kwargs):
+            def on_step_end(self, args, state, control):
                 torch.cuda.set_sync_debug_mode("error" if 2 <= state.global_step < 5 else "default")
-                assert trainer._bench.fold._awaited_loss._value is None
+                # A step has the losses of two batches, and a norm.
+                assert len(waits) <= 3 * (state.global_step - 1)
 
         given = {"callbacks": [Forbid()]}
         trainer = build(Regression(), given=given, logging_strategy="no", save_strategy="no")

@@ -172,3 +172,16 @@ def test_a_hook_gets_its_keywords_however_it_reads_them():
     trainer.train()
 
     assert seen == [trainer.model] * 3
+
+
+def test_a_hook_without_kwargs_gets_the_keywords_that_it_names():
+    seen = []
+
+    class Choosy(TrainerCallback):
+        def on_step_end(self, args, state, control, model, *, loss, logs=None):
+            seen.append((model, type(loss), logs))
+
+    trainer = make_trainer(max_steps=1, callbacks=[Choosy])
+    trainer.train()
+
+    assert seen == [(trainer.model, float, None)]

@@ -13,7 +13,7 @@ import torch
 
 from orchestra.backends._idle import Idle
 from orchestra.backends._protocol import Backend, BatchResult, Customization
-from orchestra.backends._torch import device, optimizers, pretrained, shortcuts
+from orchestra.backends._torch import device, optimizers, pretrained
 from orchestra.backends._torch.inputs import Columns, Prepared, Signature
 from orchestra.backends._torch.outputs import map_tensors, split, to_numpy
 from orchestra.backends._torch.settings import ModelSettings, hold_buffers
@@ -72,7 +72,6 @@ class TorchBackend(Backend):
                 f"A torch model needs a torch optimiser, but got a {type(optimizer).__name__}."
             )
         self._optimizer = optimizer
-        self._step_optimizer = shortcuts.step_function(optimizer)
         closure = inspect.signature(optimizer.step).parameters.get("closure")
         needs_closure = closure is not None and closure.default is closure.empty
         self._step_batches = [] if needs_closure else None
@@ -158,7 +157,7 @@ class TorchBackend(Backend):
             scaler.update()
             return scaler.get_scale() < scale
         if self._step_batches is None:
-            self._step_optimizer()
+            self._optimizer.step()
         else:
             self._optimizer.step(self._recompute)
         return False

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from orchestra.backends._protocol import LABELS, Customization
-from orchestra.backends._torch import shortcuts
 from orchestra.backends._torch.inputs import ITEMS_KEYWORD, Prepared, Signature
 from orchestra.backends._torch.outputs import loss_of, map_tensors, no_loss
 
@@ -30,8 +29,8 @@ class Stepper:
     ) -> None:
         self._signature = signature
         self._loss_func = custom.compute_loss_func
-        self._own_loss = custom.compute_loss and _with_optional_count(custom.compute_loss)
-        self.own_step = custom.training_step and _with_optional_count(custom.training_step)
+        self._own_loss = custom.compute_loss and _with_optional_keywords(custom.compute_loss)
+        self.own_step = custom.training_step and _with_optional_keywords(custom.training_step)
         self._device_type = device_type
         self._dtype = dtype
         self._fixed = (
@@ -83,9 +82,7 @@ class Stepper:
         return self._signature.label_count(batch) if self.counts_labels else None
 
     def backward(self, loss: Any) -> None:
-        shortcuts.backward(
-            self.scaled(self.before_backward(loss) if self.before_backward else loss)
-        )
+        self.scaled(self.before_backward(loss) if self.before_backward else loss).backward()
 
     def scaled(self, loss: Any) -> Any:
         return self.scaler.scale(loss) if self.scaler else loss
@@ -139,12 +136,14 @@ def _in_float32(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
 
-def _with_optional_count(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Overrides that were written for older Transformers do not take the count."""
-    parameters = inspect.signature(method).parameters.values()
-    takes_count = any(p.name == ITEMS_KEYWORD or p.kind is p.VAR_KEYWORD for p in parameters)
+def _with_optional_keywords(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Overrides may leave out `return_outputs`, and those for older Transformers the count."""
+    parameters = inspect.signature(method).parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
 
     def call(model: Any, inputs: Any, count: float | None, **keywords: Any) -> Any:
-        return method(model, inputs, **keywords, **({ITEMS_KEYWORD: count} if takes_count else {}))
+        keywords[ITEMS_KEYWORD] = count
+        taken = {name: v for name, v in keywords.items() if takes_any or name in parameters}
+        return method(model, inputs, **taken)
 
     return call
