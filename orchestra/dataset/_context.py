@@ -7,7 +7,7 @@ from typing import Any
 from orchestra.dataset._feedback.hooks import MapHooks
 from orchestra.dataset._feedback.knob import KnobSchedule
 from orchestra.dataset._feedback.pacing import Pace
-from orchestra.dataset._global_rng import ROW_BLOCK, Draws, NoDraws
+from orchestra.dataset._global_rng import ROW_BLOCK, GlobalRng, NoGlobalRng
 from orchestra.dataset._order import SourceOrder
 from orchestra.dataset._positions import (
     SOURCE_STRIDE,
@@ -75,14 +75,14 @@ class Context:
     def name_source(self) -> str:
         return "source" if len(self.sources) <= 1 else f"source {len(self.sources)}"
 
-    def draws(self, stage: str, *, batched: bool = False, frozen: bool = False) -> Draws:
+    def draws(self, stage: str, *, batched: bool = False, frozen: bool = False) -> GlobalRng:
         if not self._seeds_globals:
-            return NoDraws()
+            return NoGlobalRng()
         self.runs_user_code = True
         if frozen:
-            return Draws(None, "frozen", ROW_BLOCK)
+            return GlobalRng(None, "frozen", ROW_BLOCK)
         name = "/".join(map(str, (stage, *self.shard)))
-        return Draws(self.seed, name, 1 if batched else ROW_BLOCK)
+        return GlobalRng(self.seed, name, 1 if batched else ROW_BLOCK)
 
     def origins(self, positions: Sequence[Position]) -> Sequence[Origin]:
         """Return what each row's `rng` depends on. A batch's is that of its first row."""

@@ -141,7 +141,7 @@ class Executor:
         self._failed = True
         if state["stages"] is not None:
             self._context.reads_ahead = False
-            with self._sheltered():
+            with self._preserving_rng():
                 self._cursor.restore(state["pass"] or 0, copy.deepcopy(state["stages"]))
             self._context.reads_ahead = True
         self.epoch, self._in_epoch, self._pass = state["epoch"], state["in_epoch"], state["pass"]
@@ -164,10 +164,10 @@ class Executor:
     def _take(self, count: int = 1) -> Rows:
         self._failed = True
         try:
-            if self._shelter is None:
+            if self._preserve_rng is None:
                 row = self._cursor.take(count)
             else:
-                with self._shelter:
+                with self._preserve_rng:
                     row = self._cursor.take(count)
         except BaseException:
             self._fail()
@@ -212,7 +212,7 @@ class Executor:
         self._context, self._cursor = context, self._optimized.open_measured(context)
         self._telemetry.after_opening(context)
         self._is_watched = self.feedback.has_knobs or self._telemetry.is_on()
-        self._shelter = preserve_rng() if self._context.runs_user_code else None
+        self._preserve_rng = preserve_rng() if self._context.runs_user_code else None
         self._pass = None
         self._in_epoch = self._failed = False
 
@@ -227,8 +227,8 @@ class Executor:
         # Between epochs, only a source with a state of its own has anything to remember.
         return self._in_epoch or self.plan.has_own_state()
 
-    def _sheltered(self) -> AbstractContextManager[None]:
-        return self._shelter or nullcontext()
+    def _preserving_rng(self) -> AbstractContextManager[None]:
+        return self._preserve_rng or nullcontext()
 
     def _begin_epoch(self) -> None:
         if self._failed:
@@ -249,7 +249,7 @@ class Executor:
 
     def _end_epoch(self) -> None:
         if self._context.may_skip_rows:
-            with self._sheltered():
+            with self._preserving_rng():
                 trailing = self._cursor.trailing_skips()
             self._report(trailing)
         self.leave_epoch()

@@ -49,7 +49,7 @@ class preserve_rng:
             sys.modules["torch"].default_generator.set_state(self._torch)
 
 
-class Draws:
+class GlobalRng:
     """The global generators of one stage. Use it inside a `preserve_rng`.
 
     Without a *seed*, they are the same in every pass and run.
@@ -175,7 +175,7 @@ class Draws:
             sys.modules["torch"].default_generator.set_state(self._parked["torch"])
 
 
-class NoDraws(Draws):
+class NoGlobalRng(GlobalRng):
     """For a pipeline on a thread of its own, which must leave the global generators alone."""
 
     def __init__(self) -> None:

@@ -20,11 +20,11 @@ class Parallelism:
     workers: int | Literal["auto"] = 0
     threads: bool = False
 
-    def crew(
+    def worker_settings(
         self, steps: Sequence[Step], context: Context, *, is_builtin: bool = False
     ) -> WorkerSettings:
         """Return the stage's live settings, and let the profiler and autotune find them."""
-        crew = WorkerSettings(
+        settings = WorkerSettings(
             titles=[step.title for step in steps],
             threads=self.threads or (is_builtin and not self.workers),
             is_pure=is_builtin or self.workers != 0,
@@ -33,8 +33,8 @@ class Parallelism:
             least_workers=int(context.is_on_thread and not is_builtin),
             workers=0 if self.workers == "auto" else self.workers,
         )
-        context.tunables.append(crew)
-        return crew
+        context.tunables.append(settings)
+        return settings
 
     def __str__(self) -> str:
         kind = "threads" if self.threads else "processes"
@@ -77,9 +77,9 @@ class RowWork(Node):
         source = chain[0].open_input(context)
         steps = [node.step(context).shared(context.shares.get(id(node))) for node in chain]
         is_builtin = all(node.is_builtin() for node in chain)
-        crew = self.parallelism.crew(steps, context, is_builtin=is_builtin)
+        settings = self.parallelism.worker_settings(steps, context, is_builtin=is_builtin)
         pace = context.paces.get(id(self))
-        return StepCursor(source, context, steps, crew, pace, may_drop=self.may_drop())
+        return StepCursor(source, context, steps, settings, pace, may_drop=self.may_drop())
 
     def runs_user_code_inline(self) -> bool:
         return not self.is_builtin() and self.parallelism.workers in (0, "auto")

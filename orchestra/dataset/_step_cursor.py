@@ -23,7 +23,7 @@ class StepCursor(OperationCursor):
         source: Cursor,
         context: Context,
         steps: Sequence[Step],
-        crew: WorkerSettings | None = None,
+        settings: WorkerSettings | None = None,
         pace: Pace | None = None,
         *,
         may_drop: bool = False,
@@ -32,8 +32,8 @@ class StepCursor(OperationCursor):
         self._steps = steps
         self._may_drop = may_drop
         self._wants_rng = any(step.rng_name for step in steps)
-        self._crew = crew
-        may_use_processes = crew and crew.is_pure and not crew.threads
+        self._settings = settings
+        may_use_processes = settings and settings.is_pure and not settings.threads
         self._run: Callable[..., Outcome] = (
             _steps.run_as_in_a_process if may_use_processes else _steps.run
         )
@@ -134,9 +134,9 @@ class StepCursor(OperationCursor):
 
     def _working_dispatcher(self) -> Dispatcher | None:
         """Start or end the workers, if autotune has asked for that."""
-        crew = self._crew
-        if crew and crew.workers and self._context.reads_ahead:
-            self._dispatcher = self._dispatcher or Dispatcher(self._steps, self._context, crew)
+        settings = self._settings
+        if settings and settings.workers and self._context.reads_ahead:
+            self._dispatcher = self._dispatcher or Dispatcher(self._steps, self._context, settings)
         elif self._dispatcher and not self._dispatcher.chunks:
             self._dispatcher.close()
             self._dispatcher = None
@@ -152,29 +152,29 @@ class StepCursor(OperationCursor):
         if not rows.names:  # another rank's
             return self._accept(rows, Outcome(rows))
         outcome = self._run(self._steps, self._task(rows, self._offset))
-        if self._crew and self._crew.is_measured:
-            self._crew.note_task(len(rows), outcome.timing, inline=True)
+        if self._settings and self._settings.is_measured:
+            self._settings.note_task(len(rows), outcome.timing, inline=True)
             if outcome.timing.cpu_seconds is not None:
-                self._crew.row_bytes = max(1.0, rows[:1].nbytes + outcome.rows[:1].nbytes)
+                self._settings.row_bytes = max(1.0, rows[:1].nbytes + outcome.rows[:1].nbytes)
         return self._accept(rows, outcome)
 
     def _receive(self, dispatcher: Dispatcher, count: int) -> bool:
         """Make the workers' next chunk the ready one. Return False at the end of the pass."""
-        draws = [step.draws.state(self._offset) if step.draws else {} for step in self._steps]
+        rng_states = [step.draws.state(self._offset) if step.draws else {} for step in self._steps]
         if self._pacer is None:
-            request = Request(self._read_chunk, self._offset, draws, count)
+            request = Request(self._read_chunk, self._offset, rng_states, count)
         else:
             read = partial(self._read_paced_chunk, self._pacer, count)
-            request = Request(read, self._offset, draws, count, self._pacer.request_rows)
+            request = Request(read, self._offset, rng_states, count, self._pacer.request_rows)
         received = dispatcher.receive(request)
         if received is None:
             return False
         chunk, outcome = received
-        self._before_ready = self._state_over(chunk.input_state, draws)
+        self._before_ready = self._state_over(chunk.input_state, rng_states)
         self._error = chunk.error
         self._ready = self._accept(chunk.task.rows, outcome)
         self._ready_count = len(self._ready)
-        for step, state in zip(self._steps, outcome.draws, strict=False):
+        for step, state in zip(self._steps, outcome.rng_states, strict=False):
             if step.draws:
                 step.draws.restore(self._pass, state, self._offset)
         return True
@@ -197,7 +197,7 @@ class StepCursor(OperationCursor):
 
     def _task(self, rows: Rows, offset: int) -> Task:
         origins = self._context.origins(rows.positions) if self._wants_rng and rows else ()
-        measures_cpu = self._crew is not None and self._crew.wants_sample()
+        measures_cpu = self._settings is not None and self._settings.wants_sample()
         return Task(rows, self._pass, offset, origins, self._context.knobs.values, measures_cpu)
 
     def _accept(self, given: Rows, outcome: Outcome) -> Rows:
@@ -232,14 +232,14 @@ class StepCursor(OperationCursor):
         return Rows(self._names, columns, rows.positions)
 
     def _state_over(
-        self, state: dict[str, Any], draws: list[dict[str, Any]] | None = None
+        self, state: dict[str, Any], rng_states: list[dict[str, Any]] | None = None
     ) -> dict[str, Any]:
         """Return a layer for each step, as if they were not fused."""
         for index, step in enumerate(self._steps):
-            own = step.draws.state(self._offset) if step.draws and draws is None else {}
+            own = step.draws.state(self._offset) if step.draws and rng_states is None else {}
             state = {
                 "offset": self._offset,
-                "draws": draws[index] if draws else own,
+                "draws": rng_states[index] if rng_states else own,
                 "input": state,
             }
         return {**state, "skips": self._skips.state()} if self._may_drop else state

@@ -12,7 +12,7 @@ import attrs
 from orchestra.dataset._context import Origin, describe
 from orchestra.dataset._feedback.hooks import HookFailed, MapHooks
 from orchestra.dataset._feedback.knob import Values
-from orchestra.dataset._global_rng import Draws
+from orchestra.dataset._global_rng import GlobalRng
 from orchestra.dataset._rows import NO_ROWS, Rows, blank, joined
 from orchestra.dataset._share import Share
 from orchestra.dataset._tuning.worker_settings import Timing
@@ -33,7 +33,7 @@ class Step(ABC):
     """One stage's work. It knows nothing of the iterator, so that it can go to a worker."""
 
     title: str
-    draws: Draws | None
+    draws: GlobalRng | None
     """None if the step runs no user code."""
     rng_name: tuple[int | str, ...] | None = None
     skips_errors: bool = False
@@ -72,7 +72,7 @@ class Task:
     origins: Sequence[Origin]
     knobs: Values
     measures_cpu: bool
-    draws: list[dict[str, Any]] | None = None
+    rng_states: list[dict[str, Any]] | None = None
     """For a worker process: the state of each step's global generators before these rows."""
 
 
@@ -92,7 +92,7 @@ class Outcome:
     dropped: dict[int, str | None] = attrs.Factory(dict)
     """By index in the task: the error that a row was skipped for, or None if it was filtered."""
     failure: Failure | None = None
-    draws: list[dict[str, Any]] = attrs.Factory(list)
+    rng_states: list[dict[str, Any]] = attrs.Factory(list)
     timing: Timing = attrs.Factory(Timing)
 
 
@@ -130,12 +130,12 @@ def run_as_in_a_process(steps: Sequence[Step], task: Task) -> Outcome:
 
 def run_from_state(steps: Sequence[Step], task: Task, progress: Progress) -> Outcome:
     """Run a task whose earlier rows were seen elsewhere, and report the generators' new state."""
-    for step, state in zip(steps, task.draws or (), strict=True):
+    for step, state in zip(steps, task.rng_states or (), strict=True):
         if step.draws:
             step.draws.reports = True
             step.draws.restore(task.pass_index, state, task.offset)
     outcome = run(steps, task, progress)
-    outcome.draws = [step.draws.drawn() if step.draws else {} for step in steps]
+    outcome.rng_states = [step.draws.drawn() if step.draws else {} for step in steps]
     return outcome
 
 
@@ -145,7 +145,7 @@ def _apply_to_share(
     task: Task,
     outcome: Outcome,
     progress: Progress | None,
-    draws: Draws | None,
+    global_rng: GlobalRng | None,
 ) -> None:
     assert step.share
     rows, parts = outcome.rows, []
@@ -153,7 +153,7 @@ def _apply_to_share(
         part = Outcome(rows[start:stop] if is_own else blank(rows.positions[start:stop]))
         if is_own:
             own = attrs.evolve(task, offset=task.offset + start, origins=task.origins[start:stop])
-            _apply(step, number, own, part, progress, draws, start)
+            _apply(step, number, own, part, progress, global_rng, start)
         parts.append(part.rows)
         if part.failure:
             outcome.failure = attrs.evolve(part.failure, row=start + part.failure.row)
@@ -167,7 +167,7 @@ def _apply(
     task: Task,
     outcome: Outcome,
     progress: Progress | None,
-    draws: Draws | None,
+    global_rng: GlobalRng | None,
     first: int = 0,
 ) -> None:
     rows, count = outcome.rows, len(outcome.rows.positions)
@@ -175,7 +175,7 @@ def _apply(
     shortcut = None if progress or step.hooks or step.skips_errors else step.shortcut(task, rows)
     call_rows = shortcut or _row_by_row(step, task, outcome, progress, first)
     results: list[Any] = []
-    for start, stop in draws.spans(task.offset, count) if draws else [(0, count)]:
+    for start, stop in global_rng.spans(task.offset, count) if global_rng else [(0, count)]:
         try:
             call_rows(start, stop, rngs, results)
         except Exception as error:

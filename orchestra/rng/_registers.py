@@ -1,8 +1,11 @@
 """Reads and writes the state of a random generator where it lies in memory.
 
-`random.getstate()` builds 625 ints, and a new NumPy generator takes 3 µs: each is more than a
-cheap row costs. No layout is assumed. The place is found by searching an object for a state that it
-was given, and if it is not found, the public methods do the same work.
+The public methods cost too much for cheap rows. `random.setstate` takes 625 ints for each block of
+rows, which adds 16% to the row-map benchmark and 41% to that of a generator. Making a NumPy
+generator for each row, or setting its `state`, adds over 80% to a map that takes `rng`.
+
+No layout is assumed. The place is found by searching an object for a state that it was given, and
+if it is not found, the public methods do the same work.
 """
 
 import _random

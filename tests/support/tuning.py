@@ -1,4 +1,4 @@
-"""Autotune at its worst: it changes settings at random, after every delivered row."""
+"""Autotune at its worst: it changes stage at random, after every delivered row."""
 
 import random
 from contextlib import contextmanager
@@ -14,13 +14,13 @@ def restless_autotune(seed):
     """Only the decisions are replaced. The engine applies them as it does real ones."""
     choose = random.Random(seed)
 
-    def review(tuner, crews, buffers):
-        for crew in crews:
+    def review(tuner, stages, buffers):
+        for stage in stages:
             if choose.random() < 0.4:
-                workers = choose.randint(crew.least_workers, 2)
-                tuner._apply(crew, Proposal("workers", workers, "drawn"))
-            tuner._apply(crew, Proposal("chunk_rows", choose.choice([1, 2, 5, 100]), "drawn"))
-        for stage in [*crews, *buffers]:
+                workers = choose.randint(stage.least_workers, 2)
+                tuner._apply(stage, Proposal("workers", workers, "drawn"))
+            tuner._apply(stage, Proposal("chunk_rows", choose.choice([1, 2, 5, 100]), "drawn"))
+        for stage in [*stages, *buffers]:
             tuner._apply(stage, Proposal("depth", choose.randint(1, 4), "drawn"))
 
     with mock.patch.object(Tuner, "_review", review), mock.patch.dict(ds.config._settings):

@@ -19,7 +19,7 @@ class Simulation:
         self.cores = cores
         self.useful = more.get("useful", cores / cpu)
         self.consumer_seconds = more.get("consumer_seconds", 0.0)
-        self.crew = WorkerSettings(
+        self.settings = WorkerSettings(
             titles=["map 1"],
             threads=False,
             is_pure=True,
@@ -29,29 +29,29 @@ class Simulation:
             row_bytes=more.get("row_bytes", 100),
         )
         self.events = []
-        self.tuner = tuner.Tuner([self.crew], more.get("interval"), None, self.events.append)
+        self.tuner = tuner.Tuner([self.settings], more.get("interval"), None, self.events.append)
         self.tuner.begin()
 
     def run(self, seconds):
-        end, crew = self.clock.now + seconds, self.crew
+        end, settings = self.clock.now + seconds, self.settings
         while self.clock.now < end:
             rows = max(1, int(0.01 / max(self.row_seconds, self.consumer_seconds)))
             work, others = rows * self.row_seconds, rows * self.consumer_seconds
             held = work
-            if crew.workers:  # each one costs a little, whether or not it helps
-                made_in = work / min(crew.workers, self.useful) * (1 + 0.001 * crew.workers)
+            if settings.workers:  # each one costs a little, whether or not it helps
+                made_in = work / min(settings.workers, self.useful) * (1 + 0.001 * settings.workers)
                 held = max(0.0, made_in - others)
             self.tuner.before_request()
-            crew.usage.rows += rows
-            crowding = max(1, crew.workers * self.cpu / self.cores)
-            crew.usage.work_seconds += work * crowding
-            crew.usage.sampled_seconds += work * crowding
-            crew.usage.cpu_seconds += work * self.cpu
-            crew.usage.held_seconds += held
+            settings.usage.rows += rows
+            crowding = max(1, settings.workers * self.cpu / self.cores)
+            settings.usage.work_seconds += work * crowding
+            settings.usage.sampled_seconds += work * crowding
+            settings.usage.cpu_seconds += work * self.cpu
+            settings.usage.held_seconds += held
             self.clock.spend(held)
             self.tuner.after_row()
             self.clock.spend(others)
-        return crew.workers
+        return settings.workers
 
     def worker_changes(self):
         return [event.new for event in self.events if event.setting == "workers"]
@@ -80,7 +80,7 @@ def test_cheap_rows_are_seldom_measured_and_get_workers_once_they_cost_more(simu
     simulation, measured = simulate(row_seconds=2e-6), []
     for _ in range(100):
         simulation.run(0.1)
-        measured.append(simulation.crew.is_measured)
+        measured.append(simulation.settings.is_measured)
     assert 0 < sum(measured) < 20
     simulation.row_seconds = 1e-3
     assert simulation.run(2.5) == 4
@@ -130,23 +130,23 @@ def test_an_owner_takes_declared_workers_from_cheap_rows(simulate, least):
 def test_workers_and_chunks_fit_the_memory_budget(simulate):
     ds.config.set_read_ahead_bytes(60 << 20)
     simulation = simulate(row_seconds=1e-3, cores=16, row_bytes=10 << 20)
-    assert (simulation.run(5), simulation.crew.chunk_rows) == (3, 1)
+    assert (simulation.run(5), simulation.settings.chunk_rows) == (3, 1)
 
 
 def test_chunks_follow_the_cost_of_a_row(simulate):
     simulation = simulate(row_seconds=1e-3)
     simulation.run(2)
-    assert simulation.crew.chunk_rows in (39, 40)
+    assert simulation.settings.chunk_rows in (39, 40)
     simulation.row_seconds = 1e-4
     simulation.run(2)
-    assert simulation.crew.chunk_rows in range(200, 401)
+    assert simulation.settings.chunk_rows in range(200, 401)
 
 
 def test_with_an_interval_of_0_declared_workers_change_only_between_epochs(simulate):
     simulation = simulate(row_seconds=1e-3, workers=2, interval=0)
     assert simulation.run(3) == 2
     simulation.tuner.after_epoch()
-    assert simulation.crew.workers == 4
+    assert simulation.settings.workers == 4
 
 
 def test_without_ownership_declared_workers_stay(simulate):

@@ -10,7 +10,7 @@ from orchestra.dataset._context import Context, describe
 from orchestra.dataset._feedback import survey
 from orchestra.dataset._feedback.hooks import HookFailed, MapHooks, PipelineHooks
 from orchestra.dataset._feedback.knob import KnobSchedule, KnobUse
-from orchestra.dataset._global_rng import Draws, preserve_rng
+from orchestra.dataset._global_rng import GlobalRng, preserve_rng
 from orchestra.dataset._plan import Node
 from orchestra.dataset._stages.map import Map
 from orchestra.errors import PipelineError
@@ -36,7 +36,7 @@ class Feedback:
         }
         self._hooks = PipelineHooks(self._maps.values())
         self._paces = survey.paces(plan)
-        self._shelter = preserve_rng() if self._maps and seeds_globals else None
+        self._preserve_rng = preserve_rng() if self._maps and seeds_globals else None
         self._seed = 0
         uses = [*plan.all_knob_uses(), *other_knobs]
         self.has_knobs = bool(uses)
@@ -85,9 +85,9 @@ class Feedback:
     @contextmanager
     def _calling(self, occasion: str, epoch: int) -> Iterator[None]:
         try:
-            with self._shelter or nullcontext():
-                if self._shelter:
-                    Draws(self._seed, f"callbacks {occasion}", 1).seed_call(epoch, 0)
+            with self._preserve_rng or nullcontext():
+                if self._preserve_rng:
+                    GlobalRng(self._seed, f"callbacks {occasion}", 1).seed_call(epoch, 0)
                 yield
         except HookFailed as failed:
             raise PipelineError(f"{failed.hook} raised {describe(failed.error)}") from failed.error

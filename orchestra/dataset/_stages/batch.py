@@ -84,7 +84,7 @@ class BatchCursor(OperationCursor):
         self._stage = context.name_stage("batch")
         self.stacker = Stacker(context, self._stage, node.pad_values)
         if callable(node.batch_size):
-            self._size_draws = context.draws(f"{self._stage} size", batched=True)
+            self._size_rng = context.draws(f"{self._stage} size", batched=True)
         self._pass = self._number = 0
         self._salvaged = NO_ROWS
 
@@ -146,7 +146,7 @@ class BatchCursor(OperationCursor):
         return self.stacker.stack(rows)
 
     def _ask_size(self, ask: Callable[[BatchInfo], int], first: Rows) -> int:
-        self._size_draws.seed_call(self._pass, self._number)
+        self._size_rng.seed_call(self._pass, self._number)
         try:
             size: object = ask(BatchInfo(self._pass, self._number))
         except Exception as error:

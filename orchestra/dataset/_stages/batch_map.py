@@ -52,8 +52,8 @@ class MappedBatch(Batch):
             groups = zip(rows.columns[0], rows.positions, strict=True)
             return joined([stacker.stack(each) if each else blank([at]) for each, at in groups])
 
-        crew = self.parallelism.crew([step], context)
-        mapped = StepCursor(groups, context, [step], crew, context.paces.get(id(self)))
+        settings = self.parallelism.worker_settings([step], context)
+        mapped = StepCursor(groups, context, [step], settings, context.paces.get(id(self)))
         return ReshapingCursor(mapped, context, stack)
 
 

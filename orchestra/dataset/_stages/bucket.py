@@ -58,7 +58,7 @@ class _BucketCursor(OperationCursor):
         self._node = node
         self._held = HeldInput(node.input, self._input, context, sum(node.batch_sizes))
         self._stacker = Stacker(context, context.name_stage("bucket"), node.pad_values)
-        self._draws = node.measure and context.draws(self._stacker.stage, batched=True)
+        self._global_rng = node.measure and context.draws(self._stacker.stage, batched=True)
         self._buckets: list[list[Entry]] = [[] for _ in node.batch_sizes]
         self._pass = 0
 
@@ -101,8 +101,8 @@ class _BucketCursor(OperationCursor):
         node, stage = self._node, self._stacker.stage
         offset, position, *arrays = entry
         measured = [arrays[i] for i in column_indices(stage, node.columns, self._held.names)]
-        if self._draws:
-            self._draws.seed_call(self._pass, offset)
+        if self._global_rng:
+            self._global_rng.seed_call(self._pass, offset)
         try:
             length = node.measure(*measured) if node.measure else len(measured[0])
             index = bisect_right(node.boundaries, length)

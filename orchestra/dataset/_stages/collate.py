@@ -41,10 +41,10 @@ class Collate(Batch):
             rng_name=(context.seed, "rng", "collator") if takes_rng(self.collator) else None,
             collator=self.collator,
         ).shared(context.shares.get(id(self)))
-        crew = self.parallelism.crew([step], context)
+        settings = self.parallelism.worker_settings([step], context)
         # One batch a task, which autotune may not change, so that a state never has to replay.
-        crew.chunk_rows, crew.is_pure = 1, False
-        return _WorkersCursor(groups, context, [step], crew, context.paces.get(id(self)))
+        settings.chunk_rows, settings.is_pure = 1, False
+        return _WorkersCursor(groups, context, [step], settings, context.paces.get(id(self)))
 
     def items(self, rows: Rows) -> Any:
         if self.opaque:
@@ -61,15 +61,15 @@ class _CollateCursor(BatchCursor):
     def __init__(self, node: Collate, context: Context) -> None:
         super().__init__(node, context)
         self._wants_rng = takes_rng(node.collator)
-        self._draws = context.draws("collator", batched=True) if node.is_user_code else None
+        self._global_rng = context.draws("collator", batched=True) if node.is_user_code else None
 
     def _assemble(self, rows: Rows) -> Rows:
         items, keywords = self._node.items(rows), {}
         if self._wants_rng:
             [origin] = self._context.origins([rows.positions])
             keywords["rng"] = rng_keys.generator(self._context.seed, "rng", "collator", *origin)
-        if self._draws:
-            self._draws.seed_call(self._pass, self._number)
+        if self._global_rng:
+            self._global_rng.seed_call(self._pass, self._number)
         try:
             batch = self._node.collator(items, **keywords)
         except Exception as error:

@@ -117,7 +117,7 @@ def _figures(meter: Meter) -> Iterator[StageFigures]:
     waiting = meter.input_seconds + meter.queue_seconds
     fill = meter.fills / meter.fill_count if meter.fill_count else None
     felt = _felt_share(meter)
-    if meter.crew is None:
+    if meter.settings is None:
         busy = max(0.0, meter.own_seconds - meter.queue_seconds)
         yield StageFigures(meter.titles[0], meter.rows, 0, busy, waiting, fill, busy, felt * busy)
         return
@@ -128,13 +128,13 @@ def _figures(meter: Meter) -> Iterator[StageFigures]:
         own = meter.own_seconds * (busy / all_busy if all_busy else 1 / len(meter.titles))
         if not meter.fill_count:  # inline all along, so whatever its take did was its own work
             busy = elapsed = max(busy, own)
-        workers = meter.crew.workers
+        workers = meter.settings.workers
         yield StageFigures(title, rows, workers, busy, waiting, fill, elapsed, felt * own)
 
 
 def _advice(figures: StageFigures, meter: Meter) -> str:
-    crew, node = meter.crew, meter.node
-    if crew is None or node.op == "stream":
+    settings, node = meter.settings, meter.node
+    if settings is None or node.op == "stream":
         return _ADVICE_BY_OP.get(node.op, "Move it before the stages that make the rows larger.")
     if figures.busy_seconds < LEAST_ROW_SECONDS * meter.task_rows:
         return (
@@ -146,19 +146,19 @@ def _advice(figures: StageFigures, meter: Meter) -> str:
             "Its callbacks keep it on the consumer's thread. Move the heavy work to another map, "
             "and steer that with a ds.Knob."
         )
-    if not crew.workers and crew.is_auto:
+    if not settings.workers and settings.is_auto:
         return "Autotune has given it no workers yet, or found no gain in them. Make it cheaper."
-    if not crew.workers:
+    if not settings.workers:
         return 'It has no workers. If it is pure, give it num_parallel_workers="auto".'
     if obstacle := _obstacle_to_working_ahead(meter):
         return f"Its workers cannot run ahead of the consumer. {obstacle}"
     busy_cores = meter.cpu_seconds / max(sum(meter.elapsed_seconds.values()), 1e-9)
     is_user_code = not (isinstance(node, RowWork) and node.is_builtin())
-    if crew.threads and is_user_code and 0.5 < busy_cores < 1.1:
+    if settings.threads and is_user_code and 0.5 < busy_cores < 1.1:
         return "Its threads use one core between them, as under the GIL. Let it use processes."
     if busy_cores < 0.6 * available_cores():
-        more = "a larger number" if crew.is_auto else 'more, or num_parallel_workers="auto"'
-        return f"Its {crew.workers} workers use {busy_cores:.1f} cores in all. Give it {more}."
+        more = "a larger number" if settings.is_auto else 'more, or num_parallel_workers="auto"'
+        return f"Its {settings.workers} workers use {busy_cores:.1f} cores in all. Give it {more}."
     return (
         "Its workers have all the cores. Make its rows cheaper, cache() what does not change "
         "between epochs, or use more cores."

@@ -42,12 +42,12 @@ class Recording:
 
 @attrs.define(eq=False)
 class Meter:
-    """The figures of one cursor. With a crew, that is one stage for each of its titles."""
+    """The figures of one cursor. With *settings*, that is one stage for each of their titles."""
 
     node: Node
     titles: list[str]
     recording: Recording
-    crew: WorkerSettings | None = None
+    settings: WorkerSettings | None = None
     pace: Pace | None = None
     consumer: "Meter | None" = None
     """That of the cursor that reads this one."""
@@ -112,7 +112,7 @@ class Profile:
                     each.observer = meter
                     if isinstance(each, WorkerSettings):
                         each.is_measured, meter.titles = True, list(map(_as_a_name, each.titles))
-                        meter.crew = each
+                        meter.settings = each
                     else:  # its input is read on another thread, where no take is around it
                         meters[-1].consumer = meter
             meters.append(meter)

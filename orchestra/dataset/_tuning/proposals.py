@@ -58,20 +58,20 @@ def task_seconds(workers: int) -> float:
     return max(_TASK_SECONDS, workers / _TASKS_A_SECOND)
 
 
-def stays_inline(crew: WorkerSettings, window: Window) -> bool:
-    return not crew.workers and window.row_seconds < LEAST_ROW_SECONDS
+def stays_inline(settings: WorkerSettings, window: Window) -> bool:
+    return not settings.workers and window.row_seconds < LEAST_ROW_SECONDS
 
 
-def more_workers(crew: WorkerSettings, window: Window) -> Proposal | None:
+def more_workers(settings: WorkerSettings, window: Window) -> Proposal | None:
     if window.held_share < HOLDS_UP or window.row_seconds < LEAST_ROW_SECONDS:
         return None
     # A worker that mostly waits, for a disk or a network, takes only part of a core.
     fitting = window.cores / max(window.cpu_share, 1e-3)
     fitting = min(round(fitting), max(math.floor(window.cores), _MOST_WAITING_WORKERS))
-    in_memory = int(window.memory / (2 * crew.row_bytes))
+    in_memory = int(window.memory / (2 * settings.row_bytes))
     wanted = min(math.ceil(window.workers_needed), fitting, in_memory)
-    wanted = min(wanted, max(8, math.floor(window.cores), 4 * crew.workers))
-    if wanted <= crew.workers or fitting < 2:
+    wanted = min(wanted, max(8, math.floor(window.cores), 4 * settings.workers))
+    if wanted <= settings.workers or fitting < 2:
         return None
     return Proposal(
         "workers",
@@ -82,46 +82,48 @@ def more_workers(crew: WorkerSettings, window: Window) -> Proposal | None:
     )
 
 
-def surplus_workers(crew: WorkerSettings, window: Window) -> Proposal | None:
+def surplus_workers(settings: WorkerSettings, window: Window) -> Proposal | None:
     cores = math.ceil(window.cores)
-    if crew.workers * window.cpu_share > 2 * cores:
+    if settings.workers * window.cpu_share > 2 * cores:
         return Proposal("workers", cores, f"its workers queue for {window.cores:.1f} cores")
-    if crew.workers > crew.least_workers and window.row_seconds < LEAST_ROW_SECONDS / 2:
+    if settings.workers > settings.least_workers and window.row_seconds < LEAST_ROW_SECONDS / 2:
         reason = f"a row takes {_row_time(window)}, less than it takes to hand it over"
-        return Proposal("workers", crew.least_workers, reason)
+        return Proposal("workers", settings.least_workers, reason)
     return None
 
 
-def idle_workers(crew: WorkerSettings, window: Window) -> Proposal | None:
+def idle_workers(settings: WorkerSettings, window: Window) -> Proposal | None:
     wanted = max(1, math.ceil(2 * window.workers_needed))
-    if window.held_share < HOLDS_UP and wanted <= crew.workers // 2:
-        busy = window.usage.work_seconds / (crew.workers * window.seconds)
+    if window.held_share < HOLDS_UP and wanted <= settings.workers // 2:
+        busy = window.usage.work_seconds / (settings.workers * window.seconds)
         return Proposal("workers", wanted, f"its workers were busy for {busy:.0%} of the time")
     return None
 
 
-def chunk_rows(crew: WorkerSettings, window: Window) -> Proposal | None:
-    if not crew.workers:
+def chunk_rows(settings: WorkerSettings, window: Window) -> Proposal | None:
+    if not settings.workers:
         return None
-    in_memory = window.memory / (2 * crew.row_bytes * (crew.workers + 1))
+    in_memory = window.memory / (2 * settings.row_bytes * (settings.workers + 1))
     wanted = max(
-        1, int(min(task_seconds(crew.workers) / window.row_seconds, in_memory, MOST_CHUNK_ROWS))
+        1, int(min(task_seconds(settings.workers) / window.row_seconds, in_memory, MOST_CHUNK_ROWS))
     )
-    if crew.chunk_rows and 0.5 < wanted / crew.chunk_rows < 2:
+    if settings.chunk_rows and 0.5 < wanted / settings.chunk_rows < 2:
         return None
-    reason = f"a row takes {_row_time(window)} and {crew.row_bytes:,.0f} bytes"
+    reason = f"a row takes {_row_time(window)} and {settings.row_bytes:,.0f} bytes"
     return Proposal("chunk_rows", wanted, reason)
 
 
-def deeper_queue(crew: WorkerSettings, window: Window) -> Proposal | None:
-    if not crew.workers or window.held_share < 3 * HOLDS_UP or crew.depth >= _MOST_DEPTH:
+def deeper_queue(settings: WorkerSettings, window: Window) -> Proposal | None:
+    if not settings.workers or window.held_share < 3 * HOLDS_UP or settings.depth >= _MOST_DEPTH:
         return None
-    busy = window.usage.work_seconds / (crew.workers * window.seconds)
-    queued_bytes = 2 * crew.depth * crew.workers * (crew.chunk_rows or 1) * crew.row_bytes
+    busy = window.usage.work_seconds / (settings.workers * window.seconds)
+    queued_bytes = (
+        2 * settings.depth * settings.workers * (settings.chunk_rows or 1) * settings.row_bytes
+    )
     if busy > 0.7 or queued_bytes > window.memory:
         return None
     reason = f"it held up its consumer while its workers were idle for {1 - busy:.0%} of the time"
-    return Proposal("depth", 2 * crew.depth, reason)
+    return Proposal("depth", 2 * settings.depth, reason)
 
 
 def deeper_prefetch(buffer: Buffer, held_share: float, memory: int) -> Proposal | None:

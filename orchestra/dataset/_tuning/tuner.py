@@ -29,7 +29,7 @@ _DOZE_SECONDS = 2.0
 
 @attrs.define
 class _Record:
-    """What the tuner remembers of a crew."""
+    """What the tuner remembers of a stage."""
 
     usage: Usage
     cpu_share: float = 0.0
@@ -56,7 +56,7 @@ class _Record:
 
 @attrs.define
 class _Trial:
-    crew: WorkerSettings
+    stage: WorkerSettings
     workers_before: int
     rate_before: float
     is_settling: bool = True
@@ -78,15 +78,15 @@ class Tuner:
         publish: Callable[[events.Event], None] | None,
     ) -> None:
         owns = interval is not None
-        crews = [each for each in tunables if isinstance(each, WorkerSettings)]
-        self._crews = [crew for crew in crews if crew.is_auto or (owns and crew.is_pure)]
-        self._auto = [] if interval else [crew for crew in self._crews if crew.is_auto]
+        stages = [each for each in tunables if isinstance(each, WorkerSettings)]
+        self._stages = [stage for stage in stages if stage.is_auto or (owns and stage.is_pure)]
+        self._auto = [] if interval else [stage for stage in self._stages if stage.is_auto]
         self._buffers = [each for each in tunables if owns and isinstance(each, Buffer)]
         self._interval = interval
         self._stored = stored
         self._publish = publish
-        self._records = {crew: _Record(copy.copy(crew.usage)) for crew in self._crews}
-        self._cores = available_cores() if self._crews else 1.0
+        self._records = {stage: _Record(copy.copy(stage.usage)) for stage in self._stages}
+        self._cores = available_cores() if self._stages else 1.0
         self._trial: _Trial | None = None
         self._rows = 0
         self._has_news = False
@@ -97,7 +97,7 @@ class Tuner:
         self._set_dozing(False)
 
     def __bool__(self) -> bool:
-        return bool(self._crews or self._buffers)
+        return bool(self._stages or self._buffers)
 
     def begin(self) -> None:
         """The first row is asked for."""
@@ -124,7 +124,7 @@ class Tuner:
         self._rows += 1
         now = self._left_at = perf_counter()
         if self._interval and self._rows % self._interval == 0:
-            self._review(self._crews, self._buffers)
+            self._review(self._stages, self._buffers)
         elif now >= self._next_review:
             self._next_review = now + _AUTO_SECONDS
             self._review(self._auto, [])
@@ -132,10 +132,10 @@ class Tuner:
     def after_epoch(self) -> None:
         self._left_at = perf_counter()
         if self._interval == 0:
-            self._review([crew for crew in self._crews if not crew.is_auto], self._buffers)
+            self._review([stage for stage in self._stages if not stage.is_auto], self._buffers)
 
     def _tuned(self) -> list[WorkerSettings | Buffer]:
-        return [*self._crews, *self._buffers]
+        return [*self._stages, *self._buffers]
 
     def _open_windows(self) -> None:
         now = perf_counter()
@@ -144,33 +144,34 @@ class Tuner:
 
     def _set_dozing(self, is_dozing: bool) -> None:
         self.is_dozing = is_dozing
-        for crew in self._crews:
-            crew.is_measured = not is_dozing or crew.observer is not None
+        for stage in self._stages:
+            stage.is_measured = not is_dozing or stage.observer is not None
 
     def _wake(self) -> None:
         self._set_dozing(False)
-        for crew, record in self._records.items():
-            record.usage = copy.copy(crew.usage)
+        for stage, record in self._records.items():
+            record.usage = copy.copy(stage.usage)
         self._left_at = float("inf")
         self._open_windows()
 
     def _has_nothing_to_tune(self, windows: dict[WorkerSettings, Window]) -> bool:
         return self._interval is None and all(
-            crew in windows and proposals.stays_inline(crew, windows[crew]) for crew in self._crews
+            stage in windows and proposals.stays_inline(stage, windows[stage])
+            for stage in self._stages
         )
 
-    def _review(self, crews: list[WorkerSettings], buffers: list[Buffer]) -> None:
+    def _review(self, stages: list[WorkerSettings], buffers: list[Buffer]) -> None:
         now = perf_counter()
-        windows = {crew: window for crew in crews if (window := self._close_window(crew, now))}
-        if self._trial and self._trial.crew in windows:
-            self._judge(self._trial, windows.pop(self._trial.crew))
+        windows = {stage: window for stage in stages if (window := self._close_window(stage, now))}
+        if self._trial and self._trial.stage in windows:
+            self._judge(self._trial, windows.pop(self._trial.stage))
         # The worst first, since only one change of workers is on trial at a time.
-        for crew, window in sorted(windows.items(), key=lambda pair: -pair[1].held_share):
-            workers = crew.workers
-            self._restaff(crew, window)
-            self._apply(crew, proposals.chunk_rows(crew, window))
-            if crew.workers == workers:
-                self._apply(crew, proposals.deeper_queue(crew, window))
+        for stage, window in sorted(windows.items(), key=lambda pair: -pair[1].held_share):
+            workers = stage.workers
+            self._adjust_workers(stage, window)
+            self._apply(stage, proposals.chunk_rows(stage, window))
+            if stage.workers == workers:
+                self._apply(stage, proposals.deeper_queue(stage, window))
         for buffer in buffers:
             if (seconds := now - self._since[buffer]) >= _LEAST_SECONDS:
                 held, memory = buffer.held_seconds / seconds, config.get_read_ahead_bytes()
@@ -183,52 +184,52 @@ class Tuner:
             self._set_dozing(True)
             self._next_review = now + _DOZE_SECONDS
 
-    def _close_window(self, crew: WorkerSettings, now: float) -> Window | None:
+    def _close_window(self, stage: WorkerSettings, now: float) -> Window | None:
         """Return the figures since the last review, unless they are too few to go by."""
-        record = self._records[crew]
-        usage = crew.usage.since(record.usage)
-        seconds = now - self._since[crew] - usage.startup_seconds
-        if seconds < _LEAST_SECONDS or usage.rows < max(1, 2 * crew.workers):
+        record = self._records[stage]
+        usage = stage.usage.since(record.usage)
+        seconds = now - self._since[stage] - usage.startup_seconds
+        if seconds < _LEAST_SECONDS or usage.rows < max(1, 2 * stage.workers):
             return None
-        self._since[crew], record.usage = now, copy.copy(crew.usage)
+        self._since[stage], record.usage = now, copy.copy(stage.usage)
         if usage.sampled_seconds:
             busy_cores = usage.cpu_seconds / usage.sampled_seconds * usage.work_seconds / seconds
-            is_crowded = crew.workers > 2 * self._cores and busy_cores > self._cores / 2
+            is_crowded = stage.workers > 2 * self._cores and busy_cores > self._cores / 2
             record.note_cpu(usage, is_crowded=is_crowded)
         others = (
             other.workers * each.cpu_share
             for other, each in self._records.items()
-            if other is not crew
+            if other is not stage
         )
         return Window(
             seconds=seconds,
             usage=usage,
             cpu_share=record.cpu_share,
-            cores=max(self._cores - sum(others), self._cores / len(self._crews)),
+            cores=max(self._cores - sum(others), self._cores / len(self._stages)),
             memory=config.get_read_ahead_bytes(),
         )
 
-    def _restaff(self, crew: WorkerSettings, window: Window) -> None:
-        record = self._records[crew]
-        fewer = proposals.idle_workers(crew, window)
+    def _adjust_workers(self, stage: WorkerSettings, window: Window) -> None:
+        record = self._records[stage]
+        fewer = proposals.idle_workers(stage, window)
         record.overstaffed_for = record.overstaffed_for + 1 if fewer else 0
         record.paused_for = max(0, record.paused_for - 1)
         if self._trial or record.paused_for:
             return
         is_lasting = record.overstaffed_for >= _REVIEWS_BEFORE_SHRINKING
-        if surplus := proposals.surplus_workers(crew, window):
-            self._apply(crew, surplus)
+        if surplus := proposals.surplus_workers(stage, window):
+            self._apply(stage, surplus)
         elif fewer and is_lasting:
-            self._apply(crew, fewer)
-        elif more := proposals.more_workers(crew, window):
-            self._trial = _Trial(crew, crew.workers, window.usage.rows / window.seconds)
-            self._apply(crew, more)
+            self._apply(stage, fewer)
+        elif more := proposals.more_workers(stage, window):
+            self._trial = _Trial(stage, stage.workers, window.usage.rows / window.seconds)
+            self._apply(stage, more)
 
     def _judge(self, trial: _Trial, window: Window) -> None:
         if trial.is_settling and window.seconds < _SETTLING_SECONDS:
             trial.is_settling = False
             return
-        rate, record = window.usage.rows / window.seconds, self._records[trial.crew]
+        rate, record = window.usage.rows / window.seconds, self._records[trial.stage]
         if rate <= trial.rate_before and not trial.has_failed:
             trial.has_failed = True  # one bad window may be noise
             return
@@ -237,7 +238,7 @@ class Tuner:
             # The machine may only be busy for now, so it is tried again, ever more rarely.
             record.paused_for, record.next_pause = record.next_pause, 4 * record.next_pause
             reason = f"more gave {rate:,.0f} rows a second, against {trial.rate_before:,.0f}"
-            self._apply(trial.crew, Proposal("workers", trial.workers_before, reason))
+            self._apply(trial.stage, Proposal("workers", trial.workers_before, reason))
 
     def _apply(self, stage: WorkerSettings | Buffer, proposal: Proposal | None) -> None:
         if proposal is None or (old := getattr(stage, proposal.setting)) == proposal.value:
