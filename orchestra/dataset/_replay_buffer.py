@@ -28,7 +28,7 @@ Entry = tuple[Any, ...]
 _LEAST_SPACING = 64
 
 
-class HeldInput:
+class ReplayBuffer:
     def __init__(self, node: Node, cursor: Cursor, context: Context, capacity: int) -> None:
         self._context = context
         self._may_store_rows = node.has_own_state() and not node.resumes_from_start()

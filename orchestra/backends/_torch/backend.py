@@ -77,14 +77,9 @@ class TorchBackend(Backend):
         self._step_batches = [] if needs_closure else None
         self._survey_model()
         own = set(map(id, self._parameters))
-        optimized = (each for group in optimizer.param_groups for each in group["params"])
+        optimized = [each for group in optimizer.param_groups for each in group["params"]]
         self._foreign_parameters = [each for each in optimized if id(each) not in own]
-        is_idle = isinstance(optimizer, Idle)
-        if (
-            own
-            and not is_idle
-            and own.isdisjoint(id(p) for g in optimizer.param_groups for p in g["params"])
-        ):
+        if own and own.isdisjoint(map(id, optimized)) and not isinstance(optimizer, Idle):
             raise ValueError(
                 "The optimiser has none of the model's parameters, so nothing would be trained. "
                 "Build it from model.parameters(), after the model is on its device."
@@ -101,18 +96,17 @@ class TorchBackend(Backend):
         return self._columns.row_cleaner(dataset, collator)
 
     def prepare(self, batch: Any) -> Any:
-        if type(batch) is not dict and not isinstance(batch, Mapping):
+        if not isinstance(batch, Mapping):
             raise TypeError(
                 f"A torch model is called as model(**batch), so a batch must be a dict, but it "
                 f"is a {type(batch).__name__}. Return a dict from the data_collator."
             )
-        prepared, mover = self._columns.for_model(batch), self._mover
+        prepared = self._columns.for_model(batch)
         if self.stepper.counts_labels:
             prepared = Prepared({name: device.as_tensor(v) for name, v in prepared.items()})
             prepared.label_count = self._signature.label_count(prepared)
         for name, value in prepared.items():
-            if not (type(value) is torch.Tensor and mover.is_cpu and value.is_cpu):
-                prepared[name] = mover.move(value)
+            prepared[name] = self._mover.move(value)
         return prepared
 
     def label_count(self, batch: Any) -> int | None:
@@ -176,12 +170,9 @@ class TorchBackend(Backend):
         return is_simple and not optimizer.defaults.get("nesterov")
 
     def clear_gradients(self, *, keep: bool = False) -> None:
-        parameters = self._parameters
-        self._kept = [parameter.grad for parameter in parameters] if keep else []
-        # zero_grad() does the same, behind a profiler scope that costs tens of microseconds.
-        for parameter in parameters:
-            parameter.grad = None
-        for parameter in self._foreign_parameters:
+        self._kept = [parameter.grad for parameter in self._parameters] if keep else []
+        # The optimiser's zero_grad() would miss those of the model that it does not train.
+        for parameter in (*self._parameters, *self._foreign_parameters):
             parameter.grad = None
         self._is_scaled = False
         if self._step_batches:

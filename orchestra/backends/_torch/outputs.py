@@ -9,7 +9,7 @@ import torch
 
 
 def loss_of(outputs: Any) -> Any:
-    if isinstance(outputs, (dict, Mapping)):
+    if isinstance(outputs, Mapping):
         return outputs.get("loss")
     return outputs[0] if isinstance(outputs, (tuple, list)) and outputs else None
 

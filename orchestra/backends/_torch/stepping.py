@@ -41,8 +41,6 @@ class Stepper:
         # Labels that the model does not take may still be for the metrics.
         self._withheld = set() if signature.takes_any else set(label_names) - signature.names
         self.counts_labels = signature.takes_count or self._loss_func is not None
-        adjusts_inputs = self._fixed or self._withheld or self.counts_labels
-        self.is_plain = not (dtype or adjusts_inputs or self._own_loss or self.own_step)
         self.before_backward: Callable[[Any], Any] | None = None
         """Gets each weighted loss, and returns what is differentiated."""
         self.runs_every_backward = False
@@ -116,10 +114,7 @@ class Stepper:
 
     def train(self, model: Any, batch: Any, share: float, *, outputs: bool) -> tuple[Any, Any]:
         """Add *share* of the batch's gradients. Return its loss unscaled, and any *outputs*."""
-        if self.is_plain:
-            loss = loss_of(returned := model(**batch))
-        else:
-            loss, returned = self.loss(model, batch, outputs=outputs)
+        loss, returned = self.loss(model, batch, outputs=outputs)
         if not (getattr(loss, "requires_grad", False) and loss.numel() == 1):
             raise no_loss(returned, loss, batch)
         if not outputs:

@@ -37,16 +37,8 @@ class TextFileDataset(Dataset):
             encoding=_options.encoding(encoding),
             skip_blank_lines=checks.flag("skip_blank_lines", skip_blank_lines),
         )
-        super().__init__(
-            file_plan(
-                paths,
-                reader,
-                shuffle=shuffle,
-                num_samples=num_samples,
-                num_parallel_workers=num_parallel_workers,
-                on_error=on_error,
-            )
-        )
+        plan = file_plan(paths, reader, num_samples, num_parallel_workers, shuffle, on_error)
+        super().__init__(plan)
 
 
 class CSVDataset(Dataset):
@@ -93,16 +85,8 @@ class CSVDataset(Dataset):
             columns=_validation.names("columns", columns),
             column_types=_options.column_types(column_types, allow_lists=False),
         )
-        super().__init__(
-            file_plan(
-                paths,
-                reader,
-                shuffle=shuffle,
-                num_samples=num_samples,
-                num_parallel_workers=num_parallel_workers,
-                on_error=on_error,
-            )
-        )
+        plan = file_plan(paths, reader, num_samples, num_parallel_workers, shuffle, on_error)
+        super().__init__(plan)
 
 
 class JSONLinesDataset(Dataset):
@@ -131,16 +115,8 @@ class JSONLinesDataset(Dataset):
             columns=_validation.names("columns", columns),
             column_types=_options.column_types(column_types, allow_lists=True),
         )
-        super().__init__(
-            file_plan(
-                paths,
-                reader,
-                shuffle=shuffle,
-                num_samples=num_samples,
-                num_parallel_workers=num_parallel_workers,
-                on_error=on_error,
-            )
-        )
+        plan = file_plan(paths, reader, num_samples, num_parallel_workers, shuffle, on_error)
+        super().__init__(plan)
 
 
 class ParquetDataset(Dataset):
@@ -164,13 +140,5 @@ class ParquetDataset(Dataset):
 
         paths = expand(files)
         reader = ParquetReader(paths=paths, columns=_validation.names("columns", columns))
-        super().__init__(
-            file_plan(
-                paths,
-                reader,
-                shuffle=shuffle,
-                num_samples=num_samples,
-                num_parallel_workers=num_parallel_workers,
-                on_error=on_error,
-            )
-        )
+        plan = file_plan(paths, reader, num_samples, num_parallel_workers, shuffle, on_error)
+        super().__init__(plan)

@@ -10,7 +10,7 @@ import attrs
 from orchestra.dataset._columns import column_indices
 from orchestra.dataset._context import Context
 from orchestra.dataset._plan import Cursor, Operation, OperationCursor, one_by_one
-from orchestra.dataset._replay_buffer import Entry, HeldInput
+from orchestra.dataset._replay_buffer import Entry, ReplayBuffer
 from orchestra.dataset._rows import NO_ROWS, Rows, joined
 from orchestra.dataset._stages.stacking import PadValues, Stacker
 
@@ -56,7 +56,7 @@ class _BucketCursor(OperationCursor):
     def __init__(self, node: Bucket, context: Context) -> None:
         super().__init__(node.input.open_measured(context), context)
         self._node = node
-        self._held = HeldInput(node.input, self._input, context, sum(node.batch_sizes))
+        self._replay = ReplayBuffer(node.input, self._input, context, sum(node.batch_sizes))
         self._stacker = Stacker(context, context.name_stage("bucket"), node.pad_values)
         self._global_rng = node.measure and context.draws(self._stacker.stage, batched=True)
         self._buckets: list[list[Entry]] = [[] for _ in node.batch_sizes]
@@ -64,7 +64,7 @@ class _BucketCursor(OperationCursor):
 
     def begin(self, pass_index: int) -> None:
         self._input.begin(pass_index)
-        self._held.reset()
+        self._replay.reset()
         self._buckets = [[] for _ in self._buckets]
         self._pass = pass_index
 
@@ -72,21 +72,21 @@ class _BucketCursor(OperationCursor):
         return joined(list(one_by_one(self._next_batch, count)))
 
     def state(self) -> dict[str, Any]:
-        return {**self._held.state(chain(*self._buckets)), "fill": list(map(len, self._buckets))}
+        return {**self._replay.state(chain(*self._buckets)), "fill": list(map(len, self._buckets))}
 
     def restore(self, pass_index: int, state: dict[str, Any]) -> None:
-        entries = iter(self._held.restore(pass_index, state))
+        entries = iter(self._replay.restore(pass_index, state))
         self._buckets = [list(islice(entries, count)) for count in state["fill"]]
         self._pass = pass_index
 
     def _next_batch(self) -> Rows:
         sizes, buckets = self._node.batch_sizes, self._buckets
-        while not self._held.ended:
+        while not self._replay.ended:
             room = [size - len(bucket) for size, bucket in zip(sizes, buckets, strict=True)]
             if 0 in room:
                 return self._emptied(room.index(0))
             # No bucket can fill sooner than this, so nothing is read early.
-            for entry in self._held.read(min(room), chain(*buckets)):
+            for entry in self._replay.read(min(room), chain(*buckets)):
                 buckets[self._bucket_of(entry)].append(entry)
         remaining = [] if self._node.drop_remainder else [i for i, b in enumerate(buckets) if b]
         return self._emptied(remaining[0]) if remaining else NO_ROWS
@@ -95,12 +95,12 @@ class _BucketCursor(OperationCursor):
         entries, self._buckets[index] = self._buckets[index], []
         node = self._node
         length = node.boundaries[index] - 1 if node.pad_to_boundary else 0
-        return self._stacker.stack(self._held.rows(entries), dict.fromkeys(node.columns, length))
+        return self._stacker.stack(self._replay.rows(entries), dict.fromkeys(node.columns, length))
 
     def _bucket_of(self, entry: Entry) -> int:
         node, stage = self._node, self._stacker.stage
         offset, position, *arrays = entry
-        measured = [arrays[i] for i in column_indices(stage, node.columns, self._held.names)]
+        measured = [arrays[i] for i in column_indices(stage, node.columns, self._replay.names)]
         if self._global_rng:
             self._global_rng.seed_call(self._pass, offset)
         try:

@@ -30,10 +30,9 @@ _PASS_STRIDE = 1 << 60
 def file_plan(
     paths: Sequence[Path],
     reader: "Reader",
-    *,
-    shuffle: bool | None,
     num_samples: int | None,
     num_parallel_workers: Any,
+    shuffle: bool | None,
     on_error: str,
 ) -> Node:
     _validation.parallelism(num_parallel_workers)

@@ -9,7 +9,7 @@ import numpy as np
 from orchestra.dataset._context import Context
 from orchestra.dataset._plan import Cursor, Operation, OperationCursor, one_by_one
 from orchestra.dataset._positions import Position, tagged
-from orchestra.dataset._replay_buffer import Entry, HeldInput
+from orchestra.dataset._replay_buffer import Entry, ReplayBuffer
 from orchestra.dataset._rows import NO_ROWS, Rows, joined
 from orchestra.errors import PipelineError
 
@@ -58,21 +58,21 @@ class _CuttingCursor(OperationCursor):
 
     def __init__(self, node: Operation, context: Context) -> None:
         super().__init__(node.input.open_measured(context), context)
-        self._held = HeldInput(node.input, self._input, context, 1)
+        self._replay = ReplayBuffer(node.input, self._input, context, 1)
         self._stage = context.name_stage(node.op)
         self._current: list[Entry] = []
         self._used = 0
 
     def begin(self, pass_index: int) -> None:
         self._input.begin(pass_index)
-        self._held.reset()
+        self._replay.reset()
         self._current, self._used = [], 0
 
     def state(self) -> dict[str, Any]:
-        return {**self._held.state(self._current), "used": self._used}
+        return {**self._replay.state(self._current), "used": self._used}
 
     def restore(self, pass_index: int, state: dict[str, Any]) -> None:
-        self._current, self._used = self._held.restore(pass_index, state), state["used"]
+        self._current, self._used = self._replay.restore(pass_index, state), state["used"]
 
     def _cut(self, count: int) -> list[tuple[Position, slice, list[Any]]]:
         """Return pieces of *count* elements in all: each one's row, its span and its values."""
@@ -89,10 +89,10 @@ class _CuttingCursor(OperationCursor):
         return pieces
 
     def _read(self) -> bool:
-        self._current = self._held.read(1, ())
+        self._current = self._replay.read(1, ())
         for _, position, *arrays in self._current:
             if problem := self._problem(position, {array.shape[:1] for array in arrays}):
-                shapes = dict(zip(self._held.names, (a.shape for a in arrays), strict=True))
+                shapes = dict(zip(self._replay.names, (a.shape for a in arrays), strict=True))
                 where = self._context.name_rows(position)
                 raise PipelineError(f"{problem} At {where}, the shapes are {shapes}.")
         return bool(self._current)
@@ -121,7 +121,7 @@ class _PackCursor(_CuttingCursor):
             columns: list[Any] = [[np.concatenate(parts)] for parts in zip(*filled, strict=True)]
         except ValueError as error:
             raise self._context.failure(self._stage, positions, error) from error
-        return Rows(self._held.names, columns, [positions])
+        return Rows(self._replay.names, columns, [positions])
 
     def _problem(self, position: Position, lengths: set[tuple[int, ...]]) -> str | None:
         if len(lengths) == 1 and () not in lengths:
@@ -136,7 +136,7 @@ class _UnbatchCursor(_CuttingCursor):
     def take(self, count: int) -> Rows:
         return joined(
             [
-                Rows(self._held.names, list(arrays), positions[span])
+                Rows(self._replay.names, list(arrays), positions[span])
                 for positions, span, arrays in self._cut(count)
             ]
         )

@@ -7,7 +7,7 @@ import attrs
 from orchestra.dataset._context import Context
 from orchestra.dataset._permutation import Numbers
 from orchestra.dataset._plan import Cursor, Operation, OperationCursor
-from orchestra.dataset._replay_buffer import Entry, HeldInput
+from orchestra.dataset._replay_buffer import Entry, ReplayBuffer
 from orchestra.dataset._rows import Rows
 from orchestra.rng.rng_keys import derive_int
 
@@ -33,22 +33,22 @@ class Shuffle(Operation):
 class _ShuffleCursor(OperationCursor):
     def __init__(self, node: Shuffle, context: Context) -> None:
         super().__init__(node.input.open_measured(context), context)
-        self._held = HeldInput(node.input, self._input, context, node.buffer_size)
+        self._replay = ReplayBuffer(node.input, self._input, context, node.buffer_size)
         self._capacity = node.buffer_size
         self._name = (context.seed, context.name_stage("shuffle"))
         self._reset(0, [])
 
     def begin(self, pass_index: int) -> None:
         self._input.begin(pass_index)
-        self._held.reset()
+        self._replay.reset()
         self._reset(pass_index, [])
 
     def take(self, count: int) -> Rows:
         buffer = self._buffer
-        emitted = self._held.count - len(buffer)
+        emitted = self._replay.count - len(buffer)
         # One place stays free for the row that arrives with each draw, so nothing is read early.
         room = self._capacity - 1 - len(buffer)
-        incoming = self._held.read(count + room, buffer)
+        incoming = self._replay.read(count + room, buffer)
         buffer += incoming[:room]
         arrivals = incoming[room:]
         draws = self._numbers.at(emitted, min(count, len(buffer) + len(arrivals)))
@@ -62,13 +62,13 @@ class _ShuffleCursor(OperationCursor):
             chosen.append(buffer[slot])
             buffer[slot] = buffer[-1]
             buffer.pop()
-        return self._held.rows(chosen)
+        return self._replay.rows(chosen)
 
     def state(self) -> dict[str, Any]:
-        return self._held.state(self._buffer)
+        return self._replay.state(self._buffer)
 
     def restore(self, pass_index: int, state: dict[str, Any]) -> None:
-        self._reset(pass_index, self._held.restore(pass_index, state))
+        self._reset(pass_index, self._replay.restore(pass_index, state))
 
     def _reset(self, pass_index: int, buffer: list[Entry]) -> None:
         self._numbers = Numbers(derive_int(*self._name, pass_index))
