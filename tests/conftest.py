@@ -12,7 +12,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from orchestra.dataset import config
-from orchestra.dataset._tuning.ownership import OWNERSHIP, Ownership
+from tests.support.internals import OWNERSHIP, Ownership
 
 _STARTUP = str(Path(__file__).parent / "startup")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), _STARTUP]))

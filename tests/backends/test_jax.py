@@ -20,7 +20,6 @@ from safetensors.numpy import load_file
 import orchestra
 import orchestra.dataset as ds
 from orchestra import ExportableState, JaxModel, ResumeError, Run, TrainerCallback, events, hapi
-from orchestra.backends._jax import backend as jax_backend
 from orchestra.codec import Deferred, strict_json
 from orchestra.codec.arrays import fingerprint
 from orchestra.codec.packing import Packer, pack, unpack
@@ -573,12 +572,12 @@ class Unhurried(TrainerCallback):
 @pytest.fixture
 def reads(monkeypatch):
     """A list that gains an item whenever a loss or a norm is fetched."""
-    seen = []
+    seen, initialize = [], Deferred.__init__
 
-    def spy(read):
-        return Deferred(lambda: seen.append(read) or read())
+    def spying(self, read):
+        initialize(self, lambda: seen.append(read) or read())
 
-    monkeypatch.setattr(jax_backend, "Deferred", spy)
+    monkeypatch.setattr(Deferred, "__init__", spying)
     return seen
 
 

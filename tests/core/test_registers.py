@@ -10,7 +10,6 @@ import pytest
 
 import orchestra.dataset as ds
 from orchestra.rng import Pcg, Twister, _registers, public_state, rng_keys
-from orchestra.rng._registers import Recycled
 from tests.dataset.helpers import firsts, numbers
 from tests.dataset.reference import keyed_bits
 
@@ -63,13 +62,13 @@ class TestEitherWay:
         ids=["its bit generator", "itself"],
     )
     def test_a_generator_that_is_kept_is_not_given_out_again(self, keep):
-        recycled = Recycled()
+        recycled = _registers.Recycled()
         kept = [keep(recycled.keyed(rng_keys.derive(place))) for place in range(3)]
         assert [draw() for draw in kept] == [keyed_bits(place).random_raw() for place in range(3)]
 
 
 def test_a_generator_that_is_dropped_is_given_out_again():
-    recycled = Recycled()
+    recycled = _registers.Recycled()
     pcg = recycled._pcg
     for place in range(3):
         recycled.keyed(rng_keys.derive(place)).random()

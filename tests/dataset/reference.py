@@ -1,7 +1,7 @@
 """A serial interpreter of specs, one row at a time: what every pipeline has to equal.
 
-A stage is a function from a pass's index to its rows. Only the permutation and the keys come from
-Orchestra.
+A stage is a function from a pass's index to its rows. Only the functions that stages call are
+shared with Orchestra.
 """
 
 import functools
@@ -14,9 +14,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from orchestra.dataset._permutation import Permutation, splitmix64
-from orchestra.rng.rng_keys import derive, derive_int
-from orchestra.testing._drawn_pipelines import parts
+from tests.dataset.seeds import digest, key_of, shuffled, splitmix
+from tests.support.drawn_pipelines import parts
 
 ROWS_PER_SEEDING = 64
 STREAM_STRIDE = 2**40
@@ -110,7 +109,7 @@ class GlobalStream:
 
 
 def keyed_bits(*place):
-    high, low = divmod(int.from_bytes(derive(*place), "little"), 2**128)
+    high, low = divmod(int.from_bytes(digest(*place), "little"), 2**128)
     bits = np.random.PCG64(0)
     bits.state = {**bits.state, "state": {"state": low, "inc": high | 1}}
     return bits
@@ -119,7 +118,7 @@ def keyed_bits(*place):
 def source_order(count, shuffle, seed, pass_index):
     if not shuffle:
         return list(range(count))
-    return Permutation(count, derive_int(seed, "order", pass_index)).slice(0, count).tolist()
+    return shuffled(count, key_of(seed, "order", pass_index))
 
 
 def _part(rows, part):
@@ -132,8 +131,7 @@ def _source(source, number, shard, place):
     count, shuffle, part = source["rows"], source["shuffle"], source["part"]
     splits_indices = part is not None and source["kind"] in INDEXED_KINDS
     if splits_indices:
-        dealt = Permutation(count, derive_int(0, "split")).slice(0, count) if shuffle else None
-        members = dealt.tolist() if shuffle else list(range(count))
+        members = shuffled(count, key_of(0, "split")) if shuffle else list(range(count))
         members = _part(members[: source["num_samples"]], part)
         order = [
             members[i] for i in source_order(len(members), shuffle, place.seed, place.pass_index)
@@ -153,18 +151,14 @@ def _source(source, number, shard, place):
     return iter(rows if part is None or splits_indices else _part(rows, part))
 
 
-def _number(key, index):
-    return int(splitmix64(key, index, index + 1)[0])
-
-
 def _shuffle(op, upstream, place):
-    key, rows = derive_int(place.seed, place.stage, place.pass_index), upstream(place.pass_index)
+    key, rows = key_of(place.seed, place.stage, place.pass_index), upstream(place.pass_index)
     buffer = []
     for emitted in itertools.count():
         buffer.extend(itertools.islice(rows, op["buffer_size"] - len(buffer)))
         if not buffer:
             return
-        slot = _number(key, emitted) % len(buffer)
+        slot = splitmix(key, emitted) % len(buffer)
         buffer[slot], buffer[-1] = buffer[-1], buffer[slot]
         yield buffer.pop()
 
@@ -315,9 +309,9 @@ def _zip(op, upstream, other, place):
 
 def _mix(op, upstream, other, place):
     inputs = [upstream(place.pass_index), other(place.pass_index)]
-    key = derive_int(place.seed, place.stage, place.pass_index, 0)
+    key = key_of(place.seed, place.stage, place.pass_index, 0)
     for offset in itertools.count():
-        choice = int((_number(key, offset) >> 11) / 2**53 * (1 + op["weight"]) >= 1)
+        choice = int((splitmix(key, offset) >> 11) / 2**53 * (1 + op["weight"]) >= 1)
         row = next(inputs[choice], None)
         if row is None and op["until"] == "all":
             row = next(inputs[1 - choice], None)

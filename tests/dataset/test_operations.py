@@ -3,8 +3,8 @@
 import pytest
 
 import orchestra.dataset as ds
-from orchestra.testing._drawn_pipelines import parts
 from tests.dataset.helpers import first_items, firsts, numbers, stream, table
+from tests.support.drawn_pipelines import parts
 
 
 def test_an_operation_leaves_its_input_usable():

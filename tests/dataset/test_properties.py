@@ -10,12 +10,10 @@ from hypothesis import strategies as st
 
 import orchestra
 from orchestra import events
-from orchestra.testing._drawn_pipelines import parts
-from orchestra.testing._drawn_pipelines.building import OPERATIONS, SERIAL, SOURCES, build
-from orchestra.testing._drawn_pipelines.drawing import INDEXED, batch_sizes
 from tests.dataset import reference
 from tests.dataset.helpers import END, listed, read, stored
 from tests.dataset.strategies import iterate, pipelines, worker_settings
+from tests.support.drawn_pipelines import building, drawing, parts
 
 
 def share_of_examples(share):
@@ -74,15 +72,15 @@ def check_resumes(spec, data, settings_of_workers):
     assert seen == unbroken
 
 
-@pytest.mark.parametrize("kind", SOURCES)
+@pytest.mark.parametrize("kind", building.SOURCES)
 @share_of_examples(0.5)
 @given(data=st.data())
 def test_a_resume_after_any_rows_gives_the_rest_of_the_rows_and_events(kind, data):
-    check_resumes(data.draw(pipelines(kinds=[kind]), label="spec"), data, st.just(SERIAL))
+    check_resumes(data.draw(pipelines(kinds=[kind]), label="spec"), data, st.just(building.SERIAL))
 
 
 # Only indexed sources let a prefetch have its thread.
-@pytest.mark.parametrize("kinds", [SOURCES, INDEXED], ids=["any", "indexed"])
+@pytest.mark.parametrize("kinds", [building.SOURCES, drawing.INDEXED], ids=["any", "indexed"])
 @share_of_examples(0.3)
 @given(data=st.data(), read_ahead=st.sampled_from([2**28, 2**28, 4000]))
 def test_rows_and_events_are_the_same_under_any_workers_and_resumes(kinds, data, read_ahead):
@@ -103,7 +101,7 @@ def test_a_used_iterator_goes_back_to_a_saved_place(spec, data):
         iterator.load_state_dict(state)
 
 
-@given(spec=pipelines(operations=["shuffle", "map", "repeat"]), size=batch_sizes)
+@given(spec=pipelines(operations=["shuffle", "map", "repeat"]), size=drawing.batch_sizes)
 def test_draws_do_not_depend_on_a_later_batch_size(spec, size):
     batch = {"op": "batch", "size": size, "drop": False, "per_batch": None}
     batches = iterate({**spec, "ops": [*spec["ops"], batch]})
@@ -160,7 +158,7 @@ def test_events_name_the_source_rows_of_each_delivery(spec):
 
 
 # Not "cycle": an endless repeat is taken at its word, even if a filter leaves it nothing.
-@given(spec=pipelines(operations=[name for name in OPERATIONS if name != "cycle"]))
+@given(spec=pipelines(operations=[name for name in building.OPERATIONS if name != "cycle"]))
 def test_the_dataset_size_is_the_length_of_the_first_epoch(spec):
     orchestra.dataset.config.set_seed(spec["seed"])
-    assert build(spec).get_dataset_size() == len(reference.epochs(spec, 1)[0])
+    assert building.build(spec).get_dataset_size() == len(reference.epochs(spec, 1)[0])

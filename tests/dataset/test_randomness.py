@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import orchestra.dataset as ds
-from orchestra.dataset._permutation import Permutation
-from orchestra.testing._drawn_pipelines import parts
 from tests.dataset.helpers import firsts, numbers, stream
+from tests.support.drawn_pipelines import parts
+from tests.support.internals import Permutation
 
 SHUFFLED = pytest.mark.parametrize(
     "dataset", [numbers(50, shuffle=True), stream(50).shuffle(10)], ids=["source", "buffer"]

@@ -6,8 +6,8 @@ import pytest
 import orchestra
 import orchestra.dataset as ds
 from orchestra.errors import NewerFormatError, ResumeError, UnstorableError
-from orchestra.testing._drawn_pipelines import parts
 from tests.dataset.helpers import END, firsts, numbers, read, resumed, stored, stream
+from tests.support.drawn_pipelines import parts
 
 STATEFUL = [parts.ResetsAtItsEnd, parts.LoadsForNextIter]
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import orchestra.dataset as ds
-from orchestra.testing._drawn_pipelines import parts
 from tests.dataset.helpers import first_items, firsts, numbers, resumed, stream, table
+from tests.support.drawn_pipelines import parts
 
 
 def others(count):

@@ -3,8 +3,8 @@ import pytest
 import torch
 
 import orchestra.dataset as ds
-from orchestra.testing._drawn_pipelines import parts
 from tests.dataset.helpers import first_items, firsts
+from tests.support.drawn_pipelines import parts
 
 INDEXABLE = {
     "arrays": lambda **options: ds.NumpySlicesDataset(np.arange(1.0, 51.0), **options),

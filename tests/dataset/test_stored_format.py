@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import orchestra.dataset as ds
-from orchestra.dataset._permutation import splitmix64
 from orchestra.rng.rng_keys import derive, derive_int
 from tests.dataset.helpers import firsts, numbers, stream
+from tests.support.internals import splitmix64
 
 
 @pytest.fixture(autouse=True)

@@ -11,9 +11,9 @@ import pytest
 
 import orchestra.dataset as ds
 from orchestra import ResumeError
-from orchestra.dataset._workers.pickling import pickled
 from orchestra.errors import PipelineError
-from orchestra.testing._drawn_pipelines import parts
+from tests.support.drawn_pipelines import parts
+from tests.support.internals import pickled
 
 
 def firsts(rows):

@@ -13,9 +13,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import orchestra.dataset as ds
-from orchestra.dataset._files import _lines
 from orchestra.errors import PipelineError, ResumeError
 from tests.files.support import columns, rows, write
+from tests.support import internals
 
 TEXT_SOURCES = [ds.TextFileDataset, ds.CSVDataset, ds.JSONLinesDataset]
 SOURCES = [*TEXT_SOURCES, ds.ParquetDataset]
@@ -136,7 +136,7 @@ def test_an_endless_line_is_refused_without_reading_to_its_end(source):
 
 @pytest.mark.parametrize("source", TEXT_SOURCES)
 def test_memory_does_not_grow_with_the_file(source, monkeypatch):
-    monkeypatch.setattr(_lines, "CHUNK", 2**14)
+    monkeypatch.setattr(internals.lines, "CHUNK", 2**14)
 
     def peak(count):
         dataset = source(write(content(source, ["x" * 10_000] * count)))

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from orchestra.callbacks import callback_states
-from orchestra.core import TrainerControl
 from orchestra.hapi import Accuracy
+from tests.hapi.parts import crash_before, on, prepared
+from tests.support.toys import Crash
 
 SCORES = np.array([[0.7, 0.2, 0.1], [0.1, 0.3, 0.6], [0.2, 0.5, 0.3], [0.3, 0.6, 0.1]])
 LABELS = np.array([0, 1, 0, 1])
@@ -116,9 +116,17 @@ def test_the_state_is_plain_ints_and_restores_the_counts():
     counts = metric.state()["attributes"]
     assert [type(count) for count in (*counts["correct"], counts["total"])] == [int] * 3
 
-    in_place = Accuracy((1, 2))
-    callback_states.restore_in_place(
-        [in_place], callback_states.export([metric], TrainerControl()), {}, []
-    )
+    def fit(counter, *callbacks):
+        """Two batches of the same rows, with a save between them."""
+        data = list(zip(SCORES, LABELS, strict=True)) * 2
+        model = prepared(loss=lambda outputs, _: 0 * outputs.sum(), metrics=counter)
+        saving = {"output_dir": "run", "resume_from_checkpoint": "auto", "save_steps": 1}
+        with pytest.raises(Crash):
+            model.fit(data, batch_size=4, shuffle=False, callbacks=list(callbacks), **saving)
+
+    # Renamed during the run, since a resume keeps an argument that the script has changed.
+    first = Accuracy((1, 2))
+    fit(first, on("begin", lambda _: first.__init__((1, 2), "hits")), crash_before(2))
+    fit(in_place := Accuracy((1, 2)), crash_before(2))
     for restored in (in_place, Accuracy.from_state(metric.state())):
         assert (restored.name(), restored.accumulate()) == (metric.name(), [0.5, 0.75])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from orchestra.callbacks import TrainerCallback
+from orchestra import TrainerCallback
 from orchestra.hapi import (
     Callback,
     CallbackList,

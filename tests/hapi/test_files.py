@@ -11,7 +11,6 @@ from torch import nn
 
 import orchestra
 from orchestra import hapi
-from orchestra.codec.arrays import fingerprint
 from tests.hapi.parts import numpy_line, rows
 
 
@@ -29,7 +28,8 @@ def trained(model):
 
 def weights(model):
     network = model.network
-    return fingerprint(getattr(network, "params", None) or dict(network.state_dict()))
+    arrays = getattr(network, "params", None) or network.state_dict()
+    return {name: (array.dtype, repr(array.tolist())) for name, array in arrays.items()}
 
 
 def test_the_path_is_a_prefix_and_folders_are_made():

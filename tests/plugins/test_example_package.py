@@ -21,7 +21,8 @@ def python(tmp_path_factory):
     subprocess.run([*install, target, PACKAGE], check=True, capture_output=True)
 
     def run(*arguments):
-        environment = {**os.environ, "PYTHONPATH": str(target)}
+        path = os.pathsep.join([str(target), os.environ["PYTHONPATH"]])
+        environment = {**os.environ, "PYTHONPATH": path}
         command = [sys.executable, *arguments]
         done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
         assert done.returncode == 0, done.stderr

@@ -1,5 +1,6 @@
 import sys
 import textwrap
+from importlib import metadata
 
 import numpy as np
 import pytest
@@ -7,10 +8,11 @@ from click.testing import CliRunner
 
 import orchestra
 import orchestra.dataset as ds
-from orchestra.cli._main import main
 from orchestra.errors import PluginError
 from orchestra.support import plugins
 from tests.support.toys import linear_model, make_trainer
+
+main = metadata.entry_points(group="console_scripts")["orchestra"].load()
 
 PLAIN = """
     import orchestra

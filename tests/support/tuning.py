@@ -5,8 +5,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 import orchestra.dataset as ds
-from orchestra.dataset._tuning.proposals import Proposal
-from orchestra.dataset._tuning.tuner import Tuner
+from tests.support.internals import Proposal, tuner
 
 
 @contextmanager
@@ -14,16 +13,16 @@ def restless_autotune(seed):
     """Only the decisions are replaced. The engine applies them as it does real ones."""
     choose = random.Random(seed)
 
-    def review(tuner, stages, buffers):
+    def review(self, stages, buffers):
         for stage in stages:
             if choose.random() < 0.4:
                 workers = choose.randint(stage.least_workers, 2)
-                tuner._apply(stage, Proposal("workers", workers, "drawn"))
-            tuner._apply(stage, Proposal("chunk_rows", choose.choice([1, 2, 5, 100]), "drawn"))
+                self._apply(stage, Proposal("workers", workers, "drawn"))
+            self._apply(stage, Proposal("chunk_rows", choose.choice([1, 2, 5, 100]), "drawn"))
         for stage in [*stages, *buffers]:
-            tuner._apply(stage, Proposal("depth", choose.randint(1, 4), "drawn"))
+            self._apply(stage, Proposal("depth", choose.randint(1, 4), "drawn"))
 
-    with mock.patch.object(Tuner, "_review", review), mock.patch.dict(ds.config._settings):
+    with mock.patch.object(tuner.Tuner, "_review", review), mock.patch.dict(ds.config._settings):
         ds.config.set_enable_autotune(True)
         ds.config.set_autotune_interval(1)
         yield

@@ -1,10 +1,9 @@
+import sys
 import time
 
 import pytest
 
-from orchestra.dataset._tuning import profile, telemetry, tuner
-from orchestra.dataset._workers import dispatch
-from orchestra.training import _loop, _stopwatch
+import orchestra
 
 
 class Clock:
@@ -23,7 +22,12 @@ class Clock:
 
 @pytest.fixture
 def clock(monkeypatch):
-    fake = Clock()
-    for module in (time, profile, telemetry, tuner, dispatch, _loop, _stopwatch):
-        monkeypatch.setattr(module, "perf_counter", fake)
+    """Replace `perf_counter` in `time`, and in each of Orchestra's modules that has imported it."""
+    # Loaded now, since a module that was imported during a test would keep that test's clock.
+    assert orchestra.Trainer
+    fake, real = Clock(), time.perf_counter
+    ours = [module for name, module in sys.modules.items() if name.startswith("orchestra.")]
+    for module in (time, *ours):
+        if vars(module).get("perf_counter") is real:
+            monkeypatch.setattr(module, "perf_counter", fake)
     return fake

@@ -5,9 +5,7 @@ import os
 import pytest
 
 import orchestra.dataset as ds
-from orchestra.dataset._tuning import tuner
-from orchestra.dataset._tuning.cores import available_cores
-from orchestra.dataset._tuning.worker_settings import Buffer, WorkerSettings
+from tests.support.internals import Buffer, WorkerSettings, available_cores, tuner
 
 
 class Simulation:

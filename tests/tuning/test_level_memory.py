@@ -9,8 +9,8 @@ import pytest
 
 import orchestra
 import orchestra.dataset as ds
-from orchestra.dataset._tuning import tuner
 from orchestra.events import StageTuned
+from tests.support.internals import tuner
 from tests.workers.helpers import worker_pids
 
 ROW_BYTES, BUDGET = 4 << 20, 24 << 20

@@ -12,8 +12,8 @@ import torch
 import orchestra
 import orchestra.dataset as ds
 from orchestra import Run
-from orchestra.dataset._tuning import tuner
 from orchestra.events import StageTuned
+from tests.support.internals import tuner
 from tests.support.toys import make_trainer
 from tests.support.tuning import restless_autotune
 from tests.workers.helpers import worker_pids

@@ -9,11 +9,8 @@ import pytest
 import orchestra.dataset as ds
 from orchestra import Run
 from orchestra.dataset import vision
-from orchestra.dataset._tuning import profile
-from orchestra.dataset._tuning.findings import findings_of
-from orchestra.dataset._tuning.ownership import OWNERSHIP
-from orchestra.dataset._workers.pool import Pool
 from orchestra.events import PipelineProfiled, TimeSpent
+from tests.support.internals import OWNERSHIP, Pool, findings_of, profile
 from tests.support.toys import Crash, CrashAt, make_trainer, on
 
 
