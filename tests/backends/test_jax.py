@@ -20,7 +20,6 @@ from safetensors.numpy import load_file
 import orchestra
 import orchestra.dataset as ds
 from orchestra import ExportableState, JaxModel, ResumeError, Run, TrainerCallback, events, hapi
-from orchestra.backends._jax import backend as jax_backend
 from orchestra.codec import Deferred, strict_json
 from orchestra.codec.arrays import fingerprint
 from orchestra.codec.packing import Packer, pack, unpack
@@ -551,18 +550,18 @@ def test_jax_arrays_in_logs_and_metrics_become_plain():
 
 
 class Unhurried(TrainerCallback):
-    """Calls `function(state)` in *hook*. Unlike `on`, it plainly never reads the loss."""
+    """Calls `function(state)` in *hook*. Unlike `on`, it does not take the loss."""
 
     def __init__(self, hook, function):
         self.hook, self.function = hook, function
 
-    def on_step_begin(self, args, state, control, **kwargs):
+    def on_step_begin(self, args, state, control):
         self.call("on_step_begin", state)
 
-    def on_optimizer_step(self, args, state, control, **kwargs):
+    def on_optimizer_step(self, args, state, control):
         self.call("on_optimizer_step", state)
 
-    def on_step_end(self, args, state, control, **kwargs):
+    def on_step_end(self, args, state, control):
         self.call("on_step_end", state)
 
     def call(self, hook, state):
@@ -573,12 +572,12 @@ class Unhurried(TrainerCallback):
 @pytest.fixture
 def reads(monkeypatch):
     """A list that gains an item whenever a loss or a norm is fetched."""
-    seen = []
+    seen, initialize = [], Deferred.__init__
 
-    def spy(read):
-        return Deferred(lambda: seen.append(read) or read())
+    def spying(self, read):
+        initialize(self, lambda: seen.append(read) or read())
 
-    monkeypatch.setattr(jax_backend, "Deferred", spy)
+    monkeypatch.setattr(Deferred, "__init__", spying)
     return seen
 
 

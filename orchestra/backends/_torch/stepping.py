@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from orchestra.backends._protocol import LABELS, Customization
-from orchestra.backends._torch import shortcuts
 from orchestra.backends._torch.inputs import ITEMS_KEYWORD, Prepared, Signature
 from orchestra.backends._torch.outputs import loss_of, map_tensors, no_loss
 
@@ -30,8 +29,8 @@ class Stepper:
     ) -> None:
         self._signature = signature
         self._loss_func = custom.compute_loss_func
-        self._own_loss = custom.compute_loss and _with_optional_count(custom.compute_loss)
-        self.own_step = custom.training_step and _with_optional_count(custom.training_step)
+        self._own_loss = custom.compute_loss and _with_optional_keywords(custom.compute_loss)
+        self.own_step = custom.training_step and _with_optional_keywords(custom.training_step)
         self._device_type = device_type
         self._dtype = dtype
         self._fixed = (
@@ -42,8 +41,6 @@ class Stepper:
         # Labels that the model does not take may still be for the metrics.
         self._withheld = set() if signature.takes_any else set(label_names) - signature.names
         self.counts_labels = signature.takes_count or self._loss_func is not None
-        adjusts_inputs = self._fixed or self._withheld or self.counts_labels
-        self.is_plain = not (dtype or adjusts_inputs or self._own_loss or self.own_step)
         self.before_backward: Callable[[Any], Any] | None = None
         """Gets each weighted loss, and returns what is differentiated."""
         self.runs_every_backward = False
@@ -83,9 +80,7 @@ class Stepper:
         return self._signature.label_count(batch) if self.counts_labels else None
 
     def backward(self, loss: Any) -> None:
-        shortcuts.backward(
-            self.scaled(self.before_backward(loss) if self.before_backward else loss)
-        )
+        self.scaled(self.before_backward(loss) if self.before_backward else loss).backward()
 
     def scaled(self, loss: Any) -> Any:
         return self.scaler.scale(loss) if self.scaler else loss
@@ -119,10 +114,7 @@ class Stepper:
 
     def train(self, model: Any, batch: Any, share: float, *, outputs: bool) -> tuple[Any, Any]:
         """Add *share* of the batch's gradients. Return its loss unscaled, and any *outputs*."""
-        if self.is_plain:
-            loss = loss_of(returned := model(**batch))
-        else:
-            loss, returned = self.loss(model, batch, outputs=outputs)
+        loss, returned = self.loss(model, batch, outputs=outputs)
         if not (getattr(loss, "requires_grad", False) and loss.numel() == 1):
             raise no_loss(returned, loss, batch)
         if not outputs:
@@ -139,12 +131,14 @@ def _in_float32(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
 
-def _with_optional_count(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Overrides that were written for older Transformers do not take the count."""
-    parameters = inspect.signature(method).parameters.values()
-    takes_count = any(p.name == ITEMS_KEYWORD or p.kind is p.VAR_KEYWORD for p in parameters)
+def _with_optional_keywords(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Overrides may leave out `return_outputs`, and those for older Transformers the count."""
+    parameters = inspect.signature(method).parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
 
     def call(model: Any, inputs: Any, count: float | None, **keywords: Any) -> Any:
-        return method(model, inputs, **keywords, **({ITEMS_KEYWORD: count} if takes_count else {}))
+        keywords[ITEMS_KEYWORD] = count
+        taken = {name: v for name, v in keywords.items() if takes_any or name in parameters}
+        return method(model, inputs, **taken)
 
     return call
