@@ -46,11 +46,9 @@ if TYPE_CHECKING:
         TrainingArguments,
     )
     from orchestra.dataset.internal import register_source
+    from orchestra.lifecycle import LiveRun, set_seed
     from orchestra.runs import Run
-    from orchestra.training._attempt import TrainOutput
-    from orchestra.training._evaluation import EvalPrediction, PredictionOutput
-    from orchestra.training._seeding import set_seed
-    from orchestra.training._trainer import Trainer
+    from orchestra.training import EvalPrediction, PredictionOutput, Trainer, TrainOutput
 
 __all__ = [
     "DEFAULT_CALLBACKS",
@@ -68,6 +66,7 @@ __all__ = [
     "ExportableState",
     "IntervalStrategy",
     "JaxModel",
+    "LiveRun",
     "LossGuardCallback",
     "NumpyModel",
     "PredictionOutput",
@@ -126,10 +125,8 @@ _NAMES_BY_MODULE = {
     ),
     "dataset.internal": ("register_source",),
     "runs": ("Run",),
-    "training._attempt": ("TrainOutput",),
-    "training._evaluation": ("EvalPrediction", "PredictionOutput"),
-    "training._seeding": ("set_seed",),
-    "training._trainer": ("Trainer",),
+    "lifecycle": ("LiveRun", "set_seed"),
+    "training": ("EvalPrediction", "PredictionOutput", "TrainOutput", "Trainer"),
 }
 
 if not TYPE_CHECKING:  # or type checkers would accept any name

@@ -10,6 +10,7 @@ from orchestra.callbacks._loss_guard import Action, LossGuardCallback
 from orchestra.callbacks._progress import PrinterCallback, ProgressCallback
 from orchestra.callbacks._registering import callback_named, has_hooks, register_callback
 from orchestra.callbacks._run_style import RunStyleAdapter
+from orchestra.callbacks._standard import standard_handler
 
 __all__ = [
     "DEFAULT_CALLBACKS",
@@ -33,4 +34,5 @@ __all__ = [
     "has_hooks",
     "ignores_keywords",
     "register_callback",
+    "standard_handler",
 ]

@@ -1,14 +1,15 @@
 """Subscribes to the bus, and calls the `TrainerCallback` hook that belongs to each event."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from orchestra import events
 from orchestra.callbacks._handler import CallbackHandler
 from orchestra.codec import strict_json, to_plain
 from orchestra.core import Fold, TrainerControl, TrainingArguments, flags_of
+from orchestra.distributed import ProcessGroup
+from orchestra.events.internal import Turn
 
 # For each event: its hook, and the flags that are cleared just before it.
 HOOKS: dict[type[events.Event], tuple[str, tuple[str, ...]]] = {
@@ -30,17 +31,32 @@ HOOKS: dict[type[events.Event], tuple[str, tuple[str, ...]]] = {
 }
 VALUES_KEYWORD = {"on_log": "logs", "on_evaluate": "metrics", "on_predict": "metrics"}
 
+_HARMLESS_PACKAGES = ("orchestra.callbacks.", "orchestra.integrations.")
+
+LogSource = Literal["training", "evaluation", "summary", "user"]
+
 
 class HookAdapter:
-    """Owns the control, and records what hooks write to it and to their logs."""
+    """Has a bus with its fold. Owns the control, and records what hooks write to it and to logs.
+
+    A Trainer keeps one from run to run, since it also evaluates between them.
+    """
 
     def __init__(
-        self, bus: events.EventBus, handler: CallbackHandler, args: TrainingArguments, fold: Fold
+        self, handler: CallbackHandler, args: TrainingArguments, ranks: ProcessGroup
     ) -> None:
         self.handler = handler
         self.args = args
-        self._bus = bus
-        self._fold = fold
+        bus = self.bus = handler.bus = events.EventBus()
+        self.fold = Fold(args.output_dir, ranks.rank, ranks.local_rank)
+        folded = self.fold.event_types()
+        for event_type in folded:
+            if event_type.__base__ not in folded:  # or its base's subscription brings it
+                bus._subscribe(event_type, self.fold.apply, Turn.FOLD)
+        self.log_override: Callable[[dict[str, Any]], None] | None = None
+        """A subclass's own `Trainer.log`, which sees every log on its way."""
+        self.log_source: LogSource = "user"
+        """That of the log which is on its way."""
         self._values: dict[str, Any] | None = None
         self.defers_on_save = False
         """Whether `Saved` leaves its hook to the one who commits the checkpoint."""
@@ -55,14 +71,35 @@ class HookAdapter:
         self.control = control
         self._recorded = dict(vars(control))
 
-    @contextmanager
-    def passing(self, values: dict[str, Any]) -> Iterator[None]:
-        """Give the block's hooks this very dict as `logs` or `metrics`; its event has a copy."""
+    def log(self, logs: dict[str, Any], source: LogSource) -> None:
+        """Add *logs* to the history. It gains the epoch, and whatever `on_log` writes to it."""
+        self.log_source = source
+        try:
+            (self.log_override or self.record_log)(logs)
+        finally:
+            self.log_source = "user"
+
+    def record_log(self, logs: dict[str, Any]) -> None:
+        source, self.log_source = self.log_source, "user"
+        logs["epoch"] = self.fold.state.epoch
+        self.announce(events.Logged, "logs", logs, source=source)
+
+    def log_evaluation(self, metrics: dict[str, Any]) -> None:
+        self.log(metrics, "evaluation")
+        self.announce(events.Evaluated, "metrics", metrics)
+
+    def announce(
+        self, kind: Callable[..., events.Event], name: str, values: dict[str, Any], **fields: Any
+    ) -> None:
+        """Publish an event with a copy of *values*, while its hook gets that very dict."""
+        values.update(to_plain(values, name))
         outer, self._values = self._values, values
         try:
-            yield
+            fields[name] = to_plain(values, name)
+            self.bus.publish(kind(step=self.fold.state.global_step, **fields))
         finally:
             self._values = outer
+        values.update(to_plain(values, name))
 
     def set_flags(self, **flags: bool) -> None:
         """Write flags on the loop's own account."""
@@ -84,7 +121,7 @@ class HookAdapter:
 
     def has_gradient_listeners(self) -> bool:
         """Tell whether user code runs while a step's gradients are there."""
-        hooks, listeners = self.handler._current_hooks(), self._bus._listeners
+        hooks, listeners = self.handler._current_hooks(), self.bus._listeners
         # This adapter is one listener.
         return bool(
             hooks["on_pre_optimizer_step"]
@@ -93,15 +130,26 @@ class HookAdapter:
             or listeners[events.OptimizerStepped] > 1
         )
 
+    def has_begin_listeners(self) -> bool:
+        """Tell whether user code runs when a resume repeats the begin of the run or the epoch."""
+        begins = (events.TrainResumed, events.EpochResumed)
+        hooked = [
+            c
+            for name in ("on_train_begin", "on_epoch_begin")
+            for c in self.handler._overriding(name)
+        ]
+        are_ours = all(type(each).__module__.startswith(_HARMLESS_PACKAGES) for each in hooked)
+        return not are_ours or any(self.bus._listeners[each] > 1 for each in begins)
+
     def has_loss_listeners(self) -> bool:
         """Tell whether user code sees a step's loss as soon as it ends."""
-        return self.handler._wants("loss") or self._bus._listeners[events.StepEnded] > 1
+        return self.handler._wants("loss") or self.bus._listeners[events.StepEnded] > 1
 
     def _call(self, hook: str, cleared: dict[str, bool], _: events.Event) -> None:
         if cleared:
             self.control.__dict__.update(cleared)
             self._recorded.update(cleared)
-        self.control = self.handler.call_event(hook, self.args, self._fold.state, self.control)
+        self.control = self.handler.call_event(hook, self.args, self.fold.state, self.control)
         if self.control.__dict__ != self._recorded:
             self._record_control(hook)
 
@@ -116,7 +164,7 @@ class HookAdapter:
         before = getattr(event, keyword)
         values = to_plain(before, keyword) if self._values is None else self._values
         self.set_flags(**cleared)
-        state, extra = self._fold.state, {keyword: values}
+        state, extra = self.fold.state, {keyword: values}
         self.control = self.handler.call_event(hook, self.args, state, self.control, **extra)
         self._record_control(hook)
         self._record_values(hook, before, values)
@@ -126,11 +174,11 @@ class HookAdapter:
         changed = {name: value for name, value in flags if value != self._recorded[name]}
         self._recorded = dict(vars(self.control))
         if changed:
-            self._bus.publish(events.ControlWritten(hook=hook, flags=changed))
+            self.bus.publish(events.ControlWritten(hook=hook, flags=changed))
 
     def _record_values(self, hook: str, before: dict[str, Any], values: dict[str, Any]) -> None:
         after = to_plain(values, VALUES_KEYWORD[hook])
         written = strict_json.differing(after, before)
         removed = [key for key in before if key not in after]
         if written or removed:
-            self._bus.publish(events.LogsWritten(hook=hook, written=written, removed=removed))
+            self.bus.publish(events.LogsWritten(hook=hook, written=written, removed=removed))

@@ -31,6 +31,8 @@ class ProgressCallback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         if self.training_bar is not None:
+            # A loop of one's own learns its length as it goes.
+            self.training_bar.total = state.max_steps if state.max_steps > 0 else None
             self.training_bar.update()
 
     def on_prediction_step(

@@ -9,7 +9,7 @@ from orchestra import events
 from orchestra.callbacks._adapter import HookAdapter
 from orchestra.callbacks._base import TrainerCallback
 from orchestra.codec.packing import Packer
-from orchestra.core import Fold, RunArguments, RunCallback, RunContext
+from orchestra.core import RunArguments, RunCallback, RunContext
 from orchestra.errors import UnstorableError
 
 _HOOKS: dict[type[events.Event], str] = {
@@ -46,11 +46,11 @@ class RunStyleAdapter:
         arguments.update(mode="train", net_outputs=None, train_dataset_element=None)
 
     @contextmanager
-    def listening(self, bus: events.EventBus, fold: Fold, hooks: HookAdapter) -> Iterator[None]:
+    def listening(self, hooks: HookAdapter) -> Iterator[None]:
         with ExitStack() as stack:
             for event_type, hook in _HOOKS.items():
-                handler = partial(self._call, hook, fold, hooks)
-                stack.callback(bus.subscribe(event_type, handler).remove)
+                handler = partial(self._call, hook, hooks)
+                stack.callback(hooks.bus.subscribe(event_type, handler).remove)
             yield
 
     def state(self) -> dict[str, Any]:
@@ -64,8 +64,8 @@ class RunStyleAdapter:
         self._arguments.update(state)
         self.context._stop_requested = False  # one that holds is in the control
 
-    def _call(self, hook: str, fold: Fold, hooks: HookAdapter, event: Any) -> None:
-        arguments = self._arguments
+    def _call(self, hook: str, hooks: HookAdapter, event: Any) -> None:
+        arguments, fold = self._arguments, hooks.fold
         arguments["epoch_num"] = fold.state.num_train_epochs
         arguments["cur_epoch_num"] = max(1, fold.progress.epoch_index + 1)
         arguments["cur_step_num"] = fold.state.global_step + (hook == "step_begin")

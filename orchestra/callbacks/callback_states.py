@@ -1,7 +1,7 @@
 """Exports the state of callbacks, and gives it back to them."""
 
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -17,6 +17,7 @@ from orchestra.support import logger
 CONTROL_NAME = TrainerControl.__name__
 # Larger arrays, such as averaged weights, would swell the journal at every save.
 _INLINE_BYTES = 4096
+_TABLES_FROM = 1000
 
 Arguments = dict[str, list[dict[str, Any] | None]]
 """For each class name, the packed constructor arguments of its callbacks, where known."""
@@ -28,15 +29,24 @@ class Exported:
 
     states: dict[str, Any]
     arrays: dict[str, Any]
+    has_tables: bool = False
+
+
+class _StatePacker(Packer):
+    def is_bulk(self, values: Sequence[Any]) -> bool:
+        """A list of plain data stays one, for those who read `stateful_callbacks`."""
+        first = Packer(0).pack(values[0], "an exported item")
+        return isinstance(values, deque) or b'{"$' in strict_json.encode(first)
 
 
 def export(callbacks: Iterable[object], control: TrainerControl) -> Exported:
-    packer = Packer(_INLINE_BYTES, checksums=True)
+    packer = _StatePacker(_INLINE_BYTES, checksums=True, tables_from=_TABLES_FROM)
     states = {}
     for name, group in _by_name(callbacks).items():
         entries = [packer.pack(state_of(callback), f"{name}.state()") for callback in group]
         states[name] = entries if len(entries) > 1 else entries[0]
-    return Exported({**states, CONTROL_NAME: TrainerControl.state(control)}, packer.arrays)
+    states[CONTROL_NAME] = TrainerControl.state(control)
+    return Exported(states, packer.arrays, packer.has_tables)
 
 
 class GivenArguments:

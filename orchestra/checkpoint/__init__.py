@@ -1,1 +1,29 @@
 """Internal: checkpoints that commit atomically, are verified on loading and hold no pickle."""
+
+from orchestra.checkpoint._checkpoint import Checkpoint, checkpoint_name, resume_name
+from orchestra.checkpoint._contents import EXTRA_STATE, Contents, pack_state
+from orchestra.checkpoint._manifest import RECORD_NAME, WEIGHTS_NAME, Manifest
+from orchestra.checkpoint._shards import Place, whole
+from orchestra.checkpoint._staging import Stager
+from orchestra.checkpoint._store import CheckpointStore
+from orchestra.checkpoint._writer import commit, reseal
+
+__all__ = [
+    "EXTRA_STATE",
+    "RECORD_NAME",
+    "WEIGHTS_NAME",
+    "Checkpoint",
+    "CheckpointStore",
+    "Contents",
+    "Manifest",
+    "Place",
+    "Stager",
+    "array_files",
+    "checkpoint_name",
+    "commit",
+    "pack_state",
+    "previous",
+    "reseal",
+    "resume_name",
+    "whole",
+]

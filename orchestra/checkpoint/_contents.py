@@ -1,100 +1,80 @@
-"""Reads the files of a checkpoint folder."""
+"""`Contents`: the files of a checkpoint, before they are written."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any, NotRequired, TypedDict
+from typing import Any
 
-import msgspec
-from safetensors import SafetensorError
+import attrs
 
-from orchestra.checkpoint import _manifest, _shards, _tensors
-from orchestra.checkpoint._manifest import RECORD_NAME as RECORD_NAME
-from orchestra.checkpoint._manifest import WEIGHTS_NAME as WEIGHTS_NAME
-from orchestra.checkpoint._shards import Place
-from orchestra.codec import strict_json
-from orchestra.codec.packing import unpack
-from orchestra.disk import untrusted
-from orchestra.errors import OrchestraError, ResumeError
-from orchestra.journal import Bookmark, check_snapshot
+from orchestra.checkpoint import _shards, array_files
+from orchestra.checkpoint._manifest import RECORD_NAME, WEIGHTS_NAME
+from orchestra.checkpoint.array_files import Arrays
+from orchestra.codec import is_sharded, strict_json
+from orchestra.codec.packing import Packer
+from orchestra.core import TRAINER_STATE_NAME, state_json
+from orchestra.disk import durable
 
 EXTRA_STATE = "model_extra"
 
-# Beside the usual errors, torch and JAX answer senseless state with these.
-_REFUSALS = (*untrusted.MALFORMED, RuntimeError, AssertionError)
+
+@attrs.frozen
+class Contents:
+    """Files by name: those of plain data, and those of arrays, which may still be live."""
+
+    documents: dict[str, Any] = attrs.Factory(dict)
+    arrays: dict[str, Arrays] = attrs.Factory(dict)
+
+    @classmethod
+    def of_weights(cls, weights: dict[str, Any]) -> "Contents":
+        arrays = {name: value for name, value in weights.items() if array_files.is_array(value)}
+        # A torch module's get_extra_state() may put anything in its state_dict.
+        extra = {name: value for name, value in weights.items() if name not in arrays}
+        return cls({}, {WEIGHTS_NAME: arrays}) | (cls.of(EXTRA_STATE, extra) if extra else cls())
+
+    @classmethod
+    def of(cls, name: str, state: Any) -> "Contents":
+        return cls.of_packed(name, *pack_state(name, state))
+
+    @classmethod
+    def of_packed(cls, name: str, packed: Any, arrays: Arrays) -> "Contents":
+        """Keep a state as `<name>.json`, with its arrays in `<name>.safetensors`."""
+        return cls({f"{name}.json": packed}, {f"{name}.safetensors": arrays} if arrays else {})
+
+    @classmethod
+    def of_record(cls, record: dict[str, Any]) -> "Contents":
+        """*record* is plain data on where the run stands."""
+        state = {**record["fold"]["state"], "stateful_callbacks": record["callbacks"]}
+        return cls({RECORD_NAME: record, TRAINER_STATE_NAME: state})
+
+    def __or__(self, other: "Contents") -> "Contents":
+        return Contents(self.documents | other.documents, self.arrays | other.arrays)
+
+    def of_rank(self, rank: int, ranks: int) -> "Contents":
+        """Return what that rank writes: its shards, and for rank 0 what the ranks have alike."""
+        own = Contents({**self.documents} if rank == 0 else {})
+        for file, arrays in self.arrays.items():
+            if index := _shards.index_of(arrays, ranks):
+                kept = {name: a for name, a in arrays.items() if rank == 0 or is_sharded(a)}
+                local = {name: a.to_local() if is_sharded(a) else a for name, a in kept.items()}
+                own.arrays[_shards.shard_name(file, rank, ranks)] = local
+                own.documents.update({_shards.index_name(file): index} if rank == 0 else {})
+            elif rank == 0:
+                own.arrays[file] = arrays
+        return own
+
+    def names(self) -> list[str]:
+        return [*self.arrays, *self.documents]
+
+    def write(self, folder: Path) -> None:
+        for name, arrays in self.arrays.items():
+            array_files.write(folder / name, arrays)
+        for name, plain in self.documents.items():
+            is_public = name == TRAINER_STATE_NAME
+            durable.write(
+                folder / name,
+                state_json(plain).encode() if is_public else strict_json.encode(plain),
+            )
 
 
-class _Record(TypedDict):
-    """Other keys are optional, and their readers check them."""
-
-    journal: dict[str, Any]
-    fold: dict[str, Any]
-    save_is_pending: bool
-    stop_requested: bool
-    arguments: dict[str, Any]
-    kinds: dict[str, Any]
-    data_identity: dict[str, Any]
-    data: dict[str, Any]
-    gradient_norm: float | None
-    ranks: NotRequired[Annotated[int, msgspec.Meta(ge=1)]]
-    callbacks: dict[str, dict[str, Any] | list[dict[str, Any]]]
-    callback_arguments: dict[str, list[dict[str, Any] | None]]
-
-
-def read_weights(folder: Path, place: Place = _shards.whole) -> dict[str, Any]:
-    has_extra = (folder / f"{EXTRA_STATE}.json").exists()
-    extra = read_part(folder, EXTRA_STATE) if has_extra else {}
-    return {**_read_arrays(folder, WEIGHTS_NAME, place), **extra}
-
-
-def read_part(folder: Path, name: str, place: Place = _shards.whole) -> Any:
-    arrays = _read_arrays(folder, f"{name}.safetensors", place)
-    with _reading(folder, f"{name}.json") as path:
-        return unpack(strict_json.decode(untrusted.read_text(path)), arrays)
-
-
-def rank_part(rank: int) -> str:
-    """Name the part with what a rank other than 0 has of its own."""
-    return f"rank-{rank:05d}"
-
-
-def read_record(folder: Path) -> dict[str, Any]:
-    manifest = _manifest.read(folder)
-    with _reading(folder, RECORD_NAME) as path:
-        record: dict[str, Any] = strict_json.decode(untrusted.read_text(path))
-        msgspec.convert(record, _Record)
-        check_snapshot(record["fold"])
-        place = record["fold"]["state"]["global_step"], Bookmark.from_plain(record["journal"]).seq
-        if place != (manifest.step, manifest.seq):
-            raise ValueError("it is of another place in the run than the manifest")
-        return record
-
-
-@contextmanager
-def restoring(folder: Path) -> Iterator[None]:
-    """Name the checkpoint if a part of the job cannot take the state that it is given."""
-    try:
-        yield
-    except OrchestraError:
-        raise
-    except _REFUSALS as error:
-        raise ResumeError(
-            f"Cannot resume from {folder}: its state does not fit this job ({error!r:.300}). "
-            "Build the job as it was, or give an earlier checkpoint."
-        ) from error
-
-
-def _read_arrays(folder: Path, name: str, place: Place) -> dict[str, Any]:
-    listed = _manifest.read(folder).files
-    with _reading(folder, name) as path:
-        if _shards.index_name(name) in listed:
-            return _shards.load(path, listed.__contains__, place)
-        return _tensors.load(path) if name in listed else {}
-
-
-@contextmanager
-def _reading(folder: Path, name: str) -> Iterator[Path]:
-    try:
-        yield folder / name
-    except (*_REFUSALS, OSError, SafetensorError) as error:
-        raise _manifest.damaged(folder, f"{name} cannot be read ({error!s:.300})") from error
+def pack_state(name: str, state: Any) -> tuple[Any, Arrays]:
+    packer = Packer(inline_bytes=16)
+    return packer.pack(state, f"the {name} state"), packer.arrays

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, TypedDict
 
@@ -18,11 +19,13 @@ from orchestra.disk.untrusted import Count, RunId
 from orchestra.errors import DamagedCheckpointError
 from orchestra.support import checks
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""A checkpoint that needs nothing of it is still written in format 1."""
 MANIFEST_NAME = "manifest.json"
 WEIGHTS_NAME = "model.safetensors"
 RECORD_NAME = "resume.json"
 
+_FORMAT_DIGIT = re.compile(rb'(?<=\A{\n  "format": )[0-9]')
 # A resume reads these if they are there. Any other file is a callback's or a library's affair.
 _READ_IF_PRESENT = [
     f"{part}.{suffix}"
@@ -39,6 +42,11 @@ class Manifest:
     step: int
     seq: int
     files: dict[str, dict[str, Any]]
+    format: int
+
+    @property
+    def is_of_own_loop(self) -> bool:
+        return "loop.json" in self.files
 
 
 class _File(TypedDict):
@@ -47,14 +55,18 @@ class _File(TypedDict):
 
 
 class _Stored(TypedDict):
+    format: int
     run: RunId
     step: Count
     seq: Count
     files: dict[Annotated[str, msgspec.Meta(pattern=r"\A[^/\x00]+\Z")], _File]
 
 
-def encode(manifest: Manifest) -> bytes:
-    return _text({"format": FORMAT_VERSION, **attrs.asdict(manifest)})
+def write(folder: Path, manifest: Manifest) -> None:
+    text = _text({"format": manifest.format, **attrs.asdict(manifest)})
+    durable.write(path := folder / MANIFEST_NAME, text)
+    durable.sync(path)
+    durable.sync(folder)
 
 
 def read(folder: Path) -> Manifest:
@@ -65,10 +77,11 @@ def read(folder: Path) -> Manifest:
         raise damaged(folder, f"{MANIFEST_NAME} cannot be read ({error.strerror})") from error
     try:
         fields = strict_json.decode(text)
-        # Before the checksum, which a newer format may define in another way.
-        if not _is_intact(re.sub(rb'(?<=\A{\n  "format": )[0-9]', b"%d" % FORMAT_VERSION, text)):
-            checks.refuse_newer(folder, "checkpoint format", fields["format"], FORMAT_VERSION)
-        if not _is_intact(text):
+        if not _is_intact(text) or fields["format"] > FORMAT_VERSION:
+            # A newer format may have another kind of checksum, but its digit may also be damage.
+            known = (_FORMAT_DIGIT.sub(b"%d" % (n + 1), text) for n in range(FORMAT_VERSION))
+            if not any(map(_is_intact, known)):
+                checks.refuse_newer(folder, "checkpoint format", fields["format"], FORMAT_VERSION)
             raise ValueError
     except untrusted.MALFORMED as error:
         raise damaged(folder, f"{MANIFEST_NAME} does not match its own checksum") from error
@@ -76,19 +89,17 @@ def read(folder: Path) -> Manifest:
         msgspec.convert(fields, _Stored)
     except ValueError as error:
         raise damaged(folder, f"{MANIFEST_NAME} is malformed ({error})") from error
-    return Manifest(fields["run"], fields["step"], fields["seq"], fields["files"])
+    return Manifest(**{name: fields[name] for name in attrs.fields_dict(Manifest)})
 
 
-def verify(folder: Path) -> Manifest:
-    """Return the manifest, having checked every file against it."""
-    manifest = read(folder)
+def verify(folder: Path, manifest: Manifest) -> None:
+    """Check every file against the manifest."""
     if (named := CHECKPOINT_NAME.fullmatch(folder.name)) and int(named[2]) != manifest.step:
         raise damaged(folder, f"its {MANIFEST_NAME} is of step {manifest.step}, unlike its name")
     present = [name for name in _READ_IF_PRESENT if os.path.lexists(folder / name)]
     weights = index if (index := index_name(WEIGHTS_NAME)) in manifest.files else WEIGHTS_NAME
-    if unlisted := [
-        name for name in (weights, RECORD_NAME, *present) if name not in manifest.files
-    ]:
+    needed = [*([] if manifest.is_of_own_loop else [weights]), RECORD_NAME, *present]
+    if unlisted := [name for name in needed if name not in manifest.files]:
         raise damaged(folder, f"{MANIFEST_NAME} does not list {unlisted[0]}, which a resume reads")
     for name, expected in manifest.files.items():
         try:
@@ -100,7 +111,17 @@ def verify(folder: Path) -> Manifest:
         except (OSError, UnicodeError) as error:
             cause = getattr(error, "strerror", error)
             raise damaged(folder, f"{name} cannot be read ({cause})") from error
-    return manifest
+
+
+def entries(folder: Path, names: Iterable[str]) -> dict[str, dict[str, Any]]:
+    """Put these files on the disk, and return what a manifest says of them."""
+    files = {}
+    for name in sorted(names):
+        size = (path := folder / name).stat().st_size
+        checksum = durable.checksum(path, size)
+        files[name] = {"size": size, "checksum": checksum}
+        durable.sync(path, size, checksum)
+    return files
 
 
 def damaged(folder: Path, reason: str) -> DamagedCheckpointError:

@@ -1,14 +1,14 @@
 """Tensors that are split by their first axis among ranks: a file for each rank, and an index."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
-from functools import partial
+from collections.abc import Callable, Container, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
-from safetensors import safe_open
 
+from orchestra.checkpoint.array_files import ArrayFile
 from orchestra.codec import is_sharded
 from orchestra.disk import untrusted
 from orchestra.disk.untrusted import Count
@@ -49,27 +49,27 @@ def whole(shape: list[int], read: ReadRows) -> Any:
     return read(0, shape[0])
 
 
-def load(path: Path, listed: Callable[[str], bool], place: Place) -> dict[str, Any]:
-    """Return what *path* would hold. Only the rows that *place* asks for are read."""
+@contextmanager
+def opened(path: Path, listed: Container[str], place: Place) -> Iterator[ArrayFile]:
+    """Open what *path* would hold. Only the rows that *place* asks for are read."""
     index = msgspec.json.decode(
         untrusted.read_text(path.with_name(index_name(path.name))), type=_Index
     )
     with ExitStack() as stack:
-        files: dict[int, Any] = {}
 
-        def shard(rank: int) -> Any:
-            if rank not in files:
-                if not listed(name := shard_name(path.name, rank, index.ranks)):
-                    raise ValueError(f"the manifest does not list {name}")
-                files[rank] = stack.enter_context(safe_open(path.with_name(name), "pt"))
-            return files[rank]
+        @cache
+        def shard(rank: int) -> ArrayFile:
+            if (name := shard_name(path.name, rank, index.ranks)) not in listed:
+                raise ValueError(f"the manifest does not list {name}")
+            return stack.enter_context(ArrayFile.opened(path.with_name(name)))
 
-        return {
-            name: place(shape, partial(_read_rows, shard, index.ranks, name, shape))
-            if (shape := index.shapes.get(name))
-            else shard(0).get_tensor(name).clone()
-            for name in shard(0).keys()  # noqa: SIM118
-        }
+        def read(name: str) -> Any:
+            if shape := index.shapes.get(name):
+                return place(shape, partial(_read_rows, shard, index.ranks, name, shape))
+            return shard(0)[name]
+
+        shapes = {name: index.shapes.get(name, own) for name, own in shard(0).shapes.items()}
+        yield ArrayFile(shapes, read)
 
 
 def _read_rows(
@@ -77,11 +77,11 @@ def _read_rows(
 ) -> Any:
     import torch
 
-    parts = [shard(0).get_tensor(name)[:0]]
+    parts = []
     size = max(1, rows_of(shape[0], 0, ranks)[1])
     for rank in range(start // size, -(-stop // size)):
         first, last = rows_of(shape[0], rank, ranks)
-        if list((part := shard(rank).get_tensor(name)).shape) != [last - first, *shape[1:]]:
+        if list((part := shard(rank)[name]).shape) != [last - first, *shape[1:]]:
             raise ValueError(f"the shard {rank} of {name} does not fit its shape {shape}")
         parts.append(part[max(start - first, 0) : stop - first])
-    return torch.cat(parts)
+    return torch.cat(parts) if parts else shard(0)[name][:0]

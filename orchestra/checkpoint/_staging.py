@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from orchestra.checkpoint._writing import Arrays, Contents
+from orchestra.checkpoint._contents import Contents
+from orchestra.checkpoint.array_files import Arrays
 from orchestra.codec import is_tensor
 
 

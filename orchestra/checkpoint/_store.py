@@ -2,51 +2,20 @@
 
 import os
 import secrets
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import attrs
-
-from orchestra.checkpoint import _manifest
-from orchestra.checkpoint._manifest import Manifest
-from orchestra.core import CHECKPOINT_NAME
+from orchestra.checkpoint._checkpoint import Checkpoint
+from orchestra.core import CHECKPOINT_NAME, saves_in
 from orchestra.disk import durable
-from orchestra.errors import DamagedCheckpointError
 from orchestra.support import logger
 
 # A folder that is on its way in or out hides behind one of these prefixes.
 _WRITING = ".writing-"
 _REPLACED = ".replaced-"
 _DELETING = ".deleting-"
-
-
-@attrs.frozen
-class Save:
-    """A `checkpoint-<step>` or a `resume-<step>` folder."""
-
-    path: Path
-    step: int
-
-    @property
-    def is_for_resume_only(self) -> bool:
-        return self.path.name.startswith("resume-")
-
-    def manifest(self) -> Manifest | None:
-        try:
-            return _manifest.read(self.path)
-        except DamagedCheckpointError:
-            return None
-
-
-def checkpoint_name(step: int) -> str:
-    return f"checkpoint-{step}"
-
-
-def resume_name(step: int) -> str:
-    return f"resume-{step}"
 
 
 class CheckpointStore:
@@ -59,14 +28,14 @@ class CheckpointStore:
         self.background: Future[None] | None = None
         """The latest commit that a thread was given. The lock has to outlast it."""
 
-    def saves(self) -> list[Save]:
-        """Return the saves by step, a step's `resume-` save after its checkpoint."""
-        found = [
-            Save(path, int(match[2]))
-            for path in (self.folder.iterdir() if self._is_own else ())
-            if (match := CHECKPOINT_NAME.fullmatch(path.name)) and path.is_dir()
-        ]
-        return sorted(found, key=lambda save: (save.step, save.is_for_resume_only))
+    def saves(self) -> list[Checkpoint]:
+        return list(map(Checkpoint, saves_in(self.folder))) if self._is_own else []
+
+    def checkpoints(self) -> list[Checkpoint]:
+        return [save for save in self.saves() if not save.is_for_resume_only]
+
+    def resume_saves(self) -> list[Checkpoint]:
+        return [save for save in self.saves() if save.is_for_resume_only]
 
     def draft(self, name: str, *, is_shared: bool = False) -> Path:
         """Make a folder aside for the files of a save.
@@ -98,24 +67,16 @@ class CheckpointStore:
                     self._settle(*hidden)
             raise
 
-    def in_background(self, save: Callable[[], None]) -> Future[None]:
-        """Start a save. Nothing else may be written until it is done."""
-        outcome: Future[None] = Future()
+    def copy_in(self, checkpoint: Path, name: str) -> None:
+        with self.saving(name):
+            aside = self.draft(name)
+            for file in sorted(filter(Path.is_file, checkpoint.iterdir())):
+                if not file.is_symlink():
+                    durable.copy(file, aside / file.name)
+            durable.sync(aside)
+            self.publish(aside, name)
 
-        def work() -> None:
-            try:
-                save()
-            except BaseException as error:
-                outcome.set_exception(error)
-            else:
-                outcome.set_result(None)
-
-        # A daemon, unlike an executor's threads, so that a second Ctrl-C need not wait for it.
-        threading.Thread(target=work, name="orchestra-save", daemon=True).start()
-        self.background = outcome
-        return outcome
-
-    def delete(self, save: Save) -> None:
+    def delete(self, save: Checkpoint) -> None:
         hidden = self.folder / f"{_DELETING}{save.path.name}"
         with durable.writing(save.path):
             durable.rename(save.path, hidden)

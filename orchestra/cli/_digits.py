@@ -13,8 +13,7 @@ import orchestra.dataset as ds
 from orchestra.backends import Array, NumpyModel, Params
 from orchestra.callbacks import EarlyStoppingCallback, ProgressCallback, TrainerCallback
 from orchestra.core import TrainerControl, TrainerState, TrainingArguments
-from orchestra.training._evaluation import EvalPrediction
-from orchestra.training._trainer import Trainer
+from orchestra.training import EvalPrediction, Trainer
 
 _SEED = 0
 _HIDDEN = 256

@@ -22,6 +22,7 @@ from orchestra.core._state import (
     is_at_limit,
     located,
     relative,
+    saves_in,
     state_json,
 )
 from orchestra.core._watching import StateWatcher, guarding_counters
@@ -53,6 +54,7 @@ __all__ = [
     "is_exportable_base",
     "located",
     "relative",
+    "saves_in",
     "settings_for",
     "state_json",
     "stop_at_limit",

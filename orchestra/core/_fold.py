@@ -103,9 +103,11 @@ class Fold:
         state["epoch"] = event.epoch
         progress.in_epoch = True
         progress.steps_in_epoch += 1
-        progress.learning_rate = event.learning_rate
+        progress.learning_rate = event.learning_rate or 0.0
         if progress.step_is_rejected:
             progress.step_is_rejected = False
+            return
+        if event.loss is None:
             return
         progress.unlogged_steps += 1
         if self._awaited_loss is not None:

@@ -98,6 +98,13 @@ def state_json(fields: dict[str, Any]) -> str:
     return json.dumps(declared, indent=2, sort_keys=True) + "\n"
 
 
+def saves_in(run_folder: Path) -> list[Path]:
+    """Return the saves by step, a step's `resume-` save after its checkpoint."""
+    named = ((CHECKPOINT_NAME.fullmatch(path.name), path) for path in run_folder.iterdir())
+    found = sorted((int(match[2]), path) for match, path in named if match and path.is_dir())
+    return [path for _, path in found]
+
+
 def located(stored: str | None, run_folder: str) -> str | None:
     """Return the path of a checkpoint that is stored by its name alone."""
     is_name = stored is not None and CHECKPOINT_NAME.fullmatch(stored)

@@ -75,7 +75,7 @@ class Context:
     def name_source(self) -> str:
         return "source" if len(self.sources) <= 1 else f"source {len(self.sources)}"
 
-    def draws(self, stage: str, *, batched: bool = False, frozen: bool = False) -> GlobalRng:
+    def global_rng(self, stage: str, *, batched: bool = False, frozen: bool = False) -> GlobalRng:
         if not self._seeds_globals:
             return NoGlobalRng()
         self.runs_user_code = True

@@ -35,7 +35,7 @@ class StepCursor(OperationCursor):
         self._settings = settings
         may_use_processes = settings and settings.is_pure and not settings.threads
         self._run: Callable[..., Outcome] = (
-            _steps.run_as_in_a_process if may_use_processes else _steps.run
+            partial(_steps.as_in_a_process, _steps.run) if may_use_processes else _steps.run
         )
         self._pacer = Pacer(pace, context.knobs) if pace else None
         self._dispatcher: Dispatcher | None = None
@@ -69,7 +69,7 @@ class StepCursor(OperationCursor):
         if self._may_drop or self._is_ahead() or self._steps[-1].hooks:
             return discard(self, count)
         # Earlier rows of the last block advance the generators, so those are made after all.
-        block = max(step.draws.block if step.draws else 1 for step in self._steps)
+        block = max(step.global_rng.block if step.global_rng else 1 for step in self._steps)
         replayed = min(count, (self._offset + count) % block)
         skipped = self._input.skip(count - replayed)
         self._offset += skipped
@@ -92,8 +92,8 @@ class StepCursor(OperationCursor):
         source.restore(pass_index, state.get("input", state))
         self._offset = state["offset"]
         self._skips = Skips.restored(state.get("skips", {}))
-        if step.draws:
-            step.draws.restore(pass_index, state.get("draws", {}), self._offset)
+        if step.global_rng:
+            step.global_rng.restore(pass_index, state.get("draws", {}), self._offset)
         discard(self, state.get("replay", 0))
 
     def trailing_skips(self) -> list[RowSkipped]:
@@ -112,8 +112,8 @@ class StepCursor(OperationCursor):
         self._error: PipelineError | None = None
         self._salvaged = NO_ROWS
         for step in self._steps:
-            if step.draws:
-                step.draws.begin(pass_index)
+            if step.global_rng:
+                step.global_rng.begin(pass_index)
         if self._dispatcher:
             self._dispatcher.abandon()
 
@@ -160,7 +160,9 @@ class StepCursor(OperationCursor):
 
     def _receive(self, dispatcher: Dispatcher, count: int) -> bool:
         """Make the workers' next chunk the ready one. Return False at the end of the pass."""
-        rng_states = [step.draws.state(self._offset) if step.draws else {} for step in self._steps]
+        rng_states = [
+            step.global_rng.state(self._offset) if step.global_rng else {} for step in self._steps
+        ]
         if self._pacer is None:
             request = Request(self._read_chunk, self._offset, rng_states, count)
         else:
@@ -175,8 +177,8 @@ class StepCursor(OperationCursor):
         self._ready = self._accept(chunk.task.rows, outcome)
         self._ready_count = len(self._ready)
         for step, state in zip(self._steps, outcome.rng_states, strict=False):
-            if step.draws:
-                step.draws.restore(self._pass, state, self._offset)
+            if step.global_rng:
+                step.global_rng.restore(self._pass, state, self._offset)
         return True
 
     def _read_paced_chunk(self, pacer: Pacer, demand: int, offset: int, count: int) -> Chunk | None:
@@ -236,7 +238,11 @@ class StepCursor(OperationCursor):
     ) -> dict[str, Any]:
         """Return a layer for each step, as if they were not fused."""
         for index, step in enumerate(self._steps):
-            own = step.draws.state(self._offset) if step.draws and rng_states is None else {}
+            own = (
+                step.global_rng.state(self._offset)
+                if step.global_rng and rng_states is None
+                else {}
+            )
             state = {
                 "offset": self._offset,
                 "draws": rng_states[index] if rng_states else own,

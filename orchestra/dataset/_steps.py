@@ -5,7 +5,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, MutableSequence, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 
@@ -17,6 +17,8 @@ from orchestra.dataset._rows import NO_ROWS, Rows, blank, joined
 from orchestra.dataset._share import Share
 from orchestra.dataset._tuning.worker_settings import Timing
 from orchestra.rng import rng_keys
+
+T = TypeVar("T")
 
 DROP: Any = object()
 """What a step returns for a row that it leaves out."""
@@ -33,7 +35,7 @@ class Step(ABC):
     """One stage's work. It knows nothing of the iterator, so that it can go to a worker."""
 
     title: str
-    draws: GlobalRng | None
+    global_rng: GlobalRng | None
     """None if the step runs no user code."""
     rng_name: tuple[int | str, ...] | None = None
     skips_errors: bool = False
@@ -44,8 +46,8 @@ class Step(ABC):
     def shared(self, share: Share | None) -> "Step":
         """Have this step make only the rows of one rank."""
         self.share = share
-        if share and self.draws:
-            self.draws.block = 1  # the rows before one of this rank's may be another's
+        if share and self.global_rng:
+            self.global_rng.block = 1  # the rows before one of this rank's may be another's
         return self
 
     @abstractmethod
@@ -108,7 +110,7 @@ def run(
             progress[0] = number
         if outcome.rows.positions:
             apply = _apply_to_share if step.share else _apply
-            apply(step, number, task, outcome, progress, step.draws if seeded else None)
+            apply(step, number, task, outcome, progress, step.global_rng if seeded else None)
         marks.append(time.perf_counter())
     if task.measures_cpu:
         outcome.timing.cpu_seconds = time.thread_time() - cpu_before
@@ -116,14 +118,14 @@ def run(
     return outcome
 
 
-def run_as_in_a_process(steps: Sequence[Step], task: Task) -> Outcome:
+def as_in_a_process(work: Callable[..., T], *arguments: Any) -> T:
     """A worker's torch has one thread, and large sums round differently with more."""
     torch = sys.modules.get("torch")
     if torch is None or (threads := torch.get_num_threads()) == 1:
-        return run(steps, task)
+        return work(*arguments)
     torch.set_num_threads(1)
     try:
-        return run(steps, task)
+        return work(*arguments)
     finally:
         torch.set_num_threads(threads)
 
@@ -131,11 +133,11 @@ def run_as_in_a_process(steps: Sequence[Step], task: Task) -> Outcome:
 def run_from_state(steps: Sequence[Step], task: Task, progress: Progress) -> Outcome:
     """Run a task whose earlier rows were seen elsewhere, and report the generators' new state."""
     for step, state in zip(steps, task.rng_states or (), strict=True):
-        if step.draws:
-            step.draws.reports = True
-            step.draws.restore(task.pass_index, state, task.offset)
+        if step.global_rng:
+            step.global_rng.reports = True
+            step.global_rng.restore(task.pass_index, state, task.offset)
     outcome = run(steps, task, progress)
-    outcome.rng_states = [step.draws.drawn() if step.draws else {} for step in steps]
+    outcome.rng_states = [step.global_rng.drawn() if step.global_rng else {} for step in steps]
     return outcome
 
 

@@ -3,7 +3,8 @@
 from orchestra.dataset._columns import function_names
 from orchestra.dataset._executor import Executor, check_state, plan_difference
 from orchestra.dataset._feedback.callbacks import overrides
-from orchestra.dataset._feedback.survey import Demand, waited_maps
+from orchestra.dataset._feedback.survey import waited_maps
+from orchestra.dataset._feedback.waits import warn_of_hopeless_waits
 from orchestra.dataset._items import Layout
 from orchestra.dataset._order import FILE_STRIDE, SourceOrder
 from orchestra.dataset._plan import Node
@@ -16,6 +17,7 @@ from orchestra.dataset._sharing import source_samples, unshared_work
 from orchestra.dataset._sources import is_indexable, source_node
 from orchestra.dataset._stages.batch import Batch
 from orchestra.dataset._stages.collate import Collate
+from orchestra.dataset._stages.loader import LoaderSource
 from orchestra.dataset._stages.prefetch import Prefetch
 from orchestra.dataset._stages.stream import StreamSource
 
@@ -25,9 +27,9 @@ __all__ = [
     "SOURCE_STRIDE",
     "Batch",
     "Collate",
-    "Demand",
     "Executor",
     "Layout",
+    "LoaderSource",
     "Node",
     "Parallelism",
     "Prefetch",
@@ -48,4 +50,5 @@ __all__ = [
     "source_samples",
     "unshared_work",
     "waited_maps",
+    "warn_of_hopeless_waits",
 ]

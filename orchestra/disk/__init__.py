@@ -1,3 +1,3 @@
 """Internal: file operations that last, and reads of files that may be damaged."""
 
-__all__ = ["durable", "syscalls", "untrusted"]
+__all__ = ["durable", "network", "syscalls", "untrusted"]

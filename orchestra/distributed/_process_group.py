@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from orchestra.rng import rng_keys
+
 T = TypeVar("T")
 
 
@@ -17,6 +19,12 @@ class ProcessGroup:
     def leads(self) -> bool:
         """Whether this is rank 0, which journals, prints and commits."""
         return self.rank == 0
+
+    def own_seed(self, seed: int, *place: int | str) -> int:
+        """Return a seed for that place in the run which is this rank's own."""
+        return rng_keys.derive_int(
+            seed, *place, *(("rank", self.rank) if self.rank else ()), bits=32
+        )
 
     def from_leader(self, work: Callable[[], T]) -> T:
         """Have rank 0 do the *work*. All get its result, or its error."""

@@ -103,13 +103,14 @@ class OptimizerStepped(TrainingEvent):
 class StepEnded(TrainingEvent):
     """A step is complete; any log, evaluation or save follows.
 
-    *grad_norm* is None when clipping is off, since it is then measured only for logs.
+    *grad_norm* is None when clipping is off, since it is then measured only for logs. In a loop
+    of one's own, *loss* and *learning_rate* are None if the step has none.
     """
 
     step: int
     epoch: float
-    loss: float = attrs.field(eq=comparable)
-    learning_rate: float = attrs.field(eq=comparable)
+    loss: float | None = attrs.field(eq=comparable)
+    learning_rate: float | None = attrs.field(eq=comparable)
     grad_norm: float | None = attrs.field(eq=comparable)
 
 

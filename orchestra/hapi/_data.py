@@ -8,8 +8,14 @@ from typing import Any
 from orchestra.backends import Backend
 from orchestra.dataset import Dataset, config
 from orchestra.dataset.internal import Prefetch, is_indexable
-from orchestra.training._batches import Batches, Batching, batches_of, ready_batches, unwrap_columns
-from orchestra.training._collating import stack_rows
+from orchestra.training import (
+    Batches,
+    Batching,
+    batches_of,
+    ready_batches,
+    stack_rows,
+    unwrap_columns,
+)
 
 _SINK_DEPTH = 2
 

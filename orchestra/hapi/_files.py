@@ -9,7 +9,7 @@ import numpy as np
 from safetensors import SafetensorError
 
 from orchestra.backends import Backend
-from orchestra.checkpoint import _tensors, _writing
+from orchestra.checkpoint import array_files, pack_state
 from orchestra.codec import strict_json
 from orchestra.codec.arrays import is_unmaterialized
 from orchestra.codec.packing import pack, unpack
@@ -26,7 +26,7 @@ _PACKED_KEY = "orchestra"
 def save(prefix: Prefix, backend: Backend, optimizer: Any) -> None:
     weights_file, optimizer_file = _paths(prefix)
     weights = backend.weights()
-    arrays = {name: value for name, value in weights.items() if _writing.is_array(value)}
+    arrays = {name: value for name, value in weights.items() if array_files.is_array(value)}
     extra = {name: value for name, value in weights.items() if name not in arrays}
     _write(weights_file, arrays, pack(extra, "the model's extra state") if extra else None)
     if optimizer is None:
@@ -37,7 +37,7 @@ def save(prefix: Prefix, backend: Backend, optimizer: Any) -> None:
             "weights": _checksum(weights_file),
             "state": optimizer.state_dict(),
         }
-        packed, arrays = _writing.pack_part("optimizer", record)
+        packed, arrays = pack_state("optimizer", record)
         _write(optimizer_file, arrays, packed)
 
 
@@ -109,7 +109,7 @@ def _write(path: Path, arrays: dict[str, Any], packed: Any) -> None:
     notes = {} if packed is None else {_PACKED_KEY: strict_json.encode(packed).decode()}
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        _writing.write_arrays(aside, arrays, notes)
+        array_files.write(aside, arrays, notes)
         durable.sync(aside)
         durable.rename(aside, path)
     except OSError as error:
@@ -123,7 +123,8 @@ def _write(path: Path, arrays: dict[str, Any], packed: Any) -> None:
 def _read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return the file's arrays, and what is packed beside them."""
     try:
-        packed, arrays = _tensors.notes(path).get(_PACKED_KEY, "{}"), _tensors.load(path)
+        with array_files.ArrayFile.opened(path) as file:
+            packed, arrays = array_files.notes(path).get(_PACKED_KEY, "{}"), dict(file)
         return arrays, {**unpack(strict_json.decode(packed.encode()), arrays)}
     except (SafetensorError, ValueError, TypeError, KeyError) as error:
         raise ValueError(f"{path} is damaged, or was not written by save(): {error}") from error

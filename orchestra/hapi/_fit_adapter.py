@@ -13,13 +13,13 @@ from orchestra.hapi._networks import Network
 from orchestra.hapi._progress import ProgBarLogger
 from orchestra.hapi._scoring import Scorer, copied
 from orchestra.support import logger
-from orchestra.training._job import Job
+from orchestra.training import Loop
 
 
 class FitAdapter(TrainerCallback, ExportableState):
     """*eval_freq* is None without evaluation data. Checkpoints hold this class's name."""
 
-    job: Job
+    loop: Loop
 
     def __init__(
         self,
@@ -39,7 +39,7 @@ class FitAdapter(TrainerCallback, ExportableState):
     @property
     def stop_is_pending(self) -> bool:
         """Whether a callback wants to stop after this epoch. From its end on, the control knows."""
-        is_known = self.job.bench.hooks.control.should_training_stop
+        is_known = self.loop.hooks.control.should_training_stop
         return bool(self._model.stop_training and not is_known)
 
     @stop_is_pending.setter
@@ -59,39 +59,39 @@ class FitAdapter(TrainerCallback, ExportableState):
         self._callbacks.on_begin("train")
 
     def on_epoch_begin(self, args: Any, state: Any, control: TrainerControl, **kwargs: Any) -> None:
-        progress = self.job.bench.fold.progress
+        progress = self.loop.hooks.fold.progress
         self._scorer.reset()
         self._callbacks.on_epoch_begin(progress.epoch_index)
         if progress.steps_in_epoch:
             self._resume_epoch(progress.steps_in_epoch)
 
     def on_step_begin(self, args: Any, state: Any, control: TrainerControl, **kwargs: Any) -> None:
-        self._callbacks.on_batch_begin("train", self.job.bench.fold.progress.steps_in_epoch, {})
-        [(batch, _)] = self.job.loop.batches
+        self._callbacks.on_batch_begin("train", self.loop.hooks.fold.progress.steps_in_epoch, {})
+        [(batch, _)] = self.loop.step.batches
         self._network.before_step(batch, outputs=bool(self._scorer.metrics))
 
     @ignores_keywords
     def on_step_end(self, args: Any, state: Any, control: TrainerControl, **kwargs: Any) -> None:
-        [(batch, rows)] = self.job.loop.batches
-        step = self.job.bench.fold.progress.steps_in_epoch - 1
-        done = self._network.trained(batch, float(self.job.loop.loss))
+        [(batch, rows)] = self.loop.step.batches
+        step = self.loop.hooks.fold.progress.steps_in_epoch - 1
+        done = self._network.trained(batch, float(self.loop.step.loss))
         self.last_logs = self._scorer.logs(done, rows, step)
         self._callbacks.on_batch_end("train", step, copied(self.last_logs))
 
     def on_epoch_end(self, args: Any, state: Any, control: TrainerControl, **kwargs: Any) -> None:
-        bench = self.job.bench
-        epoch = bench.fold.progress.epoch_index
+        hooks = self.loop.hooks
+        epoch = hooks.fold.progress.epoch_index
         self._callbacks.on_epoch_end(epoch, copied(self.last_logs))
         if metrics := plain_metrics(self._scorer, self.last_logs):
-            with bench.bus._nested():
-                bench.log(metrics, "user")
+            with hooks.bus._nested():
+                hooks.log(metrics, "user")
         if self._eval_freq and epoch % self._eval_freq == 0:
             control.should_evaluate = True
         else:
             self._pass_on_stop(control)
 
     def on_evaluate(self, args: Any, state: Any, control: TrainerControl, **kwargs: Any) -> None:
-        if not self.job.bench.fold.progress.in_epoch:
+        if not self.loop.hooks.fold.progress.in_epoch:
             self._pass_on_stop(control)
 
     def on_train_end(self, args: Any, state: Any, control: TrainerControl, **kwargs: Any) -> None:

@@ -4,24 +4,25 @@ from collections.abc import Generator
 from contextlib import closing
 from typing import Any
 
-from orchestra import events
 from orchestra.codec import to_plain
 from orchestra.errors import UnstorableError
 from orchestra.hapi._callback import CallbackList
 from orchestra.hapi._networks import Network
 from orchestra.hapi._scoring import Scorer, copied
-from orchestra.training._batches import Batches, Feed
-from orchestra.training._evaluation import apart_from_training
-from orchestra.training._workbench import Workbench
+from orchestra.training import Batches, Evaluator, Feed
 
 
 def evaluate(
-    bench: Workbench, network: Network, scorer: Scorer, batches: Batches, callbacks: CallbackList
+    evaluator: Evaluator,
+    network: Network,
+    scorer: Scorer,
+    batches: Batches,
+    callbacks: CallbackList,
 ) -> dict[str, Any]:
     """Return the logs of the last batch. The bus gets the mean loss, as from a Trainer."""
     logs: dict[str, Any] = {}
     total_loss = total_rows = 0.0
-    with apart_from_training(bench, batches), closing(_numbered(bench, batches)) as numbered:
+    with evaluator.apart_from_training(batches), closing(_numbered(evaluator, batches)) as numbered:
         scorer.reset()
         callbacks.on_begin("eval", {"steps": batches._plan.size(), "metrics": list(scorer.names)})
         for step, batch, rows in numbered:
@@ -33,19 +34,17 @@ def evaluate(
         callbacks.on_end("eval", copied(logs))
         means = {"loss": total_loss / total_rows} if network.has_loss else {}
         metrics = {f"eval_{k}": v for k, v in {**plain_metrics(scorer, logs), **means}.items()}
-        bench.log(metrics, "evaluation")
-        step = bench.fold.state.global_step
-        bench.announce(metrics, "metrics", lambda copy: events.Evaluated(step=step, metrics=copy))
+        evaluator.hooks.log_evaluation(metrics)
     return logs
 
 
 def predict(
-    bench: Workbench, network: Network, batches: Batches, callbacks: CallbackList
+    evaluator: Evaluator, network: Network, batches: Batches, callbacks: CallbackList
 ) -> list[list[Any]]:
     """Return, for each output of the network, its array for each batch."""
     logs: dict[str, Any] = {}
     results = []
-    with apart_from_training(bench, batches), closing(_numbered(bench, batches)) as numbered:
+    with evaluator.apart_from_training(batches), closing(_numbered(evaluator, batches)) as numbered:
         callbacks.on_begin("test", {"steps": batches._plan.size()})
         for step, batch, rows in numbered:
             callbacks.on_batch_begin("test", step, {})
@@ -69,10 +68,12 @@ def plain_metrics(scorer: Scorer, logs: dict[str, Any]) -> dict[str, Any]:
     return plain
 
 
-def _numbered(bench: Workbench, batches: Batches) -> Generator[tuple[int, Any, int], None, None]:
+def _numbered(
+    evaluator: Evaluator, batches: Batches
+) -> Generator[tuple[int, Any, int], None, None]:
     step = -1
     for step, (batch, rows) in enumerate(Feed(batches).epoch()):
         yield step, batch, rows
-        bench.end_evaluated_batches(step)
+        evaluator.end_batches(step)
     if step < 0:
         raise ValueError("The data is empty: it gave no batch. Check its source.")

@@ -18,11 +18,9 @@ from orchestra.hapi._loss_state import exportables_of
 from orchestra.hapi._networks import Network, network_for
 from orchestra.hapi._scoring import Scorer, checked_metrics
 from orchestra.hapi._session import CountingArguments, Folder
+from orchestra.lifecycle import ResumeRequest
 from orchestra.support import checks
-from orchestra.training._batches import Batches, Batching
-from orchestra.training._job import Job
-from orchestra.training._planning import check_finite
-from orchestra.training._start import Resume
+from orchestra.training import Batches, Batching, Loop, check_finite
 
 _TRAIN_LOG_STEPS = 100
 
@@ -42,7 +40,7 @@ class Model:
         """A callback sets this to end `fit` after the epoch and its evaluation."""
         self._optimizer = self._loss = None
         self._metrics: list[Any] = []
-        self._fitting: Job | None = None
+        self._fitting: Loop | None = None
 
     def prepare(self, optimizer: Any = None, loss: Any = None, metrics: Any = None) -> None:
         """Set the optimiser, the function `loss(*outputs, *labels)`, and one metric or a list."""
@@ -74,7 +72,7 @@ class Model:
         callbacks: Any = None,
         *,
         output_dir: Folder = None,
-        resume_from_checkpoint: Resume = None,
+        resume_from_checkpoint: ResumeRequest = None,
         seed: int = 42,
         save_steps: int | None = None,
         save_async: bool = False,
@@ -128,23 +126,26 @@ class Model:
             scorer.names,
         )
         adapter = FitAdapter(self, listed, network, scorer, eval_freq if evaluated else None)
-        bench = _session.workbench(self.network, network, args, [adapter, *loop_style])
-        bench.companions += [*listed, *self._metrics, *exportables_of(self._loss)]
+        evaluator = _session.evaluator_for(self.network, args, [adapter, *loop_style])
+        companions = [*listed, *self._metrics, *exportables_of(self._loss)]
 
         def evaluate() -> dict[str, Any]:
             if evaluated:
-                _inference.evaluate(bench, network, scorer, evaluated, listed)
+                _inference.evaluate(evaluator, network, scorer, evaluated, listed)
             return {}
 
         self.stop_training = False
-        resume = resume_from_checkpoint
-        adapter.job = _session.job_for(
-            bench, batches, self._optimizer, resume, "train_data", eval_data
+        adapter.loop = self._fitting = _session.loop_for(
+            evaluator,
+            companions,
+            batches,
+            self._optimizer,
+            resume_from_checkpoint,
+            "train_data",
+            eval_data,
         )
-        arguments = self._run_arguments(batches, False)
-        self._fitting = adapter.job
         try:
-            _session.run(adapter.job, network, resume, arguments, evaluate)
+            _session.train(adapter.loop, network, self._run_arguments(batches, False), evaluate)
         finally:
             self._fitting = None
 
@@ -156,7 +157,7 @@ class Model:
         dataset_sink_mode: bool = False,
         *,
         output_dir: Folder = None,
-        resume_from_checkpoint: Resume = None,
+        resume_from_checkpoint: ResumeRequest = None,
         seed: int = 42,
         save_steps: int | None = None,
         save_async: bool = False,
@@ -194,11 +195,16 @@ class Model:
         optimizes = self._optimizer is not None
         network = network_for(self.network, self._loss, optimizes=optimizes, takes_all=True)
         batches = _data.steps_from(train_dataset, seed, network.backend, sink=sink)
-        bench = _session.workbench(self.network, network, args, loop_style)
-        bench.companions += exportables_of(self._loss)
-        resume = resume_from_checkpoint
-        job = _session.job_for(bench, batches, self._optimizer, resume, "train_dataset")
-        _session.run(job, network, resume, self._run_arguments(batches, sink))
+        evaluator = _session.evaluator_for(self.network, args, loop_style)
+        loop = _session.loop_for(
+            evaluator,
+            [*exportables_of(self._loss)],
+            batches,
+            self._optimizer,
+            resume_from_checkpoint,
+            "train_dataset",
+        )
+        _session.train(loop, network, self._run_arguments(batches, sink))
 
     def evaluate(
         self,
@@ -216,8 +222,8 @@ class Model:
         listed = config_callbacks(
             callbacks, self, batch_size, log_freq=log_freq, verbose=verbose, metrics=scorer.names
         )
-        bench = _session.workbench(self.network, network, TrainingArguments())
-        logs = _inference.evaluate(bench, network, scorer, batches, listed)
+        evaluator = _session.evaluator_for(self.network, TrainingArguments())
+        logs = _inference.evaluate(evaluator, network, scorer, batches, listed)
         return {name: logs[name] for name in scorer.names}
 
     def predict(
@@ -234,8 +240,8 @@ class Model:
         network = network_for(self.network, self._loss, optimizes=False)
         batches = _finite("test_data", test_data, batch_size, num_workers, network)
         listed = config_callbacks(callbacks, self, batch_size, verbose=verbose, mode="test")
-        bench = _session.workbench(self.network, network, TrainingArguments())
-        outputs = _inference.predict(bench, network, batches, listed)
+        evaluator = _session.evaluator_for(self.network, TrainingArguments())
+        outputs = _inference.predict(evaluator, network, batches, listed)
         if not stacks:
             return outputs
         return [np.concatenate(list(map(np.atleast_1d, arrays))) for arrays in outputs]
@@ -254,7 +260,7 @@ class Model:
 
     def _free_metrics(self) -> list[Any]:
         """Return the metrics, or copies of them while they are counting an epoch of `fit`."""
-        if self._fitting and self._fitting.bench.fold.progress.in_epoch:
+        if self._fitting and self._fitting.hooks.fold.progress.in_epoch:
             return copy.deepcopy(self._metrics, {id(each): each for each in (self, self.network)})
         return self._metrics
 

@@ -5,24 +5,21 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from orchestra.backends import Idle
-from orchestra.callbacks import CallbackHandler, DefaultFlowCallback, callback_states
+from orchestra.callbacks import CallbackHandler, DefaultFlowCallback, HookAdapter
 from orchestra.core import OPERATIONAL_ARGUMENTS, RunArguments, TrainingArguments
 from orchestra.dataset import Dataset
 from orchestra.dataset.internal import Node, StreamSource
+from orchestra.distributed import ProcessGroup
 from orchestra.hapi._networks import Network, fields_of
+from orchestra.lifecycle import CallbackStates, ResumeRequest
 from orchestra.support import checks, launcher
-from orchestra.training._attempt import Attempt
-from orchestra.training._batches import Batches
-from orchestra.training._job import Job
-from orchestra.training._planning import check_not_empty
-from orchestra.training._start import Resume
-from orchestra.training._workbench import Workbench
+from orchestra.training import Batches, Evaluator, Loop, TrainedModel, check_not_empty
 
 Folder = str | os.PathLike[str] | None
 
 
 def arguments_for(
-    output_dir: Folder, resume: Resume, save_steps: int | None, **others: Any
+    output_dir: Folder, resume: ResumeRequest, save_steps: int | None, **others: Any
 ) -> TrainingArguments:
     if (ranks := launcher.world_size()) > 1:
         raise ValueError(
@@ -49,24 +46,26 @@ def arguments_for(
     )
 
 
-def workbench(
-    module: Any, network: Network, args: TrainingArguments, callbacks: Sequence[Any] = ()
-) -> Workbench:
-    handler = CallbackHandler([DefaultFlowCallback], module, None, None, None)
+def evaluator_for(module: Any, args: TrainingArguments, callbacks: Sequence[Any] = ()) -> Evaluator:
+    handler, ranks = (
+        CallbackHandler([DefaultFlowCallback], module, None, None, None),
+        ProcessGroup(),
+    )
     handler.callbacks += callbacks  # two of one class are nothing to warn of here
-    return Workbench(network.backend, args, handler)
+    return Evaluator(HookAdapter(handler, args, ranks), ranks)
 
 
-def job_for(
-    bench: Workbench,
+def loop_for(
+    evaluator: Evaluator,
+    companions: list[object],
     batches: Batches,
     optimizer: Any,
-    resume: Resume,
+    resume: ResumeRequest,
     name: str,
     eval_data: Any = None,
-) -> Job:
+) -> Loop:
     check_not_empty(name, batches)
-    args = bench.args
+    hooks, args = evaluator.hooks, evaluator.hooks.args
     # No step limit: every epoch is read to its end, which the dataset callbacks see.
     plan = {
         "max_steps": -1,
@@ -77,33 +76,31 @@ def job_for(
         "train_batch_size": batches.batch_size,
     }
     optimizers = (Idle() if optimizer is None else optimizer, Idle())
-    return Job(
-        bench, batches, optimizers, {}, plan=plan, resuming=bool(resume), eval_data=[eval_data]
+    model = TrainedModel(batches._backend, hooks, optimizers, -1, resuming=bool(resume))
+    callbacks = CallbackStates(hooks, companions)
+    has_folder = args.save_strategy != "no"
+    return Loop(
+        evaluator,
+        callbacks,
+        batches,
+        model,
+        plan=plan,
+        resume=resume,
+        eval_data=[eval_data],
+        has_folder=has_folder,
     )
 
 
-def run(
-    job: Job,
+def train(
+    loop: Loop,
     network: Network,
-    resume: Resume,
     arguments: RunArguments,
     evaluate: Callable[[], dict[str, Any]] = dict,
 ) -> None:
-    bench = job.bench
-    job.callback_arguments = callback_states.GivenArguments().before_training(bench.exportables())
-
-    def element(batches: list[Any]) -> list[Any]:
-        return fields_of(batches[0])
-
     def outputs(loss: float) -> Any:
-        return network.trained(job.loop.batches[0][0], loss).result
+        return network.trained(loop.step_batches()[0], loss).result
 
-    attempt = Attempt(job, evaluate=evaluate, load_callbacks=bench.restore_in_place)
-    with job.running(arguments, element, outputs):
-        if bench.args.save_strategy == "no":
-            attempt.run_unrecorded()
-        else:
-            attempt.run(resume)
+    loop.train(evaluate, arguments, lambda batches: fields_of(batches[0]), outputs)
 
 
 class CountingArguments(RunArguments):

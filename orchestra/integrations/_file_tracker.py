@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, Protocol
 
-from orchestra.checkpoint import _previous
+from orchestra.checkpoint import previous
 from orchestra.disk import durable
 from orchestra.integrations._points import Row, Rows, same
 from orchestra.integrations._tracker import Tracker
@@ -117,5 +117,5 @@ def _set_aside(folder: Path, path: Path, run: str | None) -> None:
         target.parent.mkdir(exist_ok=True)
         durable.rename(path, target)
     else:
-        target = _previous.set_aside(folder, [path]) / path.name
+        target = previous.set_aside(folder, [path]) / path.name
     logger.info(f"Moved {path}, which is not of this run, to {target}.")

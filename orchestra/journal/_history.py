@@ -21,6 +21,7 @@ class Step(msgspec.Struct, gc=False):
     loss: float | None
     learning_rate: float | None
     segment: int
+    seq: int
     batches: list[Batch]
 
 
@@ -77,4 +78,4 @@ def _steps_in(blocks: Iterable[tuple[int, list[StepLine]]]) -> Iterator[Step]:
             if BEGIN in data.order:  # a step's batches are all fetched before it begins
                 in_step, fetched = fetched, []
             if (number := line.ended_step) is not None:
-                yield Step(number, data.loss, data.learning_rate, segment, in_step)
+                yield Step(number, data.loss, data.learning_rate, segment, line.seq, in_step)

@@ -13,7 +13,8 @@ from orchestra.codec import strict_json, to_plain
 from orchestra.errors import NewerFormatError
 from orchestra.events.internal import class_of, is_builtin
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""A Trainer needs nothing of it, so its segments are still in format 1."""
 
 _CLOSING = b',"checksum":"%08x"}\n'
 _CLOSING_LENGTH = len(_CLOSING % 0)

@@ -117,7 +117,10 @@ def read_header(path: Path) -> Header:
         line = file.readline()
     try:
         # Before the checksum, which a newer format may define in another way.
-        if not is_sealed(re.sub(rb'(?<=^{"format":)[0-9]', b"%d" % FORMAT_VERSION, line)):
+        known = (
+            re.sub(rb'(?<=^{"format":)[0-9]', b"%d" % (n + 1), line) for n in range(FORMAT_VERSION)
+        )
+        if not any(map(is_sealed, known)):
             version = strict_json.decode(line)["format"]
             checks.refuse_newer(path, "journal format", version, FORMAT_VERSION)
         record = unseal(line)

@@ -16,7 +16,7 @@ from orchestra.codec import Deferred, strict_json
 from orchestra.disk import durable
 from orchestra.events.internal import SEGMENT_KIND, STEP_LINE_KIND
 from orchestra.journal import _endings
-from orchestra.journal._lines import FORMAT_VERSION, fields_of, seal
+from orchestra.journal._lines import fields_of, seal
 from orchestra.journal._segments import Bookmark, Span, segment_numbers, segment_path
 from orchestra.journal._step_line import BATCH, END, MARKS, UPDATE, StepLine, StepPart
 
@@ -30,6 +30,7 @@ class Opening:
     follows: tuple[Span, ...] = ()
     seq: int = 0
     snapshot: dict[str, Any] | None = None
+    format: int = 1
 
 
 class JournalWriter:
@@ -115,7 +116,7 @@ class JournalWriter:
             "follows": [[span.segment, span.end] for span in opening.follows],
             "snapshot": opening.snapshot is not None,
         }
-        line = {"format": FORMAT_VERSION, "seq": self._seq, "kind": SEGMENT_KIND, "time": time()}
+        line = {"format": opening.format, "seq": self._seq, "kind": SEGMENT_KIND, "time": time()}
         durable.make_folder(self._path.parent, durably=False)
         durable.sync(self._path.parent.parent)
         with durable.scratch(self._path.with_name(".opening")) as aside:
@@ -147,7 +148,7 @@ class JournalWriter:
         line, self._awaited = self._awaited, None
         assert line is not None
         data: Any = line.data
-        data.loss = float(data.loss)
+        data.loss = None if data.loss is None else float(data.loss)
         data.grad_norm = None if data.grad_norm is None else float(data.grad_norm)
         self._write_step(line, data)
 

@@ -14,6 +14,7 @@ __all__ = [
     "Pcg",
     "Twister",
     "TwisterState",
+    "generators",
     "global_rng",
     "public_state",
     "rng_keys",

@@ -108,7 +108,7 @@ def _same_steps(one: Iterator[Step], other: Iterator[Step]) -> Iterator[tuple[St
 
 def _other_rows(tracers: list[RowTracer], pair: tuple[Step, Step]) -> Pair | None:
     sides = list(zip(tracers, pair, strict=True))
-    first, second = (s.batches and (tracer.described(s.segment), s.batches) for tracer, s in sides)
+    first, second = (s.batches and (tracer.described(s), s.batches) for tracer, s in sides)
     if first == second:
         return None
     one, other = (tracer.rows_of(step) for tracer, step in sides)

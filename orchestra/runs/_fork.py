@@ -6,14 +6,12 @@ import shutil
 from pathlib import Path
 
 from orchestra import events
-from orchestra.checkpoint import _contents, _manifest, _writing
-from orchestra.checkpoint._store import CheckpointStore
+from orchestra.checkpoint import Checkpoint, CheckpointStore, reseal
 from orchestra.core import CHECKPOINT_NAME
 from orchestra.disk import durable
 from orchestra.errors import JournalError
 from orchestra.journal import (
     JOURNAL_NAME,
-    Bookmark,
     JournalWriter,
     Opening,
     file_names,
@@ -52,9 +50,8 @@ def _checkpoint_of(parent: Path, step: int) -> Path:
 
 
 def _fill(folder: Path, parent: Path, checkpoint: Path, run: str) -> None:
-    manifest = _manifest.verify(checkpoint)
-    record = _contents.read_record(checkpoint)
-    bookmark = Bookmark.from_plain(record["journal"])
+    saved = Checkpoint(checkpoint).verify()
+    manifest, record, bookmark = saved.manifest, saved.record, saved.bookmark
     if damage := survey.damage_before(parent, bookmark):
         raise JournalError(f"Cannot fork {parent} with its history. {damage}")
     for span in bookmark.spans:
@@ -66,7 +63,7 @@ def _fill(folder: Path, parent: Path, checkpoint: Path, run: str) -> None:
     best = record["fold"]["state"]["best_model_checkpoint"]
     if best and best != checkpoint.name and CHECKPOINT_NAME.fullmatch(best):
         if (parent / best).is_dir():
-            _manifest.verify(parent / best)
+            Checkpoint(parent / best).verify()
             _copy_checkpoint(parent / best, folder, run)
         else:
             logger.warning(
@@ -94,11 +91,11 @@ def _copy_checkpoint(source: Path, folder: Path, run: str) -> None:
     copy = folder / source.name
     shutil.copytree(source, copy, ignore=_not_its_own, copy_function=shutil.copyfile)
     # The copy is what is checked, since a live parent may have replaced the original meanwhile.
-    manifest = _manifest.verify(copy)
-    record = _contents.read_record(copy)
-    if adapter := record["callbacks"].get("FitAdapter"):  # `fit` keeps a stop for the epoch's end
-        with _contents.restoring(source):
+    saved = Checkpoint(copy).verify()
+    saved.record["stop_requested"] = False
+    if adapter := saved.record["callbacks"].get(
+        "FitAdapter"
+    ):  # it keeps a stop for the epoch's end
+        with Checkpoint(source).restoring():
             adapter["attributes"]["stop_is_pending"] = False
-    _writing.Contents({_contents.RECORD_NAME: {**record, "stop_requested": False}}).write(copy)
-    (copy / _manifest.MANIFEST_NAME).unlink()
-    _writing.seal(copy, run=run, step=manifest.step, seq=manifest.seq)
+    reseal(saved, run)

@@ -1,5 +1,6 @@
 """Which source rows made a step, and which steps saw a row."""
 
+from bisect import bisect
 from collections.abc import Iterable, Sequence
 from functools import cache, cached_property, lru_cache
 from itertools import groupby
@@ -107,7 +108,7 @@ class _Source:
 class RowTracer:
     def __init__(self, history: History) -> None:
         self._history = history
-        self.described = cache(self._described)
+        self._descriptions = cache(self._read_descriptions)
         self._sources = cache(self._open_sources)
 
     def rows_of_step(self, number: int) -> list[SourceRow]:
@@ -121,7 +122,7 @@ class RowTracer:
 
     def rows_of(self, step: Step) -> list[SourceRow]:
         with interpreting(self._history.folder):
-            sources = self._sources(step.segment) if step.batches else []
+            sources = self._sources(self._place(step)) if step.batches else []
             if (count := sum(batch.count for batch in step.batches)) > _MOST_ROWS:
                 raise _too_many(self._history.folder, count)
             return [
@@ -133,15 +134,15 @@ class RowTracer:
 
     def steps_with(self, row: int, source: int | None, file: str | None) -> list[int]:
         @cache
-        def finders(segment: int) -> dict[int, Any]:
-            sources = self._sources(segment)
+        def finders(place: tuple[int, int]) -> dict[int, Any]:
+            sources = self._sources(place)
             source_counts.add(len(sources))
             return {s.number: s.finder(row, file) for s in sources if source in (None, s.number)}
 
         source_counts: set[int] = set()
         with interpreting(self._history.folder):
             with_data = (step for step in self._history.steps() if step.batches)
-            steps = [s.number for s in with_data if self._has(s, finders(s.segment))]
+            steps = [s.number for s in with_data if self._has(s, finders(self._place(s)))]
         if source is not None and source_counts and source >= min(source_counts):
             raise ValueError(f"There is no source {source}: the data has {min(source_counts)}.")
         return steps
@@ -155,16 +156,23 @@ class RowTracer:
                 return True
         return False
 
-    def _described(self, segment: int) -> list[dict[str, Any]]:
+    def described(self, step: Step) -> list[dict[str, Any]]:
+        segment, index = self._place(step)
+        return self._descriptions(segment)[1][index]
+
+    def _place(self, step: Step) -> tuple[int, int]:
+        """Find the latest description before the step. A loop of one's own may change its data."""
+        return step.segment, max(0, bisect(self._descriptions(step.segment)[0], step.seq) - 1)
+
+    def _read_descriptions(self, segment: int) -> tuple[list[int], list[list[dict[str, Any]]]]:
         [part] = [each for each in self._history.segments if each.number == segment]
-        for line in part.skim(events.SourcesDescribed.kind):
-            sources: list[dict[str, Any]] = line.data["sources"]
-            return sources
+        if lines := list(part.skim(events.SourcesDescribed.kind)):
+            return [line.seq for line in lines], [line.data["sources"] for line in lines]
         raise JournalError(f"{part.path} does not describe its sources, so its rows are not known.")
 
-    def _open_sources(self, segment: int) -> list[_Source]:
-        folder = self._history.folder
-        return [_Source(folder, *each) for each in enumerate(self.described(segment))]
+    def _open_sources(self, place: tuple[int, int]) -> list[_Source]:
+        described = self._descriptions(place[0])[1][place[1]]
+        return [_Source(self._history.folder, *each) for each in enumerate(described)]
 
 
 def _check_places(described: dict[str, Any]) -> None:

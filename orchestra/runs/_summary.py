@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 
 from orchestra import events
-from orchestra.checkpoint._store import CheckpointStore
+from orchestra.core import saves_in
 from orchestra.journal import EventLine, JournalReader, is_locked, survey
 from orchestra.runs._attempts import Attempt, AttemptLog, Status
 from orchestra.runs._states import FOLDED_KINDS, folded
@@ -84,7 +84,7 @@ def summarize(folder: str | os.PathLike[str]) -> Summary:
         rejected_steps=rejected_steps,
         last_rejected=last_rejected,
         attempts=attempts,
-        checkpoints=[save.path.name for save in CheckpointStore(path).saves()],
+        checkpoints=[save.name for save in saves_in(path)],
         data_wait_share=waited / seconds if seconds else None,
         forked_from=log.forks[-1] if log.forks else None,
     )

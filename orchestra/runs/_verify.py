@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from orchestra import events
-from orchestra.checkpoint import _contents, _manifest
-from orchestra.checkpoint._store import CheckpointStore, Save
+from orchestra.checkpoint import Checkpoint, CheckpointStore
 from orchestra.errors import DamagedCheckpointError, JournalError
-from orchestra.journal import Bookmark, JournalReader, file_names, survey
+from orchestra.journal import JournalReader, file_names, survey
 
 
 def problems_of(folder: Path) -> list[str]:
@@ -24,11 +23,10 @@ def problems_of(folder: Path) -> list[str]:
     return list(dict.fromkeys([*found, *missing]))
 
 
-def _save_problem(save: Save, *, checks_journal: bool) -> str | None:
+def _save_problem(save: Checkpoint, *, checks_journal: bool) -> str | None:
     folder = save.path.parent
     try:
-        manifest = _manifest.verify(save.path)
-        bookmark = Bookmark.from_plain(_contents.read_record(save.path)["journal"])
+        manifest, bookmark = save.verify().manifest, save.bookmark
     except (DamagedCheckpointError, OSError) as error:
         return str(error) if save.path.exists() else None  # a live run may have rotated it out
     if not checks_journal:

@@ -23,7 +23,7 @@ from orchestra.testing._isolation import isolated
 from orchestra.testing._report import described
 from orchestra.testing._search import smallest_failure
 from orchestra.testing._tiny_job import LEARNING_RATE, TRAIN_ROWS, tiny_trainer
-from orchestra.training._evaluation import ComputeMetrics
+from orchestra.training import ComputeMetrics
 
 __tracebackhide__ = True  # for pytest: the message says it all
 

@@ -11,11 +11,11 @@ import attrs
 from orchestra import events
 from orchestra.core import TrainingArguments, is_exportable
 from orchestra.errors import JournalError
+from orchestra.lifecycle import set_seed
 from orchestra.runs import Run
 from orchestra.testing._memory import Memory, memory_of
 from orchestra.testing._snapshots import Camera, Snapshot
-from orchestra.training._seeding import set_seed
-from orchestra.training._trainer import Trainer
+from orchestra.training import Trainer
 
 MakeTrainer = Callable[[TrainingArguments, Any], Trainer]
 

@@ -8,8 +8,8 @@ import attrs
 
 from orchestra.dataset import Dataset, DictIterator, WaitedDSCallback
 from orchestra.dataset.internal import INLINE, Node, Parallelism, RowWork
+from orchestra.lifecycle import set_seed
 from orchestra.testing._snapshots import Camera, Snapshot
-from orchestra.training._seeding import set_seed
 
 EPOCHS = 3
 

@@ -9,7 +9,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from orchestra import events
-from orchestra.checkpoint._store import checkpoint_name
+from orchestra.checkpoint import checkpoint_name
 from orchestra.core import TrainerControl
 from orchestra.dataset import NumpySlicesDataset
 from orchestra.support import checks

@@ -7,8 +7,7 @@ import numpy as np
 from orchestra.backends import NumpyModel, Params
 from orchestra.core import TrainingArguments
 from orchestra.dataset import NumpySlicesDataset
-from orchestra.training._evaluation import ComputeMetrics, EvalPrediction
-from orchestra.training._trainer import Trainer
+from orchestra.training import ComputeMetrics, EvalPrediction, Trainer
 
 TRAIN_ROWS = 6
 LEARNING_RATE = 0.5

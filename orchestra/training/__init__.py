@@ -1,1 +1,41 @@
-"""Internal: the `Trainer`, and the one loop."""
+"""Internal: the Trainer, and the one loop that it and `hapi.Model` run on a `LiveRun`."""
+
+from orchestra.training._batches import (
+    Batches,
+    Batching,
+    Feed,
+    batches_of,
+    ready_batches,
+    unwrap_columns,
+)
+from orchestra.training._collating import stack_rows
+from orchestra.training._evaluation import (
+    ComputeMetrics,
+    EvalPrediction,
+    Evaluator,
+    PredictionOutput,
+)
+from orchestra.training._loop import Loop, TrainOutput
+from orchestra.training._model import TrainedModel
+from orchestra.training._planning import check_finite, check_not_empty
+from orchestra.training._trainer import Trainer
+
+__all__ = [
+    "Batches",
+    "Batching",
+    "ComputeMetrics",
+    "EvalPrediction",
+    "Evaluator",
+    "Feed",
+    "Loop",
+    "PredictionOutput",
+    "TrainOutput",
+    "TrainedModel",
+    "Trainer",
+    "batches_of",
+    "check_finite",
+    "check_not_empty",
+    "ready_batches",
+    "stack_rows",
+    "unwrap_columns",
+]

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -122,6 +123,16 @@ class Feed:
         sizes = [size for _, size in batches]
         labels = None if None in counts else [count or 0 for count in counts]
         return Weights.of(sizes, sum(sizes), labels, sum(labels or ()))
+
+    def digests(self) -> list[int]:
+        """Return what shows whether several ranks read alike; see `Driver`."""
+        return []
+
+    def reconcile(self, are_alike: list[bool]) -> None:
+        pass
+
+    def agreeing_on_knobs(self, bus: events.EventBus) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def drop(self, epoch: int, count: int) -> bool:
         """Pass over the next *count* batches of *epoch*, unpublished. Tell if there was one."""

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -10,11 +10,14 @@ import numpy as np
 
 from orchestra import events
 from orchestra.backends import IGNORED_LABEL, BatchResult
+from orchestra.callbacks import HookAdapter
 from orchestra.core import guarding_counters
+from orchestra.distributed import ProcessGroup
+from orchestra.errors import UnstorableError
+from orchestra.lifecycle import LiveRun, speed_metrics
 from orchestra.rng import global_rng
 from orchestra.training._batches import Batches
 from orchestra.training._rank_feed import feed_of
-from orchestra.training._workbench import Workbench
 
 
 class EvalPrediction(NamedTuple):
@@ -35,58 +38,97 @@ class PredictionOutput(NamedTuple):
 ComputeMetrics = Callable[[EvalPrediction], Mapping[str, Any]]
 
 
-def evaluate(
-    bench: Workbench, batches: Batches, compute_metrics: ComputeMetrics | None, prefix: str
-) -> dict[str, Any]:
-    with apart_from_training(bench, batches):
-        metrics = _run(bench, batches, compute_metrics, prefix, predicting=False).metrics
-        bench.log(metrics, "evaluation")
-        step = bench.fold.state.global_step
-        bench.announce(metrics, "metrics", lambda copy: events.Evaluated(step=step, metrics=copy))
-    return metrics
+class _Left(BaseException):
+    def __init__(self, signal: int) -> None:
+        self.signal = signal
 
 
-def predict(
-    bench: Workbench, batches: Batches, compute_metrics: ComputeMetrics | None, prefix: str
-) -> PredictionOutput:
-    with apart_from_training(bench, batches):
-        output = _run(bench, batches, compute_metrics, prefix, predicting=True)
-        step = bench.fold.state.global_step
-        bench.announce(
-            output.metrics, "metrics", lambda copy: events.Predicted(step=step, metrics=copy)
-        )
-    return output
+class Evaluator:
+    """Runs a model apart from its training: in a run, or between runs."""
 
+    def __init__(self, hooks: HookAdapter, ranks: ProcessGroup) -> None:
+        self.hooks, self.ranks = hooks, ranks
+        self.is_overridden = False
+        """Whether evaluations run inside an override, which may have swapped the weights."""
+        self._depth = 0
+        self._leaves: LiveRun | None = None
+        """The run whose signals end the evaluation under way."""
+        self._can_leave = False
 
-def speed_metrics(prefix: str, started: float, rows: int, steps: int) -> dict[str, float]:
-    seconds = max(time.perf_counter() - started, 1e-9)
-    return {
-        f"{prefix}_runtime": seconds,
-        f"{prefix}_samples_per_second": rows / seconds,
-        f"{prefix}_steps_per_second": steps / seconds,
-    }
+    def evaluate(
+        self, batches: Batches, compute_metrics: ComputeMetrics | None, prefix: str
+    ) -> dict[str, Any]:
+        with self.apart_from_training(batches):
+            metrics = _run(self, batches, compute_metrics, prefix, predicting=False).metrics
+            self.hooks.log_evaluation(metrics)
+        return metrics
 
+    def predict(
+        self, batches: Batches, compute_metrics: ComputeMetrics | None, prefix: str
+    ) -> PredictionOutput:
+        with self.apart_from_training(batches):
+            output = _run(self, batches, compute_metrics, prefix, predicting=True)
+            self.hooks.announce(events.Predicted, "metrics", output.metrics)
+        return output
 
-@contextmanager
-def apart_from_training(bench: Workbench, batches: Batches) -> Iterator[None]:
-    """Draw from a stream of this step's own, so that training never notices an evaluation."""
-    seed = bench.seed_for("evaluation", bench.fold.state.global_step)
-    bench.hooks.handler.eval_dataloader = batches
-    bench.evaluations_under_way += 1
-    try:
-        with (
-            bench.bus._nested(),
-            guarding_counters(bench.fold),
-            global_rng.separate_stream(seed),
-            bench.backend.evaluating(seed),
-        ):
-            yield
-    finally:
-        bench.evaluations_under_way -= 1
+    @contextmanager
+    def apart_from_training(self, batches: Batches) -> Iterator[None]:
+        """Draw from a stream of this step's own, so that training never notices an evaluation."""
+        hooks = self.hooks
+        seed = self.ranks.own_seed(hooks.args.seed, "evaluation", hooks.fold.state.global_step)
+        hooks.handler.eval_dataloader = batches
+        self._depth += 1
+        try:
+            with (
+                hooks.bus._nested(),
+                guarding_counters(hooks.fold),
+                global_rng.separate_stream(seed),
+                batches._backend.evaluating(seed),
+            ):
+                yield
+        finally:
+            self._depth -= 1
+
+    def leavably(
+        self, evaluate: Callable[[], dict[str, Any]], run: LiveRun, *, saves: bool
+    ) -> dict[str, Any]:
+        """Evaluate, unless a signal or the time limit comes. Then save the state from before."""
+        draft = None
+        if saves and not self.is_overridden:
+            with suppress(UnstorableError):  # a run that never saves may have such state
+                draft = run._draft("evaluation")
+        kept_logs = len(run.state.log_history) if draft else 0
+
+        def after_log_edit(event: events.LogHistoryWritten) -> None:
+            self._can_leave &= event.start >= kept_logs  # the draft has no copy of them
+
+        edits = run.bus.subscribe(events.LogHistoryWritten, after_log_edit)
+        self._leaves, self._can_leave = run, draft is not None or not saves
+        try:
+            return evaluate()
+        except _Left as left:
+            if saves:
+                run._leave(left.signal, draft)
+            run._stop(left.signal, "there is nothing new to save")
+        finally:
+            self._leaves = None
+            edits.remove()
+
+    def end_batches(self, first: int, count: int = 1) -> None:
+        for index in range(first, first + count):
+            self.hooks.bus.publish(events.PredictionStepped(index=index))
+        # A hook that evaluates on its own account may have swapped the weights for that.
+        if self._leaves and self._depth == 1:
+            due = self._leaves._due()
+            number, is_late, must_finish = self.ranks.maxima(
+                [due.signal, due.is_late, not self._can_leave]
+            )
+            if (number or is_late) and not must_finish:
+                raise _Left(number)
 
 
 def _run(
-    bench: Workbench,
+    evaluator: Evaluator,
     batches: Batches,
     compute_metrics: ComputeMetrics | None,
     prefix: str,
@@ -95,11 +137,11 @@ def _run(
 ) -> PredictionOutput:
     started = time.perf_counter()
     keeps_outputs = predicting or compute_metrics is not None
-    own = _own_results(bench, batches, predicting=predicting, keeps_outputs=keeps_outputs)
+    own = _own_results(evaluator, batches, predicting=predicting, keeps_outputs=keeps_outputs)
     # The batches were dealt out in turn, so this is the order of one process.
     dealt = [
         each
-        for turn in zip_longest(*bench.process_group.from_each(lambda: own))
+        for turn in zip_longest(*evaluator.ranks.from_each(lambda: own))
         for each in turn
         if each
     ]
@@ -119,14 +161,14 @@ def _run(
     if compute_metrics is not None and not (predicting and gathered.label_ids is None):
         metrics.update(_prefixed(compute_metrics(gathered), prefix))
     metrics.update(speed_metrics(prefix, started, sum(sizes), len(sizes)))
-    return PredictionOutput(*gathered, bench.process_group.from_leader(lambda: metrics))
+    return PredictionOutput(*gathered, evaluator.ranks.from_leader(lambda: metrics))
 
 
 def _own_results(
-    bench: Workbench, batches: Batches, *, predicting: bool, keeps_outputs: bool
+    evaluator: Evaluator, batches: Batches, *, predicting: bool, keeps_outputs: bool
 ) -> list[tuple[BatchResult, int]]:
     """Return what the model made of each of this rank's batches, and their sizes."""
-    backend, feed, index = bench.backend, feed_of(batches), 0
+    backend, feed, index = batches._backend, feed_of(batches), 0
     results: list[tuple[BatchResult, int]] = []
     pending = []
     with closing(feed.epoch()) as epoch:
@@ -135,10 +177,10 @@ def _own_results(
                 wants_loss = not predicting or backend.labels_of(batch) is not None
                 fetch = backend.evaluate_later(batch, loss=wants_loss, outputs=keeps_outputs)
                 pending += [(fetch, size)] if size else []
-            if len(pending) >= (bench.args.eval_accumulation_steps or 1):
+            if len(pending) >= (evaluator.hooks.args.eval_accumulation_steps or 1):
                 results += [(fetch(), size) for fetch, size in pending]
                 pending.clear()
-            bench.end_evaluated_batches(index, feed.last_round)
+            evaluator.end_batches(index, feed.last_round)
             index += feed.last_round
     return results + [(fetch(), size) for fetch, size in pending]
 

@@ -7,47 +7,47 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from orchestra.checkpoint import _writing
+from orchestra.backends import Backend
+from orchestra.checkpoint import Contents, array_files
 from orchestra.codec import to_plain
 from orchestra.disk import durable
+from orchestra.distributed import ProcessGroup
 from orchestra.rng import global_rng
-from orchestra.training._workbench import Workbench
 
 
-def write_extras(bench: Workbench, folder: Path) -> None:
+def write_extras(backend: Backend, processor: Any, folder: Path) -> None:
     """Add to a checkpoint what `from_pretrained` needs."""
 
     def write() -> None:
         # Other libraries' code must not draw from the model's stream.
-        with global_rng.separate_stream(0), _writing.os_errors():
-            bench.backend.write_extras(folder)
-            _write_processor(bench, folder)
+        with global_rng.separate_stream(0), array_files.os_errors():
+            backend.write_extras(folder)
+            _write_processor(processor, folder)
 
     durable.retrying(folder, write)
     _open_up(folder.glob("*.safetensors"), folder)
 
 
-def save_model(bench: Workbench, folder: Path) -> None:
-    ranks = bench.backend._ranks
-    with ranks.unsharded() if ranks else nullcontext():
-        bench.process_group.after_leader(
-            f"saving {str(folder)!a}", lambda: _write_model(bench, folder)
+def save_model(backend: Backend, ranks: ProcessGroup, processor: Any, folder: Path) -> None:
+    with backend._ranks.unsharded() if backend._ranks else nullcontext():
+        ranks.after_leader(
+            f"saving {str(folder)!a}", lambda: _write_model(backend, processor, folder)
         )
 
 
-def _write_model(bench: Workbench, folder: Path) -> None:
+def _write_model(backend: Backend, processor: Any, folder: Path) -> None:
     """Write aside first, so that a failure leaves the folder's earlier model as it was."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with (
             global_rng.separate_stream(0),
-            _writing.os_errors(),
+            array_files.os_errors(),
             tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as name,
         ):
             aside = Path(name)
-            if not bench.backend.save_natively(aside):
-                _writing.Contents.of_weights(bench.backend.weights()).write(aside)
-            _write_processor(bench, aside)
+            if not backend.save_natively(aside):
+                Contents.of_weights(backend.weights()).write(aside)
+            _write_processor(processor, aside)
             _open_up(aside.glob("*.safetensors"), folder)
             for file in sorted(filter(Path.is_file, aside.rglob("*"))):
                 target = folder / file.relative_to(aside)
@@ -78,9 +78,6 @@ def _open_up(files: Iterable[Path], folder: Path) -> None:
         file.chmod(folder.stat().st_mode & 0o666)
 
 
-def _write_processor(bench: Workbench, folder: Path) -> None:
-    processor = bench.hooks.handler.processing_class
-    if processor is None:
-        processor = bench.collator_tokenizer
+def _write_processor(processor: Any, folder: Path) -> None:
     if hasattr(processor, "save_pretrained"):
         processor.save_pretrained(folder)

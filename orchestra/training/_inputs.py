@@ -10,12 +10,10 @@ from orchestra.core import TrainingArguments, unsupported
 from orchestra.support import checks, logger
 
 
-def check(args: object, callbacks: object, optimizers: object) -> None:
+def check(args: object, optimizers: object) -> None:
     if not isinstance(args, TrainingArguments):
         found = f"{type(args).__module__}.{type(args).__name__}"
         raise TypeError(f"args must be an orchestra.TrainingArguments, but it is a {found}.")
-    if not isinstance(callbacks, Iterable | None) or isinstance(callbacks, str):
-        raise TypeError(f"callbacks must be a list. Write callbacks=[{callbacks!r}].")
     if not isinstance(optimizers, tuple | list) or len(optimizers) != 2:
         raise TypeError(
             "optimizers must be a pair: (optimizer, scheduler), with None for a default."

@@ -1,255 +1,193 @@
-"""The one loop. It owns time, and publishes what happens; a `Policy` says what else is due."""
+"""The one loop of the Trainer and of hapi. It builds a run's parts, and drives its `LiveRun`."""
 
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack, suppress
+from functools import partial
+from numbers import Real
 from time import perf_counter
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 from orchestra import events
-from orchestra.backends import Backend
-from orchestra.codec import Deferred, Number, weighted_sum
-from orchestra.core import Fold, is_at_limit
+from orchestra.callbacks import RunStyleAdapter
+from orchestra.core import RunArguments, RunCallback, batches_a_step, is_at_limit
+from orchestra.dataset.internal import Node, warn_of_hopeless_waits
+from orchestra.errors import PipelineError
+from orchestra.lifecycle import (
+    CallbackStates,
+    Driver,
+    LiveRun,
+    Part,
+    ResumeRequest,
+    UserParts,
+    judge,
+    sources_described,
+    speed_metrics,
+    watched_value,
+)
+from orchestra.rng import global_rng
 from orchestra.support import logger
-from orchestra.training._batches import Feed, SizedBatch, Weights
-from orchestra.training._optimization import Optimization
-from orchestra.training._stopwatch import Stopwatch
+from orchestra.training._batches import Batches, SizedBatch
+from orchestra.training._data import DataPlace, Feedback
+from orchestra.training._evaluation import Evaluator
+from orchestra.training._guard import Guard, Rollback, guard_of
+from orchestra.training._model import TrainedModel
+from orchestra.training._rank_feed import feed_of
+from orchestra.training._step import Step
 
 
-class Policy(Protocol):
-    """What a front end, such as the Trainer, decides for the loop."""
+class TrainOutput(NamedTuple):
+    """What `Trainer.train` returns."""
 
-    def act(self) -> None:
-        """Do what is due after a step or an epoch, such as logging, evaluating and saving."""
-
-    def between_steps(self) -> None:
-        """All that was due is done, and training is about to go on. A resume could start here."""
-
-    def leaves_epoch(self) -> bool:
-        """Tell whether the rest of this epoch's data is given up."""
-
-    def stops(self) -> bool:
-        """Tell whether training is to end, once the epoch has been closed."""
-
-    def touches_gradients(self) -> bool:
-        """Tell whether any handler listens for `GradientsReady` or `OptimizerStepped`."""
-
-    def reads_loss(self) -> bool:
-        """Tell whether any handler needs a step's loss at once, so that the device is awaited."""
-
-    def reads_outputs(self) -> bool:
-        """Tell whether any handler needs the model's outputs, so that they are kept."""
+    global_step: int
+    training_loss: float
+    metrics: dict[str, Any]
 
 
-class Guard(Protocol):
-    """Keeps bad steps from the weights."""
+class Loop(Driver):
+    """Its counters are in the fold, so it goes on from wherever a resume has put that."""
 
-    def before_fetch(self) -> None:
-        """Pass over the batches that are not to be trained on."""
-
-    def before_forward(self) -> None:
-        """Keep whatever running the model may spoil."""
-
-    def rejects(self, step: int, loss: float, gradient_norm: float) -> bool:
-        """Tell whether the step's update is dropped."""
-
-
-class Loop:
-    """All that it must remember is in the fold, so a restored fold is a resumed loop."""
+    _output: TrainOutput
 
     def __init__(
         self,
+        evaluator: Evaluator,
+        callbacks: CallbackStates,
+        batches: Batches,
+        model: TrainedModel,
         *,
-        bus: events.EventBus,
-        fold: Fold,
-        backend: Backend,
-        optimization: Optimization,
-        feed: Feed,
-        accumulation: int,
-        max_grad_norm: float,
+        plan: dict[str, Any],
+        resume: ResumeRequest,
+        eval_data: Iterable[Any] = (),
+        parts: Mapping[str, Any] | None = None,
+        has_folder: bool = True,
     ) -> None:
-        self._publish = bus.publish
-        self._fold = fold
-        self._backend = backend
-        self._optimization = optimization
-        self._feed = feed
-        self._accumulation = accumulation
-        self._max_grad_norm = max_grad_norm
-        self._gradients_last = accumulation == 1 and backend.apply_keeps_gradients()
-        self._gradient_norm: Number | None = 0.0
-        self.rows_trained = 0
-        """In this attempt."""
-        self.batches: list[SizedBatch] = []
-        """Those of the step under way, or of the latest."""
-        self.loss: Number = 0.0
-        """That of the latest step, or between its batches that of the latest batch."""
-        self._batch: Any = None
-        self.stopwatch = Stopwatch(bus.publish)
-        self.guard: Guard | None = None
+        hooks = self.hooks = evaluator.hooks
+        self._evaluator, self._ranks, self._model, self._plan = (
+            evaluator,
+            evaluator.ranks,
+            model,
+            plan,
+        )
+        self._fold, self._publish = hooks.fold, hooks.bus.publish
+        self._user_parts = UserParts(parts or {}, self._ranks.rank, model.parameters())
+        self.feed = feed_of(batches, hooks.bus, eval_data)
+        self._place = DataPlace(self.feed, hooks)
+        self.run = LiveRun._driven_by(
+            self, hooks, self._ranks, callbacks, resume, has_folder=has_folder
+        )
+        self.step = Step(hooks, model, self.feed)
+        self._run_style: RunStyleAdapter | None = None
+        self._rollbacks: list[dict[str, Any]] = []
+        hooks.handler.optimizer, hooks.handler.lr_scheduler = model.optimizer, model.scheduler
+        hooks.handler.train_dataloader, hooks.handler._step_value = batches, self.step.value_for
 
-    def run(self, policy: Policy, *, in_epoch: bool = False) -> None:
-        """Train to the end; with *in_epoch*, from the middle of the fold's current epoch."""
-        fold = self._fold
-        self.stopwatch.start()
-        if in_epoch and not self._finish_epoch(policy, resumed=True):
-            return
-        while self._has_epochs_left():
+    def train(
+        self,
+        evaluate: Callable[[], dict[str, Any]],
+        arguments: RunArguments,
+        element: Callable[[list[Any]], Any],
+        outputs: Callable[[float], Any],
+    ) -> TrainOutput:
+        """Train to the end. But for *evaluate*, the arguments are those of `RunStyleAdapter`."""
+        hooks, ranks, executor = self.hooks, self._ranks, self.feed.executor
+        self._evaluate = evaluate
+        callbacks: list[Any] = hooks.handler.callbacks
+        with ExitStack() as stack:
+            stack.push(self._stop_pipeline)
+            warn_of_hopeless_waits(executor.plan, batches_a_step(hooks.args), callbacks)
+            if listeners := [each for each in callbacks if isinstance(each, RunCallback)]:
+                self._run_style = RunStyleAdapter(
+                    listeners,
+                    arguments,
+                    element=lambda: element(self.step_batches()),
+                    outputs=outputs,
+                )
+                stack.enter_context(self._run_style.listening(hooks))
+            if guard := guard_of(hooks, executor.plan):
+                self.may_roll_back = guard.action == "rollback"
+                self.step.guard = stack.enter_context(Guard(guard, self.run, self.feed))
+            self._place.check_ranks_match(ranks, self._plan)
+            stack.enter_context(self.feed.agreeing_on_knobs(hooks.bus))
+            with self.run:
+                self._take_steps()
+        if ranks.size > 1:  # what the script draws next, such as a split, must be the same on all
+            global_rng.restore(ranks.from_leader(global_rng.capture))
+        return self._output
+
+    def _take_steps(self) -> None:
+        while True:
+            try:
+                return self._go_on()
+            except Rollback as rollback:
+                self._rollbacks = rollback.rollbacks
+                self.run._roll_back(rollback, rollback.checkpoint)
+
+    def _go_on(self) -> None:
+        """Go on from step 0, or from the checkpoint that the run has loaded."""
+        run, fold, resume = self.run, self._fold, self.run._resume
+        if run._has_folder and self._ranks.leads:
+            unit = "batch" if self.feed.batches._are_ready_made else "row"
+            self._publish(sources_described(self.feed.executor.sources, unit, run._store.folder))
+        in_epoch = False
+        if resume:
+            goes_on = not resume.stays_stopped and not is_at_limit(fold.state)
+            if in_epoch := fold.progress.in_epoch or (goes_on and not fold.progress.epoch_complete):
+                self._publish(events.EpochResumed(index=fold.progress.epoch_index))
+            run._go_on()
+            if in_epoch and goes_on:
+                self._place.announce_restart()
+            for fields in self._rollbacks[len(fold.progress.rollbacks) :]:
+                self._publish(events.RolledBack(**fields))
+        elif self.hooks.args.eval_on_start:
+            self._evaluator.leavably(self._evaluate, run, saves=False)
+        run._before_steps()
+        if resume and resume.evaluation_is_pending:
+            run._act()
+        going = self._finish_epoch(resumed=True) if in_epoch else not (resume and self._stops())
+        while going and self._has_epochs_left():
             index = fold.progress.epoch_index + 1
-            self._feed.executor.go_to_epoch(index)
+            self.feed.executor.go_to_epoch(index)
             self._publish(events.EpochBegan(index=index))
-            if not self._finish_epoch(policy):
-                return
+            going = self._finish_epoch()
 
-    def release_gradients(self) -> None:
-        """Measure the latest step's gradients if that was put off, and free their memory."""
-        if self._gradient_norm is None:
-            self._gradient_norm = self._backend.gradient_norm()
-            self._backend.clear_gradients()
-
-    @property
-    def gradient_norm(self) -> float:
-        """The latest step's, before clipping."""
-        self.release_gradients()
-        return float(self._gradient_norm or 0.0)
-
-    @gradient_norm.setter
-    def gradient_norm(self, norm: float) -> None:
-        self._gradient_norm = norm
-
-    def step_value(self, hook: str, keyword: str) -> Any:
-        """Return `batch`, `loss` or `outputs` for a hook of the step under way."""
-        if hook == "on_step_begin":
-            batch, size = self.batches[0]
-            return batch if keyword == "batch" and size else None
-        if keyword == "loss":
-            return float(self.loss)
-        return self._batch if keyword == "batch" else self._backend.outputs
-
-    def _has_epochs_left(self) -> bool:
-        state, index = self._fold.state, self._fold.progress.epoch_index
-        return index + 1 < state.num_train_epochs and not is_at_limit(state)
-
-    def _finish_epoch(self, policy: Policy, *, resumed: bool = False) -> bool:
+    def _finish_epoch(self, *, resumed: bool = False) -> bool:
         """Take the epoch's remaining steps and close it. Return whether training goes on."""
-        index = self._fold.progress.epoch_index
+        run, index, is_cut_short = self.run, self._fold.progress.epoch_index, self.step.is_cut_short
         # A checkpoint is written before the stop flags are read, so a resume reads them first.
-        going = not (resumed and (policy.leaves_epoch() or policy.stops()))
+        going = not (resumed and is_cut_short())
         while going and (batches := self._fetch(index)):
-            if self._step(batches, policy):
-                policy.act()
-            if going := not (policy.leaves_epoch() or policy.stops()):
-                policy.between_steps()
+            if self.step.take(batches):
+                run._act()
+            if going := not is_cut_short():
+                run._between_steps()
         was_empty = going and self._fold.progress.steps_in_epoch == 0
         if was_empty:
             self._report_empty_epoch(index)
-        ran_out = self._feed.executor.epoch > index
+        ran_out = self.feed.executor.epoch > index
         epoch = index + 1.0 if ran_out else self._fold.state.epoch
-        complete = ran_out or epoch >= index + 1 or policy.leaves_epoch()
+        complete = ran_out or epoch >= index + 1 or bool(self.hooks.control.should_epoch_stop)
         if complete:
-            self._feed.executor.leave_epoch()
+            self.feed.executor.leave_epoch()
         self._publish(events.EpochEnded(index=index, epoch=float(epoch), complete=complete))
-        policy.act()
-        if going := not (was_empty or policy.stops()) and self._has_epochs_left():
-            policy.between_steps()
+        run._act()
+        if going := not (was_empty or self._stops()) and self._has_epochs_left():
+            run._between_steps()
         return going
 
     def _fetch(self, epoch: int) -> list[SizedBatch]:
         asked_at = perf_counter()
-        if self.guard:
-            self.guard.before_fetch()
-        batches = self._feed.take(epoch, self._accumulation)
-        self.stopwatch.note_wait(asked_at, for_step=bool(batches))
-        self.batches = batches or self.batches
+        if self.step.guard:
+            self.step.guard.before_fetch()
+        batches = self.feed.take(epoch, self.step.accumulation)
+        self.run._stopwatch.note_wait(asked_at, for_step=bool(batches))
         return batches
 
-    def _step(self, batches: list[SizedBatch], policy: Policy) -> bool:
-        """Take one step. Return False if a stop left it unfinished."""
-        publish, backend = self._publish, self._backend
-        step = self._fold.state.global_step + 1
-        publish(events.StepBegan(step=step))
-        backend.keeps_outputs = policy.reads_outputs()
-        backend.begin_step(step)
-        if self.guard:
-            self.guard.before_forward()
-        self._gradient_norm = self._gradient_norm or 0.0
-        batch, rows = batches[0]
-        if len(batches) == 1 and not backend._ranks and (count := backend.label_count(batch)) != 0:
-            self._batch, backend.step_label_count = batch, count
-            loss: Any = backend.accumulate(batch, 1.0)
-        else:
-            weights = self._feed.weigh(batches)
-            loss, rows = self._accumulate(step, weights, policy), weights.rows
-        if loss is None:
-            backend.clear_gradients()
-            return False
-        self.loss = loss
-        rate, clipped_from = self._update(step, policy)
-        self.rows_trained += rows
-        if Deferred in (type(loss), type(clipped_from)) and policy.reads_loss():
-            loss, clipped_from = float(loss), clipped_from and float(clipped_from)
-        epoch = self._epoch_after_step()
-        publish(
-            events.StepEnded(
-                step=step, epoch=epoch, loss=loss, learning_rate=rate, grad_norm=clipped_from
-            )
-        )
-        return True
+    def _stops(self) -> bool:
+        return bool(self.hooks.control.should_training_stop)
 
-    def _update(self, step: int, policy: Policy) -> tuple[float, Any]:
-        """Clip and apply the gradients. Return the rate, and their norm if they were clipped."""
-        backend = self._backend
-        clipped_from = backend.clip(self._max_grad_norm) if self._max_grad_norm else None
-        is_watched = policy.touches_gradients() or self.guard is not None
-        norm = self._norm_if_needed_now(is_watched) if clipped_from is None else clipped_from
-        # The end of a step implies these two events, so the journal has them either way.
-        if is_watched:
-            self._publish(events.GradientsReady(step=step))
-        rate = self._optimization.rate()
-        if self.guard and self._is_rejected(self.guard, step, policy, norm):
-            norm = self._gradient_norm  # a log has that of the last step which counted
-            self._optimization.after_dropped_step()
-        else:
-            was_skipped = backend.apply()
-            if is_watched:
-                self._publish(events.OptimizerStepped(step=step))
-            if not was_skipped:
-                self._optimization.after_step()
-        backend.clear_gradients(keep=norm is None)
-        self._gradient_norm = norm
-        return rate, clipped_from
-
-    def _accumulate(self, step: int, weights: Weights, policy: Policy) -> Number | None:
-        backend, ranks, batches = self._backend, self._backend._ranks, self.batches
-        backend.step_label_count = weights.label_count
-        terms = []
-        for index, ((batch, size), share) in enumerate(zip(batches, weights.shares, strict=True)):
-            if index:
-                self._publish(events.SubstepEnded(step=step))
-                # Ranks learn of each other's flags only once the step is over.
-                if not ranks and (policy.leaves_epoch() or policy.stops()):
-                    return None
-            if ranks:
-                ranks.closes_step = index == len(batches) - 1
-            self._batch, self.loss = batch if size else None, backend.accumulate(batch, share)
-            terms.append((share, self.loss))
-        return ranks.mean_loss(weighted_sum(terms)) if ranks else weighted_sum(terms)
-
-    def _is_rejected(self, guard: Guard, step: int, policy: Policy, norm: Number | None) -> bool:
-        if norm is None or policy.touches_gradients():
-            norm = self._backend.gradient_norm()
-        return guard.rejects(step, float(self.loss), float(norm))
-
-    def _norm_if_needed_now(self, is_watched: bool) -> Number | None:
-        """Without clipping only a log needs the norm, which can cost as much as a small step.
-
-        So it waits until it is asked for, as long as the gradients are sure to last that long.
-        """
-        can_wait = self._gradients_last and not is_watched
-        return None if can_wait else self._backend.gradient_norm()
-
-    def _epoch_after_step(self) -> float:
-        progress, batch_count = self._fold.progress, self._feed.batches_per_epoch
-        if batch_count is None:
-            return float(progress.epoch_index)
-        done = min((progress.steps_in_epoch + 1) * self._accumulation, batch_count)
-        return progress.epoch_index + done / batch_count
+    def _has_epochs_left(self) -> bool:
+        state, index = self._fold.state, self._fold.progress.epoch_index
+        return index + 1 < state.num_train_epochs and not is_at_limit(state)
 
     def _report_empty_epoch(self, index: int) -> None:
         if index == 0:
@@ -262,3 +200,78 @@ class Loop:
             f"in its pass number {index + 1}. An iterator can be read only once; give an "
             "iterable, or a function that returns a new iterator."
         )
+
+    def _stop_pipeline(self, error_type: type[BaseException] | None, *_: object) -> None:
+        # An error of a ds_end hook is not to hide the one under way.
+        with suppress(*[PipelineError] * bool(error_type)):
+            self.feed.executor.stop()
+
+    # As the run's driver
+
+    def plan(self) -> dict[str, Any]:
+        return self._plan
+
+    def seed(self) -> int:
+        seed = self.hooks.args.seed
+        return seed if self._ranks.leads else self._ranks.own_seed(seed, "model")
+
+    def parts(self, callbacks: Part, generators: Part) -> list[Part]:
+        feedback = Feedback(self.feed, self._run_style)
+        return [self._place, self._model, self._user_parts, callbacks, generators, feedback]
+
+    def __enter__(self) -> None:
+        self._began_at = perf_counter()
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if error_type:
+            return
+        run, fold, began_at, first_step = self.run, self._fold, self._began_at, self.run._first_step
+        if run._has_folder:
+            run._leave_resume_point()
+        run._stopwatch.report()
+        self.feed.executor.stop()
+        step = fold.state.global_step
+        loss = fold.settled().total_loss / max(step - fold.progress.rejected_steps, 1)
+        speed = speed_metrics("train", began_at, self.step.rows_trained, step - first_step)
+        metrics = {**speed, "total_flos": fold.state.total_flos, "train_loss": loss}
+        self._output = TrainOutput(step, loss, metrics)
+        if run._has_folder:
+            self.hooks.log(metrics, "summary")
+        run._end()
+
+    def log(self) -> bool:
+        if not self._fold.progress.unlogged_steps:
+            return False
+        progress = self._fold.settled()
+        logs = {
+            "loss": progress.unlogged_loss / progress.unlogged_steps,
+            "grad_norm": self._model.measured_norm(),
+            "learning_rate": progress.learning_rate,
+        }
+        self.hooks.log(logs, "training")
+        return True
+
+    def evaluate(self) -> None:
+        self._model.measured_norm()  # which frees the gradients
+        # Holding the user's parts as they were before each evaluation would take a copy of them.
+        is_leavable = self.run._has_folder and not self._user_parts
+        leavably = partial(self._evaluator.leavably, self._evaluate, self.run, saves=True)
+        metrics = leavably() if is_leavable else self._evaluate()
+        if self._ranks.size > 1:  # an override may have added values that differ from rank to rank
+            sendable = {name: v if isinstance(v, Real) else repr(v) for name, v in metrics.items()}
+            metrics = self._ranks.from_leader(lambda: sendable)
+        value = watched_value(self.hooks.args, metrics)
+        self._model.after_evaluation(value)
+        judge(self.hooks, value)
+
+    def step_batches(self) -> list[Any]:
+        return [batch for batch, _ in self.step.batches]
+
+    def data_plans(self) -> list[Node]:
+        return [self.feed.executor.plan]
+
+    def digests(self) -> list[int]:
+        return self.feed.digests()
+
+    def reconcile(self, are_alike: list[bool]) -> None:
+        self.feed.reconcile(are_alike)

@@ -1,14 +1,10 @@
-"""Works out a run's length and intervals, and what of its data a resume must find unchanged."""
+"""Works out a run's length and intervals."""
 
 import math
 from typing import Any
 
 from orchestra.core import TrainingArguments, batches_a_step
-from orchestra.dataset.internal import plan_difference
-from orchestra.support import launcher
-from orchestra.training._batches import Batches, Feed
-
-_OF_ALL_RANKS = ("gradient_accumulation_steps", "global batch size")
+from orchestra.training._batches import Batches
 
 
 def check_not_empty(name: str, batches: Batches) -> None:
@@ -61,31 +57,3 @@ def plan_run(args: TrainingArguments, batches: Batches) -> dict[str, Any]:
         "save_steps": resolved(args.save_steps),
         "train_batch_size": args.per_device_train_batch_size,
     }
-
-
-def data_identity(args: TrainingArguments, feed: Feed) -> dict[str, Any]:
-    """Return what decides the rows of each step."""
-    plan, size = feed.executor.plan.describe(), feed.batches.batch_size
-    accumulation = batches_a_step(args)
-    if size is None:
-        settings: dict[str, Any] = {"gradient_accumulation_steps": accumulation}
-    else:
-        # The Trainer's own batch stage is left out: only the rows of a whole step matter.
-        plan, settings = plan[:-1], {"global batch size": size * accumulation}
-        settings["dataloader_drop_last"] = args.dataloader_drop_last
-        if args.dataloader_drop_last:
-            settings["per_device_train_batch_size"] = size
-    seeds = {"seed": args.seed, "dataset seed": feed.executor.seed}
-    return {"plan": plan, "settings": {**seeds, **settings}}
-
-
-def data_difference(saved: dict[str, Any], current: dict[str, Any]) -> str | None:
-    """Say how two data identities differ, with both values."""
-    if difference := plan_difference(saved["plan"], current["plan"]):
-        return difference
-    for name in {**saved["settings"], **current["settings"]}:
-        old, new = saved["settings"].get(name), current["settings"].get(name)
-        if old != new:
-            note = " (over all ranks)" * (name in _OF_ALL_RANKS and launcher.world_size() > 1)
-            return f"it was saved with {name} {old}, which is now {new}{note}"
-    return None

@@ -1,10 +1,12 @@
 """Deals the batches of one global order out to the ranks."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from orchestra import events
 from orchestra.backends import Ranks
+from orchestra.codec.arrays import fingerprint
 from orchestra.dataset.internal import Share, source_positions, source_samples, unshared_work
 from orchestra.errors import RankError
 from orchestra.support import logger
@@ -27,13 +29,13 @@ class RankFeed(Feed):
     def __init__(
         self, ranks: Ranks, batches: Batches, bus: events.EventBus | None, eval_data: Iterable[Any]
     ) -> None:
-        self._ranks, self._team = ranks, ranks.process_group
-        self._share = Share(self._team.rank, self._team.size)
+        self._ranks, self._process_group = ranks, ranks.process_group
+        self._share = Share(self._process_group.rank, self._process_group.size)
         super().__init__(batches, bus, eval_data)
         self._step_rows: int | None = None
         self._has_compared_sources = False
         self._may_skip = any(getattr(each, "skips_errors", False) for each in batches._plan.walk())
-        self.place = 0
+        self._place = 0
         """A digest of where the latest batches ended, which is the same on all ranks."""
         if bus and (stages := unshared_work(batches._plan, self._share)):
             names = ", ".join(each.op if each.inputs() else "source" for each in stages)
@@ -45,17 +47,17 @@ class RankFeed(Feed):
 
     def take(self, epoch: int, count: int) -> list[SizedBatch]:
         """Return this rank's part of the next *count*. Fillers of size 0 make all parts as long."""
-        process_group = self._team
+        process_group = self._process_group
         dealt = self.executor.next_rows(count) if self.executor.epoch == epoch else []
         self._compare_sources()
         last = source_positions(dealt[-1].positions[0])[-1] if dealt else -1
-        self.place = abs(hash((self.executor.epoch, len(dealt), last)))
+        self._place = abs(hash((self.executor.epoch, len(dealt), last)))
         # A read may fail on one machine alone, which could then be short of a whole step.
-        if self._may_skip and process_group.maxima([self.place, -self.place]) != [
-            self.place,
-            -self.place,
+        if self._may_skip and process_group.maxima([self._place, -self._place]) != [
+            self._place,
+            -self._place,
         ]:
-            raise self.parting_error()
+            raise self._parting_error()
         self.last_round = len(dealt)
         # Only of its own batches does the Trainer know the size without making them.
         knows_sizes = self.batches.batch_size is not None
@@ -70,7 +72,7 @@ class RankFeed(Feed):
         return own
 
     def weigh(self, batches: list[SizedBatch]) -> Weights:
-        sizes, ranks = [size for _, size in batches], self._team.size
+        sizes, ranks = [size for _, size in batches], self._process_group.size
         if self._step_rows is not None and not self._ranks.counts_labels:
             return Weights.of(sizes, self._step_rows, None, 0, ranks)
         counts = [
@@ -78,11 +80,50 @@ class RankFeed(Feed):
         ]
         labels = [count or 0 for count in counts]
         rows, all_labels, uncounted = map(
-            int, self._team.sums([sum(sizes), sum(labels), None in counts])
+            int, self._process_group.sums([sum(sizes), sum(labels), None in counts])
         )
         return Weights.of(sizes, rows, None if uncounted else labels, all_labels, ranks)
 
-    def parting_error(self) -> RankError:
+    def digests(self) -> list[int]:
+        news = self.executor.feedback.knobs.news
+        return [self._place, int(fingerprint(news)[:15], 16) if news else 0]
+
+    def reconcile(self, are_alike: list[bool]) -> None:
+        same_place, same_knobs = are_alike
+        if not same_place:
+            raise self._parting_error()
+        self._settle_knobs(are_alike=same_knobs)
+
+    @contextmanager
+    def agreeing_on_knobs(self, bus: events.EventBus) -> Iterator[None]:
+        """What `on_epoch_begin` sets applies to the very next batch."""
+
+        def agree(_: events.EpochBegan) -> None:
+            if self.executor.feedback.has_knobs:
+                self._settle_knobs(are_alike=False)
+
+        self.executor.feedback.knobs.news = []
+        subscription = bus.subscribe(events.EpochBegan, agree)
+        try:
+            yield
+        finally:
+            subscription.remove()
+
+    def _settle_knobs(self, *, are_alike: bool) -> None:
+        """Of the ranks that have set a knob, the lowest has its way."""
+        knobs = self.executor.feedback.knobs
+        own, knobs.news = knobs.news or [], []
+        if are_alike:
+            return
+        decided: set[str] = set()
+        instead = []
+        for rank, changes in enumerate(self._process_group.from_each(lambda: own)):
+            if rank != self._process_group.rank:
+                instead += [change for change in changes if change.name not in decided]
+            decided.update(change.name for change in changes)
+        knobs.adopt(own, instead)
+
+    def _parting_error(self) -> RankError:
         return RankError(
             "The ranks have come to different rows: one has skipped or filtered a row that another "
             "has kept, or its stream has another length. Make all read the same, and resume."
@@ -94,7 +135,7 @@ class RankFeed(Feed):
             return
         self._has_compared_sources = True
         own = {**self.executor.stream_heads, _INDEXED: source_samples(self.batches._plan)}
-        first, *others = self._team.from_each(lambda: own)
+        first, *others = self._process_group.from_each(lambda: own)
         for rank, samples in enumerate(others, 1):
             if any(samples.get(source, sample) != sample for source, sample in first.items()):
                 raise RankError(

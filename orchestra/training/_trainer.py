@@ -9,14 +9,10 @@ from typing import Any, NoReturn
 from orchestra import events
 from orchestra.backends import Customization, trainer_backend_for
 from orchestra.callbacks import (
-    DEFAULT_CALLBACKS,
-    CallbackHandler,
     CallbackOrClass,
-    PrinterCallback,
-    ProgressCallback,
+    HookAdapter,
     TrainerCallback,
-    callback_named,
-    callback_states,
+    standard_handler,
 )
 from orchestra.core import (
     SAVE_BEST,
@@ -27,17 +23,16 @@ from orchestra.core import (
     TrainingArguments,
     batches_a_step,
     guarding_counters,
-    tracker_names,
 )
+from orchestra.distributed import ProcessGroup
+from orchestra.lifecycle import CallbackStates, ResumeRequest
 from orchestra.support import printable
-from orchestra.training import _evaluation, _exporting, _inputs, _planning
-from orchestra.training._attempt import Attempt, TrainOutput
+from orchestra.training import _exporting, _inputs, _planning
 from orchestra.training._batches import Batches, Batching, batches_of, ready_batches
-from orchestra.training._evaluation import ComputeMetrics, PredictionOutput
-from orchestra.training._job import Job
-from orchestra.training._start import Resume
-from orchestra.training._steps import StepMethods, overridden, refuse_unused_overrides
-from orchestra.training._workbench import CallbackRestoration, Workbench
+from orchestra.training._evaluation import ComputeMetrics, Evaluator, PredictionOutput
+from orchestra.training._loop import Loop, TrainOutput
+from orchestra.training._model import TrainedModel
+from orchestra.training._overrides import StepMethods, overridden, refuse_unused_overrides
 
 
 class Trainer(StepMethods):
@@ -45,6 +40,7 @@ class Trainer(StepMethods):
 
     A dataset is an `orchestra.dataset` pipeline, an iterable, or an indexable with a length.
     *eval_dataset* may be a dict of those by name. *backend* names a plugin for another model.
+    *parts* are further objects that checkpoints hold and a resume restores, as for `LiveRun`.
     """
 
     def __init__(
@@ -62,12 +58,13 @@ class Trainer(StepMethods):
         compute_loss_func: Callable[..., Any] | None = None,
         preprocess_logits_for_metrics: Callable[[Any, Any], Any] | None = None,
         backend: str | None = None,
+        parts: Mapping[str, Any] | None = None,
         **unsupported: NoReturn,
     ) -> None:
         _inputs.refuse_keywords(unsupported)
         refuse_unused_overrides(self)
         args = TrainingArguments() if args is None else args
-        _inputs.check(args, callbacks, optimizers)
+        _inputs.check(args, optimizers)
         _inputs.check_functions(
             data_collator=data_collator,
             compute_metrics=compute_metrics,
@@ -82,50 +79,49 @@ class Trainer(StepMethods):
         self.eval_dataset = eval_dataset
         self.compute_metrics = compute_metrics
         self._given_optimizers = optimizers
-        self._restoration: CallbackRestoration | None = None
-        self._callback_arguments = callback_states.GivenArguments()
+        self._parts = parts
         self._is_training = False
-        maths = trainer_backend_for(model, backend, args)
-        trackers = [
-            callback_named(name, "report_to") for name in tracker_names(args) if args.should_log
-        ]
-        display = PrinterCallback if args.disable_tqdm else ProgressCallback
-        listed = [*DEFAULT_CALLBACKS, *trackers, *(callbacks or ()), display]
-        self.callback_handler = CallbackHandler(listed, model, processing_class, *optimizers)
-        self.callback_handler._guard.trackers += trackers
-        self._bench = Workbench(maths, args, self.callback_handler)
+        self._backend = trainer_backend_for(model, backend, args)
+        self._ranks = self._backend._ranks.process_group if self._backend._ranks else ProcessGroup()
+        self.callback_handler = standard_handler(
+            args, callbacks, model, processing_class, *optimizers
+        )
+        self._hooks = HookAdapter(self.callback_handler, args, self._ranks)
+        self._evaluator = Evaluator(self._hooks, self._ranks)
+        self._callback_states = CallbackStates(self._hooks)
+        self._callback_states.protected = lambda: self._backend.weights().values()
         self._check_setup()
         if args.full_determinism and "torch" in sys.modules:
             from orchestra.backends.pytorch import make_deterministic
 
             make_deterministic()
-        with guarding_counters(self._bench.fold):
+        with guarding_counters(self._hooks.fold):
             self.bus.publish(events.TrainerInitialized())
 
     @property
     def args(self) -> TrainingArguments:
-        return self._bench.args
+        return self._hooks.args
 
     @args.setter
     def args(self, args: TrainingArguments) -> None:
-        self._bench.hooks.args = args
+        self._hooks.args = args
 
     @property
     def state(self) -> TrainerState:
-        return self._bench.fold.state
+        return self._hooks.fold.state
 
     @state.setter
     def state(self, state: TrainerState) -> None:
         self._refuse_while_training("replace the state")
-        self._bench.fold.state = state
+        self._hooks.fold.state = state
 
     @property
     def control(self) -> TrainerControl:
-        return self._bench.hooks.control
+        return self._hooks.control
 
     @control.setter
     def control(self, control: TrainerControl) -> None:
-        self._bench.hooks.control = control
+        self._hooks.control = control
 
     @property
     def model(self) -> Any:
@@ -134,13 +130,13 @@ class Trainer(StepMethods):
     @model.setter
     def model(self, model: Any) -> None:
         self._refuse_while_training("replace the model")
-        self._bench.backend = trainer_backend_for(model, self._backend_name, self.args)
+        self._backend = trainer_backend_for(model, self._backend_name, self.args)
         self.callback_handler.model = model
 
     @property
     def bus(self) -> events.EventBus:
         """Every event of this trainer is published here."""
-        return self._bench.bus
+        return self._hooks.bus
 
     @property
     def processing_class(self) -> Any:
@@ -182,7 +178,7 @@ class Trainer(StepMethods):
         dataset = _inputs.evaluation_set(eval_dataset, self.eval_dataset)
         return self._batches("eval_dataset", dataset, self.args.per_device_eval_batch_size)
 
-    def train(self, resume_from_checkpoint: Resume = None) -> TrainOutput:
+    def train(self, resume_from_checkpoint: ResumeRequest = None) -> TrainOutput:
         """Start a new run, or resume one.
 
         *resume_from_checkpoint* is a checkpoint's folder; True for the newest intact one in
@@ -191,32 +187,39 @@ class Trainer(StepMethods):
         self._refuse_while_training("call train()")
         self._check_setup()
         _inputs.warn_of_private_generator(self.data_collator)
-        bench, handler = self._bench, self.callback_handler
-        batches = ready_batches(self.get_train_dataloader(), self.args.seed, bench.backend)
-        given = self._callback_arguments.before_training(handler.callbacks)
+        hooks, handler = self._hooks, self.callback_handler
+        batches = ready_batches(self.get_train_dataloader(), self.args.seed, self._backend)
         plan = _planning.plan_run(self.args, batches)
-        resuming = bool(resume_from_checkpoint)
-        job = Job(
-            bench,
-            batches,
+        model = TrainedModel(
+            self._backend,
+            hooks,
             self._given_optimizers,
-            given,
-            plan=plan,
-            resuming=resuming,
-            eval_data=self._evaluation_sets(),
+            plan["max_steps"],
+            resuming=bool(resume_from_checkpoint),
+            processor=self._processor,
         )
-        bench.fold.reset(self.args.output_dir)
-        bench.hooks.set_control(self.control)
+        self._callback_states.restore_by = self._load_callback_state
+        loop = Loop(
+            self._evaluator,
+            self._callback_states,
+            batches,
+            model,
+            plan=plan,
+            resume=resume_from_checkpoint,
+            eval_data=self._evaluation_sets(),
+            parts=self._parts,
+        )
+        hooks.fold.reset(self.args.output_dir)
+        hooks.set_control(self.control)
         handler._guard.forgive()
         handler._find_hooks()
         self._is_training = True
         try:
-            attempt = Attempt(job, evaluate=self.evaluate, load_callbacks=self._restore_callbacks)
-            with job.running(self._run_arguments(job), lambda batches: batches[0], float):
-                return attempt.run(resume_from_checkpoint)
+            return loop.train(
+                self.evaluate, self._run_arguments(batches), lambda each: each[0], float
+            )
         finally:
             self._is_training = False
-            self._callback_arguments.after_training(handler.callbacks)
 
     def evaluate(self, eval_dataset: Any = None, metric_key_prefix: str = "eval") -> dict[str, Any]:
         """Evaluate the model, log the metrics, and return them.
@@ -236,7 +239,7 @@ class Trainer(StepMethods):
             return metrics
         given = () if eval_dataset is None else (eval_dataset,)
         batches = self._finite(self.get_eval_dataloader(*given), "eval_dataset")
-        return _evaluation.evaluate(self._bench, batches, self.compute_metrics, metric_key_prefix)
+        return self._evaluator.evaluate(batches, self.compute_metrics, metric_key_prefix)
 
     def predict(self, test_dataset: Any, metric_key_prefix: str = "test") -> PredictionOutput:
         """Return the model's outputs for every row, with the labels and metrics if it has any."""
@@ -244,16 +247,17 @@ class Trainer(StepMethods):
         self._configure()
         size = self.args.per_device_eval_batch_size
         batches = self._finite(self._batches("test_dataset", test_dataset, size), "test_dataset")
-        return _evaluation.predict(self._bench, batches, self.compute_metrics, metric_key_prefix)
+        return self._evaluator.predict(batches, self.compute_metrics, metric_key_prefix)
 
     def log(self, logs: Mapping[str, Any], start_time: float | None = None) -> None:
         """Add *logs* to the log history, and call `on_log`. An override sees every log.
 
         Overrides written for Transformers pass on *start_time*, which says nothing here.
         """
-        bench = self._bench
-        with self.bus._nested(), guarding_counters(bench.fold):
-            bench.record_log(logs if bench.is_passing_log() and type(logs) is dict else dict(logs))
+        hooks = self._hooks
+        is_the_loops_own = hooks.log_source != "user" and type(logs) is dict
+        with self.bus._nested(), guarding_counters(hooks.fold):
+            hooks.record_log(logs if is_the_loops_own else dict(logs))  # type: ignore[arg-type]
 
     def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
         """Write the model and its `processing_class`, by default into `args.output_dir`.
@@ -261,23 +265,25 @@ class Trainer(StepMethods):
         A Transformers or PEFT model opens with `from_pretrained`. Any other is `model.safetensors`.
         """
         self._configure()
-        _exporting.save_model(self._bench, Path(output_dir or self.args.output_dir))
+        _exporting.save_model(
+            self._backend, self._ranks, self._processor(), Path(output_dir or self.args.output_dir)
+        )
 
     def save_state(self) -> None:
         """Write `trainer_state.json` into `args.output_dir`."""
-        if self._bench.process_group.leads:
+        if self._ranks.leads:
             Path(self.args.output_dir).mkdir(parents=True, exist_ok=True)
             self.state.save_to_json(Path(self.args.output_dir, TRAINER_STATE_NAME))
 
     def save_metrics(self, split: str, metrics: Mapping[str, Any], combined: bool = True) -> None:
         """Write `<split>_results.json`, and if *combined*, add them to `all_results.json`."""
-        if self._bench.process_group.leads:
+        if self._ranks.leads:
             _exporting.save_metrics(Path(self.args.output_dir), split, metrics, combined=combined)
 
     def log_metrics(self, split: str, metrics: Mapping[str, Any]) -> None:
         """Print the metrics, one to a line."""
         lines = [f"{split} metrics:", *(f"  {name} = {metrics[name]}" for name in sorted(metrics))]
-        if self._bench.process_group.leads:
+        if self._ranks.leads:
             print(*map(printable, lines), sep="\n")
 
     def is_world_process_zero(self) -> bool:
@@ -290,7 +296,6 @@ class Trainer(StepMethods):
         """Hand the backend what may have been assigned since the last call."""
         if self._is_training:
             return
-        bench = self._bench
         _inputs.refuse_assigned_arguments(self.args)
         custom = Customization(
             compute_loss_func=self.compute_loss_func,
@@ -298,40 +303,20 @@ class Trainer(StepMethods):
             training_step=overridden(self, "training_step", Trainer),
             preprocess_logits_for_metrics=self.preprocess_logits_for_metrics,
         )
-        bench.backend.configure(self.args, custom)
-        bench.log_override = overridden(self, "log", Trainer)
-        bench.can_leave_evaluations = not overridden(self, "evaluate", Trainer)
-        bench.collator_tokenizer = getattr(self.data_collator, "tokenizer", None)
+        self._backend.configure(self.args, custom)
+        self._hooks.log_override = overridden(self, "log", Trainer)
+        self._evaluator.is_overridden = bool(overridden(self, "evaluate", Trainer))
+
+    def _processor(self) -> Any:
+        given = self.processing_class
+        return getattr(self.data_collator, "tokenizer", None) if given is None else given
 
     def _load_callback_state(self) -> None:
         """Give the callbacks and the control their state from `state.stateful_callbacks`."""
-        mode = self.args.restore_callback_states_from_checkpoint
-        if mode is False:
-            return
-        callbacks, states = self.callback_handler.callbacks, self.state.stateful_callbacks
-        restoration = self._restoration or CallbackRestoration({}, {})
-        if mode is None:
-            self._bench.restore_in_place(restoration)
-        else:
-            callback_states.restore_by_replacing(
-                callbacks, callback_states.Exported(states, restoration.arrays)
-            )
-            self._bench.hooks.set_control(callback_states.saved_control(states) or self.control)
-        if self._restoration is None:  # a resume warns later, once its begin hooks have run
-            callback_states.warn_of_unmatched(callbacks, states)
+        self._callback_states.restore()
 
-    def _restore_callbacks(self, restoration: CallbackRestoration) -> None:
-        self._restoration = restoration
-        try:
-            self._load_callback_state()
-        finally:
-            self._restoration = None
-
-    def _run_arguments(self, job: Job) -> RunArguments:
-        batch_count, accumulation = (
-            job.feed.batches_per_epoch,
-            batches_a_step(self.args),
-        )
+    def _run_arguments(self, batches: Batches) -> RunArguments:
+        batch_count, accumulation = batches._planned_count(), batches_a_step(self.args)
         return RunArguments(
             batch_num=batch_count and -(-batch_count // accumulation),
             train_dataset=self.train_dataset,
@@ -352,14 +337,14 @@ class Trainer(StepMethods):
             tokenizer=self.processing_class,
             workers=self.args.dataloader_num_workers,
         )
-        return batches_of(name, dataset, batching, self.args.seed, self._bench.backend)
+        return batches_of(name, dataset, batching, self.args.seed, self._backend)
 
     def _evaluation_sets(self) -> list[Any]:
         given = self.eval_dataset
         return list(given.values()) if _inputs.is_dict_of_sets(given) else [given]
 
     def _finite(self, loader: Any, name: str) -> Batches:
-        batches = ready_batches(loader, self.args.seed, self._bench.backend)
+        batches = ready_batches(loader, self.args.seed, self._backend)
         return _planning.check_finite(name, batches)
 
     def _check_setup(self) -> None:

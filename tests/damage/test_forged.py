@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestra import Run
-from orchestra.checkpoint import _contents, _manifest
+from orchestra.checkpoint import Checkpoint
 from orchestra.errors import DamagedCheckpointError, JournalError, NewerFormatError
 from orchestra.journal import _history
 from tests.damage.forging import DEEP, changed, changes, forge_file, forge_line, setting
@@ -73,11 +73,11 @@ def test_any_change_to_a_checkpoint_is_read_or_called_damage(fresh_run, data, ba
 
     with suppress(DamagedCheckpointError, NewerFormatError):
         Run("run").verify()
-        _manifest.verify(CHECKPOINT)
-        _contents.read_record(CHECKPOINT)
-        _contents.read_weights(CHECKPOINT)
+        saved = Checkpoint(CHECKPOINT).verify()
+        with saved.arrays("model") as weights:
+            dict(weights)
         for part in ("optimizer", "random", "callbacks", "run_context"):
-            _contents.read_part(CHECKPOINT, part)
+            saved.read(part)
     answer_of(METHODS["fork"])
 
 
@@ -129,12 +129,12 @@ def test_rows_are_not_traced_by_senseless_numbers_or_names(kind, edit, fresh_run
 @pytest.mark.parametrize("name", ["../checkpoint-3/resume.json", "{run}/checkpoint-3/resume.json"])
 def test_a_manifest_cannot_list_a_file_outside_its_folder(name, fresh_run):
     run = fresh_run()
-    entry = _manifest.read(run / "checkpoint-3").files["resume.json"]
+    entry = Checkpoint(run / "checkpoint-3").manifest.files["resume.json"]
     name = name.format(run=run.absolute())
     forge_file(CHECKPOINT / "manifest.json", setting("files", name, to=entry))
 
     with pytest.raises(DamagedCheckpointError, match="malformed"):
-        _manifest.verify(CHECKPOINT)
+        Checkpoint(CHECKPOINT).verify()
 
 
 def test_a_fork_does_not_fetch_a_best_model_from_outside(fresh_run):
@@ -153,7 +153,7 @@ def test_an_array_is_not_allocated_by_its_stored_shape(fresh_run):
     forge_file(CHECKPOINT / "optimizer.json", setting("model", to=array))
 
     with pytest.raises(DamagedCheckpointError, match="0 bytes are no array of shape"):
-        _contents.read_part(CHECKPOINT, "optimizer")
+        Checkpoint(CHECKPOINT).read("optimizer")
 
 
 def test_a_resume_falls_back_from_a_senseless_record(fresh_run, warnings_logged):

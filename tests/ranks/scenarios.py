@@ -22,7 +22,7 @@ import torch.distributed as dist
 import orchestra
 import orchestra.dataset as ds
 from orchestra import LossGuardCallback, events
-from orchestra.checkpoint import _writing
+from orchestra.checkpoint import _manifest, array_files
 from tests.ranks.parts import (
     Net,
     Tagger,
@@ -350,7 +350,7 @@ def error_of(work):
 
 
 def slow_and_full_disks():
-    synced, hidden = _writing.synced, {}
+    synced, hidden = _manifest.entries, {}
 
     def hide(folder, names):
         entries = synced(folder, names)
@@ -373,7 +373,7 @@ def slow_and_full_disks():
         load_best_model_at_end=True,
     )
     built.bus.subscribe(events.Logged, lambda event: event.source == "summary" and show(event))
-    with mock.patch.object(_writing, "synced", hide):
+    with mock.patch.object(_manifest, "entries", hide):
         built.train()
 
     def fail(folder, names):
@@ -381,7 +381,7 @@ def slow_and_full_disks():
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         return synced(folder, names)
 
-    with mock.patch.object(_writing, "synced", fail):
+    with mock.patch.object(_manifest, "entries", fail):
         return [
             error_of(trainer(f"full {late}", save_steps=2, save_async=late).train)
             for late in (False, True)
@@ -500,7 +500,7 @@ def kills():
             marker.touch()
             os.kill(os.getpid(), signal.SIGKILL)
 
-    found, write = {}, _writing.write_arrays
+    found, write = {}, array_files.write
     for mode, in_step, in_save in [("ddp", 1, 0), ("fsdp", 0, 1)]:
 
         def in_step_3(state, control, mode=mode, rank=in_step, **kwargs):
@@ -512,7 +512,7 @@ def kills():
             if "checkpoint-6" in path.parent.name:
                 kill_once(f"{mode} save", rank)
 
-        with mock.patch.object(_writing, "write_arrays", in_the_last_save):
+        with mock.patch.object(array_files, "write", in_the_last_save):
             job = fragile(
                 f"killed run {mode}",
                 [on("on_substep_end", in_step_3)],

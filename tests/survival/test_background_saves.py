@@ -1,5 +1,6 @@
 """`save_async`, with a disk that writes only when the test lets it."""
 
+import concurrent.futures
 import errno
 import os
 import random
@@ -12,11 +13,10 @@ import torch
 import orchestra
 import orchestra.dataset as ds
 from orchestra import ExportableState, Run, TrainerCallback, events
-from orchestra.checkpoint import _writing
-from orchestra.checkpoint._staging import Stager
-from orchestra.checkpoint._writing import Contents
+from orchestra.checkpoint import Contents, Stager, array_files
 from orchestra.errors import RunFolderError, RunLockedError
 from tests.resume.jobs import build
+from tests.support.patching import replace_everywhere
 from tests.support.toys import Crash, CrashAt, make_trainer, on, rows, saves, scripted_metric
 from tests.survival.helpers import assert_same_run, saved_weights
 from tests.workers.helpers import PATIENCE
@@ -33,7 +33,7 @@ class SlowDisk(TrainerCallback):
 
     def __init__(self, monkeypatch, delay, error=None):
         self.gate, self.writers, self._delay, self._due = threading.Event(), [], delay, None
-        write, wait = Contents.write, orchestra.training._committing.wait
+        write, wait = Contents.write, concurrent.futures.wait
 
         def held_back(contents, folder):
             self.writers.append(threading.current_thread())
@@ -50,7 +50,7 @@ class SlowDisk(TrainerCallback):
             wait(futures)
 
         monkeypatch.setattr(Contents, "write", held_back)
-        monkeypatch.setattr(orchestra.training._committing, "wait", let_through)
+        replace_everywhere(monkeypatch, wait, let_through)
 
     def on_step_end(self, args, state, control, **kwargs):
         if state.global_step == self._due:
@@ -239,5 +239,5 @@ def test_staging_reuses_its_buffers_while_they_fit(device, tmp_path):
     assert all(second[name] is first[name] and (second[name] == 2).all() for name in first)
 
     longer = stager.staged(contents(4, 3.0)).arrays["model.safetensors"]
-    _writing.write_arrays(tmp_path / "staged", longer)
+    array_files.write(tmp_path / "staged", longer)
     assert (longer["tensor"].tolist(), longer["array"] is first["array"]) == ([[3.0] * 4] * 2, True)

@@ -12,7 +12,7 @@ import pytest
 
 import orchestra
 from orchestra import LossGuardCallback, Run, events
-from orchestra.checkpoint._store import CheckpointStore
+from orchestra.checkpoint import CheckpointStore
 from orchestra.disk import durable
 from orchestra.errors import RunFolderError
 from tests.support.toys import Crash, CrashAt, make_trainer, rows

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ import torch
 import orchestra
 from orchestra import ExportableState, Run, TrainerCallback, events, hapi
 from orchestra.runs._summary import summarize
-from orchestra.training import _attempt, _committing, _preemption
+from tests.support.patching import replace_everywhere
 from tests.support.toys import Poke, linear_model, make_trainer, on, rows, saves
 from tests.survival.helpers import assert_same_run, handler_for
 
@@ -48,8 +49,7 @@ def clock(monkeypatch):
         on_prediction_step = on_step_begin
 
     clock = Clock()
-    for module in (_attempt, _preemption, _committing):
-        monkeypatch.setattr(module, "monotonic", lambda: clock.now)
+    replace_everywhere(monkeypatch, time.monotonic, lambda: clock.now)
     return clock
 
 

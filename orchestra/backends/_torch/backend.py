@@ -16,10 +16,10 @@ from orchestra.backends._protocol import Backend, BatchResult, Customization
 from orchestra.backends._torch import device, optimizers, pretrained
 from orchestra.backends._torch.inputs import Columns, Prepared, Signature
 from orchestra.backends._torch.outputs import map_tensors, split, to_numpy
-from orchestra.backends._torch.settings import ModelSettings, hold_buffers
 from orchestra.backends._torch.stepping import Stepper
 from orchestra.codec import Number, weighted_sum
 from orchestra.core import TrainingArguments
+from orchestra.state.torch_modules import ModelSettings, hold_buffers
 
 _LEAVE_GRADIENTS_ALONE = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
 

@@ -84,7 +84,7 @@ class BatchCursor(OperationCursor):
         self._stage = context.name_stage("batch")
         self.stacker = Stacker(context, self._stage, node.pad_values)
         if callable(node.batch_size):
-            self._size_rng = context.draws(f"{self._stage} size", batched=True)
+            self._size_rng = context.global_rng(f"{self._stage} size", batched=True)
         self._pass = self._number = 0
         self._salvaged = NO_ROWS
 

@@ -58,7 +58,7 @@ class _BucketCursor(OperationCursor):
         self._node = node
         self._replay = ReplayBuffer(node.input, self._input, context, sum(node.batch_sizes))
         self._stacker = Stacker(context, context.name_stage("bucket"), node.pad_values)
-        self._global_rng = node.measure and context.draws(self._stacker.stage, batched=True)
+        self._global_rng = node.measure and context.global_rng(self._stacker.stage, batched=True)
         self._buckets: list[list[Entry]] = [[] for _ in node.batch_sizes]
         self._pass = 0
 

@@ -37,7 +37,7 @@ class Collate(Batch):
         groups = _ItemsCursor(self, context)
         step = _CollateStep(
             title=_TITLE,
-            draws=context.draws("collator", batched=True),
+            global_rng=context.global_rng("collator", batched=True),
             rng_name=(context.seed, "rng", "collator") if takes_rng(self.collator) else None,
             collator=self.collator,
         ).shared(context.shares.get(id(self)))
@@ -61,7 +61,9 @@ class _CollateCursor(BatchCursor):
     def __init__(self, node: Collate, context: Context) -> None:
         super().__init__(node, context)
         self._wants_rng = takes_rng(node.collator)
-        self._global_rng = context.draws("collator", batched=True) if node.is_user_code else None
+        self._global_rng = (
+            context.global_rng("collator", batched=True) if node.is_user_code else None
+        )
 
     def _assemble(self, rows: Rows) -> Rows:
         items, keywords = self._node.items(rows), {}

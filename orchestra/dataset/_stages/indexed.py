@@ -147,7 +147,7 @@ class ItemSource(IndexedSource, RowWork):
     def step(self, context: Context) -> Step:
         return _Load(
             title="The source",
-            draws=None if self.is_builtin() else context.draws(context.name_source()),
+            global_rng=None if self.is_builtin() else context.global_rng(context.name_source()),
             skips_errors=self.skips_errors,
             items=self.items,
             reader=ItemReader(self.layout),

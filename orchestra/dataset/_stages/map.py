@@ -51,7 +51,9 @@ class _FunctionStage(Operation, RowWork):
         calls = [(function, takes_rng(function)) for function in self.functions]
         return {
             "title": f"{stage} ({function_names(self.functions)})",
-            "draws": None if self.is_builtin() else context.draws(stage, batched=self.is_batched()),
+            "global_rng": None
+            if self.is_builtin()
+            else context.global_rng(stage, batched=self.is_batched()),
             "rng_name": (context.seed, "rng", stage) if any(wants for _, wants in calls) else None,
             "skips_errors": self.skips_errors,
             "calls": calls,

@@ -80,7 +80,7 @@ class StreamSource(Node):
             return cursor_class(self, context)
         items = cursor_class(attrs.evolve(self, layout=Layout(opaque=True)), context)
         step = _Unpack(
-            title="The source", draws=None, skips_errors=True, reader=ItemReader(self.layout)
+            title="The source", global_rng=None, skips_errors=True, reader=ItemReader(self.layout)
         )
         return StepCursor(items, context, [step], may_drop=True)
 
@@ -146,7 +146,7 @@ class _StreamCursor(Cursor):
         self._context = context
         self._skips_errors = node.skips_errors
         self._first_position = context.add_source(SourceOrder(0, STREAM_STRIDE, None))
-        self._draws = context.draws(context.name_source(), frozen=node.is_frozen)
+        self._global_rng = context.global_rng(context.name_source(), frozen=node.is_frozen)
         self._is_frozen = node.is_frozen
         self._iterator: Iterator[Any] | None = None
         self._pass = self._offset = 0
@@ -161,7 +161,7 @@ class _StreamCursor(Cursor):
             )
         self.close()
         self._pass, self._offset, self._ended = pass_index, 0, False
-        self._draws.begin(pass_index)
+        self._global_rng.begin(pass_index)
 
     def take(self, count: int) -> Rows:
         first = self._first_position + self._pass * STREAM_STRIDE + self._offset
@@ -183,7 +183,7 @@ class _StreamCursor(Cursor):
             return rows
         row = self._reader.row
         try:
-            for start, stop in self._draws.spans(self._offset, count):
+            for start, stop in self._global_rng.spans(self._offset, count):
                 if self._iterator is None:
                     self._iterator = self._start()
                 for item in islice(self._iterator, stop - start):
@@ -261,7 +261,7 @@ class _StatefulCursor(_StreamCursor):
         return {
             "offset": self._offset,
             "ended": self._ended,
-            "draws": {} if self._ended else self._draws.state(self._offset),
+            "draws": {} if self._ended else self._global_rng.state(self._offset),
             "own": self._own_state() if elsewhere is None else elsewhere,
             "own_at_pass_start": self._at_pass_start,
         }
@@ -271,7 +271,7 @@ class _StatefulCursor(_StreamCursor):
             raise stream_changed("it had no state_dict() when the position was saved")
         _StreamCursor.begin(self, pass_index)
         self._offset, self._ended = state["offset"], state["ended"]
-        self._draws.restore(pass_index, state["draws"], self._offset)
+        self._global_rng.restore(pass_index, state["draws"], self._offset)
         self._at_pass_start = state["own_at_pass_start"]
         self._stream.load_state_dict(unpack(state["own"]))
         self._note_use()

@@ -56,7 +56,9 @@ class Dispatcher:
         self._steps = steps
         self._context = context
         self._settings = settings
-        blocks = [step.draws.block for step in steps if step.draws and not settings.threads]
+        blocks = [
+            step.global_rng.block for step in steps if step.global_rng and not settings.threads
+        ]
         self._block = max(blocks, default=1)
         self._draws_seen = False
         self._undrawn: list[dict[str, Any]] = [{} for _ in steps]

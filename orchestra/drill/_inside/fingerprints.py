@@ -14,8 +14,8 @@ from orchestra.callbacks.callback_states import CONTROL_NAME
 from orchestra.codec import JSON_SCALARS, is_tensor
 from orchestra.codec.arrays import fingerprint
 from orchestra.drill._records import Inputs
+from orchestra.lifecycle import LiveRun
 from orchestra.rng import global_rng
-from orchestra.training._job import Job
 
 # An attribute may hold a whole dataset, and is read at every step.
 _ITEMS_READ = 16
@@ -23,23 +23,23 @@ _DEPTH_READ = 3
 _BYTES_READ = 1 << 20
 
 
-def inputs_of(job: Job, step: int, batches: list[Any]) -> Inputs:
+def inputs_of(run: LiveRun, step: int, batches: list[Any]) -> Inputs:
     return Inputs(
         step=step,
         batch=fingerprint(batches),
         random={name: fingerprint(state) for name, state in global_rng.capture().items()},
-        weights=weights_of(job),
-        exported=dict(_exported(job)),
+        weights=weights_of(run),
+        exported=dict(_exported(run)),
         attributes={
             f"{name}.{attribute}": value
-            for name, callback in _users_callbacks(job)
+            for name, callback in _users_callbacks(run)
             for attribute, value in variables_of(callback).items()
         },
     )
 
 
-def weights_of(job: Job) -> str:
-    return fingerprint(job.bench.backend.weights())
+def weights_of(run: LiveRun) -> str:
+    return fingerprint(run._weights())
 
 
 def variables_of(callback: object) -> dict[str, str]:
@@ -49,15 +49,15 @@ def variables_of(callback: object) -> dict[str, str]:
     return {name: fingerprint(_glance(v, _DEPTH_READ, package)) for name, v in variables.items()}
 
 
-def hooks_of(job: Job) -> dict[str, list[str]]:
+def hooks_of(run: LiveRun) -> dict[str, list[str]]:
     return {
         name: [hook for hook in HOOK_NAMES if _overrides(callback, hook)]
-        for name, callback in _users_callbacks(job)
+        for name, callback in _users_callbacks(run)
     }
 
 
-def _exported(job: Job) -> Iterator[tuple[str, str]]:
-    for name, entries in job.export_callbacks().states.items():
+def _exported(run: LiveRun) -> Iterator[tuple[str, str]]:
+    for name, entries in run._callbacks.export().states.items():
         if name == CONTROL_NAME:
             continue
         for index, entry in enumerate(entries if isinstance(entries, list) else [entries]):
@@ -69,10 +69,15 @@ def _exported(job: Job) -> Iterator[tuple[str, str]]:
                 yield f"{_numbered(name, index)}.{field}", fingerprint(value)
 
 
-def _users_callbacks(job: Job) -> Iterator[tuple[str, object]]:
-    of_data = [each for stage in job.feed.executor.plan.walk() for each in stage.callbacks()]
+def _users_callbacks(run: LiveRun) -> Iterator[tuple[str, object]]:
+    of_data = [
+        each
+        for plan in run._driver.data_plans()
+        for stage in plan.walk()
+        for each in stage.callbacks()
+    ]
     seen: Counter[str] = Counter()
-    for callback in {id(each): each for each in [*job.bench.exportables(), *of_data]}.values():
+    for callback in {id(each): each for each in [*run._callbacks.exportables(), *of_data]}.values():
         cls = type(callback)
         if not cls.__module__.startswith("orchestra."):
             yield _numbered(cls.__name__, seen[cls.__name__]), callback

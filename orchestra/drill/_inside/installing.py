@@ -19,4 +19,4 @@ def install() -> None:
 
         probe.install(orders, twins)
 
-    when_imported("orchestra.training._attempt", watch)
+    when_imported("orchestra.lifecycle", watch)

@@ -13,21 +13,20 @@ from orchestra.drill._inside.twins import Twins
 from orchestra.drill._orders import Activity, Orders
 from orchestra.drill._records import Began, Bounded, RecordWriter, Spent, Updated
 from orchestra.events.internal import Turn
-from orchestra.training._attempt import Attempt, TrainOutput
-from orchestra.training._job import Job
-from orchestra.training._start import AUTO, Resume
+from orchestra.lifecycle import AUTO, LiveRun, watchers
 
 
 def install(orders: Orders, twins: Twins) -> None:
-    run = Attempt.run
-
-    def probed(attempt: Attempt, resume: Resume) -> TrainOutput:
+    @contextmanager
+    def probed(run: LiveRun) -> Iterator[None]:
         ranks.refuse_several(orders.folder)  # a script that starts its own ranks sets it late
-        with closing(RecordWriter(orders.folder, orders.launch)) as records:
-            probe = _Probe(attempt._job, orders, twins, records)
-            return probe.follow(lambda resume: run(attempt, resume), resume)
+        with (
+            closing(RecordWriter(orders.folder, orders.launch)) as records,
+            _Probe(run, orders, twins, records).following(),
+        ):
+            yield
 
-    Attempt.run = probed  # type: ignore[method-assign,assignment]
+    watchers.append(probed)
 
 
 class _BoundReached(BaseException):
@@ -35,24 +34,26 @@ class _BoundReached(BaseException):
 
 
 class _Probe:
-    def __init__(self, job: Job, orders: Orders, twins: Twins, records: RecordWriter) -> None:
-        self._job = job
+    def __init__(self, run: LiveRun, orders: Orders, twins: Twins, records: RecordWriter) -> None:
+        self._run = run
         self._orders = orders
         self._twins = twins
         self._records = records
-        self._folder = Path(job.bench.args.output_dir)
+        self._folder = Path(run.args.output_dir)
         self._trigger = Trigger(orders.kill, records)
         self._was_made_to_resume = self._had_time_limit = False
         self._busy_with: tuple[int, Activity] | None = None
         self._busy_since = 0.0
 
-    def follow(self, run: Callable[[Resume], TrainOutput], resume: Resume) -> TrainOutput:
-        resume = resuming.in_scratch(resume, self._folder, self._twins)
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        resume = resuming.in_scratch(self._run._request, self._folder, self._twins)
         if self._records.call in self._orders.resumable:
             self._was_made_to_resume = resuming.would_start_over(resume, self._folder)
         try:
             with self._overriding_arguments(), self._listening():
-                return run(AUTO if self._was_made_to_resume else resume)
+                self._run._request = AUTO if self._was_made_to_resume else resume
+                yield
         except _BoundReached:
             self._records.keep_history(self._folder)
             self._records.write(Bounded())
@@ -64,8 +65,8 @@ class _Probe:
 
     @contextmanager
     def _overriding_arguments(self) -> Iterator[None]:
-        """The job has recorded its arguments by now, so the history does not show these."""
-        args = self._job.bench.args
+        """The run has recorded its arguments by now, so the history does not show these."""
+        args = self._run.args
         self._had_time_limit = args.time_limit_seconds is not None
         overrides: dict[str, Any] = {"time_limit_seconds": None}
         if interval := self._orders.save_intervals.get(self._records.call):
@@ -93,7 +94,7 @@ class _Probe:
         ]
         with ExitStack() as stack:
             for listener in listeners:
-                stack.callback(self._job.bench.bus._subscribe(*listener).remove)
+                stack.callback(self._run.bus._subscribe(*listener).remove)
             yield
 
     def _record_start(self, event: events.AttemptStarted) -> None:
@@ -103,7 +104,7 @@ class _Probe:
             checkpoint=event.resumed_from,
             was_made_to_resume=self._was_made_to_resume,
             had_time_limit=self._had_time_limit,
-            hooks=fingerprints.hooks_of(self._job),
+            hooks=fingerprints.hooks_of(self._run),
         )
         self._records.write(began)
 
@@ -112,19 +113,19 @@ class _Probe:
         self._enter(Activity.STEP, event.step)
 
     def _record_inputs(self, event: events.StepBegan) -> None:
-        batches = [batch for batch, _ in self._job.loop.batches]
-        self._records.write(fingerprints.inputs_of(self._job, event.step, batches))
+        batches = self._run._driver.step_batches()
+        self._records.write(fingerprints.inputs_of(self._run, event.step, batches))
         if self._orders.max_steps is not None and event.step > self._orders.max_steps:
             raise _BoundReached
 
     def _record_update(self, event: events.StepEnded) -> None:
-        self._records.write(Updated(event.step, fingerprints.weights_of(self._job)))
+        self._records.write(Updated(event.step, fingerprints.weights_of(self._run)))
 
     def _record_end(self, event: events.TrainEnded) -> None:
-        self._records.write(fingerprints.inputs_of(self._job, event.step + 1, []))
+        self._records.write(fingerprints.inputs_of(self._run, event.step + 1, []))
 
     def _enter(self, activity: Activity, step: int | None = None) -> None:
-        place = (step or self._job.bench.fold.state.global_step, activity)
+        place = (step or self._run.state.global_step, activity)
         if place != self._busy_with:
             self._leave()
             self._busy_with, self._busy_since = place, perf_counter()

@@ -3,12 +3,12 @@
 import os
 from pathlib import Path
 
-from orchestra.checkpoint._store import CheckpointStore
+from orchestra.checkpoint import CheckpointStore
 from orchestra.drill._inside.twins import Twins
-from orchestra.training._start import AUTO, Resume
+from orchestra.lifecycle import AUTO, ResumeRequest
 
 
-def in_scratch(resume: Resume, folder: Path, twins: Twins) -> Resume:
+def in_scratch(resume: ResumeRequest, folder: Path, twins: Twins) -> ResumeRequest:
     """Return the script's request as it applies to *folder*, the twin of its output_dir.
 
     A drill starts from an empty folder, whatever the script has seen in the real one.
@@ -22,7 +22,7 @@ def in_scratch(resume: Resume, folder: Path, twins: Twins) -> Resume:
     return AUTO if checkpoint.resolve().parent == real else checkpoint
 
 
-def would_start_over(resume: Resume, folder: Path) -> bool:
+def would_start_over(resume: ResumeRequest, folder: Path) -> bool:
     """Tell whether the request ignores the saves that *folder* has."""
     is_own = isinstance(resume, Path) and resume.parent == folder
     return has_saves(folder) and not (resume is True or resume == AUTO or is_own)

@@ -1,0 +1,164 @@
+"""`Checkpoint`: verifies and reads the files of one saved folder."""
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, NotRequired, Self, TypedDict
+
+import attrs
+import msgspec
+from safetensors import SafetensorError
+
+from orchestra.checkpoint import _manifest, _shards
+from orchestra.checkpoint._manifest import MANIFEST_NAME, RECORD_NAME, Manifest
+from orchestra.checkpoint._shards import Place
+from orchestra.checkpoint.array_files import ArrayFile
+from orchestra.codec import strict_json
+from orchestra.codec.packing import unpack
+from orchestra.core import CHECKPOINT_NAME
+from orchestra.disk import network, untrusted
+from orchestra.errors import DamagedCheckpointError, OrchestraError, ResumeError
+from orchestra.journal import Bookmark, check_snapshot
+
+# Beside the usual errors, torch and JAX answer senseless state with these.
+_REFUSALS = (*untrusted.MALFORMED, RuntimeError, AssertionError)
+
+
+class _Record(TypedDict):
+    """Other keys are optional, and their readers check them."""
+
+    journal: dict[str, Any]
+    fold: dict[str, Any]
+    save_is_pending: bool
+    stop_requested: bool
+    arguments: dict[str, Any]
+    ranks: NotRequired[Annotated[int, msgspec.Meta(ge=1)]]
+    callbacks: dict[str, dict[str, Any] | list[dict[str, Any]]]
+    callback_arguments: dict[str, list[dict[str, Any] | None]]
+
+
+class _TrainerRecord(_Record):
+    kinds: dict[str, Any]
+    data_identity: dict[str, Any]
+    data: dict[str, Any]
+    gradient_norm: float | None
+
+
+def checkpoint_name(step: int) -> str:
+    return f"checkpoint-{step}"
+
+
+def resume_name(step: int) -> str:
+    return f"resume-{step}"
+
+
+@attrs.frozen(slots=False)
+class Checkpoint:
+    """It reads its manifest and its record once, and takes them along to other ranks."""
+
+    path: Path
+
+    @property
+    def step(self) -> int:
+        named = CHECKPOINT_NAME.fullmatch(self.path.name)
+        return int(named[2]) if named else self.manifest.step
+
+    @property
+    def is_for_resume_only(self) -> bool:
+        return self.path.name.startswith("resume-")
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        return _manifest.read(self.path)
+
+    def intact_manifest(self) -> Manifest | None:
+        with suppress(DamagedCheckpointError):
+            return self.manifest
+        return None
+
+    @cached_property
+    def record(self) -> dict[str, Any]:
+        """The contents of `resume.json`."""
+        manifest = self.manifest
+        with self._reading(RECORD_NAME) as path:
+            record: dict[str, Any] = strict_json.decode(untrusted.read_text(path))
+            msgspec.convert(record, _Record if manifest.is_of_own_loop else _TrainerRecord)
+            check_snapshot(record["fold"])
+            step, bookmark = record["fold"]["state"]["global_step"], record["journal"]
+            if (step, Bookmark.from_plain(bookmark).seq) != (manifest.step, manifest.seq):
+                raise ValueError("it is of another place in the run than the manifest")
+            return record
+
+    @property
+    def bookmark(self) -> Bookmark:
+        return Bookmark.from_plain(self.record["journal"])
+
+    def verify(self, *, awaits_ranks: bool = False) -> Self:
+        """Check every file. With *awaits_ranks*, those of a fresh save first get time to show."""
+        if awaits_ranks and any(name.startswith("rank-") for name in self.manifest.files):
+            with suppress(OSError):
+                age = max(0.0, time.time() - (self.path / MANIFEST_NAME).stat().st_mtime)
+                self.appears(network.PATIENCE_SECONDS - age)
+        _manifest.verify(self.path, self.manifest)
+        self.record  # noqa: B018
+        return self
+
+    def appears(self, seconds: float | None = None) -> bool:
+        """Wait until this machine sees every file that another has seen."""
+        return network.appear([self.path / name for name in self.manifest.files], seconds)
+
+    def has(self, name: str) -> bool:
+        return f"{name}.json" in self.manifest.files
+
+    def read(self, name: str, place: Place = _shards.whole) -> Any:
+        """Return a new copy of the state that was saved under *name*."""
+        packed = self.packed(name)
+        with self.arrays(name, place) as arrays, self._reading(f"{name}.json"):
+            return unpack(packed, arrays)
+
+    def packed(self, name: str) -> Any:
+        with self._reading(f"{name}.json") as path:
+            return strict_json.decode(untrusted.read_text(path))
+
+    @contextmanager
+    def arrays(self, name: str, place: Place = _shards.whole) -> Iterator[ArrayFile]:
+        """Open the arrays that were saved under *name*, if any. Each is read when it is used."""
+        file, listed = f"{name}.safetensors", self.manifest.files
+        with ExitStack() as stack:
+            with self._reading(file) as path:
+                if _shards.index_name(file) in listed:
+                    found = stack.enter_context(_shards.opened(path, listed, place))
+                elif file in listed:
+                    found = stack.enter_context(ArrayFile.opened(path))
+                else:
+                    found = ArrayFile({}, lambda _: None)
+
+            def read(key: str) -> Any:
+                with self._reading(file):
+                    return found[key]
+
+            yield ArrayFile(found.shapes, read)
+
+    @contextmanager
+    def restoring(self) -> Iterator[None]:
+        """Name the checkpoint if a part cannot take the state that it is given."""
+        try:
+            yield
+        except OrchestraError:
+            raise
+        except _REFUSALS as error:
+            raise ResumeError(
+                f"Cannot resume from {self.path}: its state does not fit this job "
+                f"({error!r:.300}). Build the job as it was, or give an earlier checkpoint."
+            ) from error
+
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[Path]:
+        try:
+            yield self.path / name
+        except DamagedCheckpointError:
+            raise
+        except (*_REFUSALS, OSError, SafetensorError) as error:
+            raise _manifest.damaged(self.path, f"{name} cannot be read ({error!s:.300})") from error

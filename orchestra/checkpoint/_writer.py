@@ -1,0 +1,97 @@
+"""Writes one save at a time, with every rank's files, in the foreground or in the background."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from orchestra.checkpoint import _manifest
+from orchestra.checkpoint._checkpoint import Checkpoint
+from orchestra.checkpoint._contents import Contents
+from orchestra.checkpoint._manifest import MANIFEST_NAME, RECORD_NAME, Manifest
+from orchestra.checkpoint._store import CheckpointStore
+from orchestra.disk import durable, network
+from orchestra.distributed import ProcessGroup
+
+Entries = dict[str, dict[str, Any]]
+
+
+def commit(
+    store: CheckpointStore,
+    ranks: ProcessGroup,
+    name: str,
+    contents: Contents,
+    manifest: Manifest,
+    *,
+    write_extras: Callable[[Path], None],
+    sync_journal: Callable[[], None],
+    in_background: bool,
+) -> None:
+    """Save *contents* under *name*. *manifest* lacks only its files.
+
+    *write_extras* reads live objects, so it runs at once. A save *in_background* is then
+    `store.background`, and nothing else may be written until that is done.
+    """
+
+    def begin() -> tuple[Path, list[str]]:
+        with store.saving(name):
+            aside = store.draft(name, is_shared=ranks.size > 1)
+            write_extras(aside)
+            return aside, _files_in(aside)
+
+    aside, extras = ranks.from_leader(begin)
+
+    def write_own() -> Entries:
+        sync_journal()  # first, since a checkpoint must never be ahead of it
+        network.appear([aside])
+        contents.write(aside)
+        entries = _manifest.entries(aside, {*contents.names(), *(extras if ranks.leads else ())})
+        if not ranks.leads:
+            durable.sync(aside)
+        return entries
+
+    def seal(reported: list[Entries]) -> None:
+        # By what the ranks report, since their files may not show here yet.
+        files = {file: entry for entries in reported for file, entry in entries.items()}
+        _manifest.write(aside, attrs.evolve(manifest, files=files))
+        store.publish(aside, name)
+
+    def write() -> None:
+        with store.saving(name):
+            ranks.for_saves().to_leader(write_own, seal)
+
+    if in_background:
+        store.background = _started(write)
+    else:
+        write()
+
+
+def reseal(copy: Checkpoint, run: str) -> None:
+    """Write the record of a copied checkpoint as it is now, and give the copy to another run."""
+    Contents({RECORD_NAME: copy.record}).write(copy.path)
+    (copy.path / MANIFEST_NAME).unlink()
+    files = _manifest.entries(copy.path, _files_in(copy.path))
+    _manifest.write(copy.path, attrs.evolve(copy.manifest, run=run, files=files))
+
+
+def _files_in(folder: Path) -> list[str]:
+    return [path.name for path in folder.iterdir() if path.is_file()]
+
+
+def _started(work: Callable[[], None]) -> Future[None]:
+    outcome: Future[None] = Future()
+
+    def run() -> None:
+        try:
+            work()
+        except BaseException as error:
+            outcome.set_exception(error)
+        else:
+            outcome.set_result(None)
+
+    # A daemon, unlike an executor's threads, so that a second Ctrl-C need not wait for it.
+    threading.Thread(target=run, name="orchestra-save", daemon=True).start()
+    return outcome

@@ -1,0 +1,31 @@
+"""Internal: `LiveRun`, which starts, saves, stops and resumes a run. Begin with `_live_run`."""
+
+from orchestra.lifecycle._best import judge, watched_value
+from orchestra.lifecycle._builtin_parts import CallbackStates, set_seed
+from orchestra.lifecycle._live_run import LiveRun, watchers
+from orchestra.lifecycle._part import Draft, Driver, Part
+from orchestra.lifecycle._provenance import sources_described
+from orchestra.lifecycle._resume import Resume
+from orchestra.lifecycle._signals import Interruption
+from orchestra.lifecycle._start import AUTO, ResumeRequest
+from orchestra.lifecycle._stopwatch import speed_metrics
+from orchestra.lifecycle._user_parts import UserParts
+
+__all__ = [
+    "AUTO",
+    "CallbackStates",
+    "Draft",
+    "Driver",
+    "Interruption",
+    "LiveRun",
+    "Part",
+    "Resume",
+    "ResumeRequest",
+    "UserParts",
+    "judge",
+    "set_seed",
+    "sources_described",
+    "speed_metrics",
+    "watched_value",
+    "watchers",
+]

@@ -1,0 +1,473 @@
+"""`LiveRun`: how a run starts, saves, stops and resumes."""
+
+import math
+import os
+import signal
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
+from pathlib import Path
+from time import monotonic
+from typing import Any, NoReturn, Self
+
+from orchestra import events
+from orchestra.callbacks import CallbackOrClass, HookAdapter, ProgressCallback
+from orchestra.checkpoint import Checkpoint, CheckpointStore
+from orchestra.codec.arrays import fingerprint
+from orchestra.core import (
+    StateWatcher,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+    guarding_counters,
+    is_at_limit,
+    stop_was_requested,
+)
+from orchestra.distributed import ProcessGroup
+from orchestra.errors import UnstorableError
+from orchestra.lifecycle import _folder, _own_arguments, _provenance, _start
+from orchestra.lifecycle._agreement import Due, agree
+from orchestra.lifecycle._best import best_folder
+from orchestra.lifecycle._builtin_parts import CallbackStates, FoldedState, GlobalGenerators
+from orchestra.lifecycle._own_loop import OwnLoop
+from orchestra.lifecycle._part import Draft, Driver, Pending
+from orchestra.lifecycle._resume import Resume
+from orchestra.lifecycle._saves import Saves
+from orchestra.lifecycle._signals import TIME_LIMIT, Interruption, Signals
+from orchestra.lifecycle._start import AUTO, ResumeRequest, Start
+from orchestra.lifecycle._stopwatch import Stopwatch
+from orchestra.rng import global_rng
+from orchestra.support import logger
+
+watchers: list[Callable[["LiveRun"], AbstractContextManager[object]]] = []
+"""The drill's way in: each is entered around the whole life of every run that has a folder."""
+
+
+class LiveRun:
+    """Gives a loop of your own an exact resume, checkpoints and a journal.
+
+    Kill the script at any instant and run it again: it goes on from the last save, and ends with
+    the weights and the history of an unbroken run. Whatever the loop remembers from one step to
+    the next has to be among its *parts*.
+
+    Args:
+        output_dir: The run's folder.
+        parts: All that changes, by name. A part has `state_dict` and `load_state_dict`; or is a
+            tensor, an array or a generator; or a dict, list or deque of parts and plain data.
+            Entering the block loads them in place.
+        callbacks: `TrainerCallback`s, their classes, or the names of plugins.
+        resume_from_checkpoint: As for `Trainer.train`. None starts a new run.
+        **arguments: Those of `TrainingArguments` that concern logs, saves, the best model,
+            trackers and the seed, and `max_steps`.
+
+    Raises:
+        UnstorableError: On entry, for a part that cannot be saved. It names the part's path.
+        ResumeError: On entry, if the checkpoint does not fit the parts.
+
+    Example:
+        >>> stats = {"total": 0}
+        >>> with orchestra.LiveRun("runs/sum", {"stats": stats}, save_steps=2) as run:
+        ...     for step in run.steps(5):
+        ...         stats["total"] += step
+        ...         run.log(loss=1 / step)
+    """
+
+    _life: ExitStack | None = None
+    _has_folder = True
+    _first_step = 0
+
+    def __init__(
+        self,
+        output_dir: str | os.PathLike[str],
+        parts: Mapping[str, Any],
+        *,
+        callbacks: Iterable[CallbackOrClass] | None = None,
+        resume_from_checkpoint: ResumeRequest = AUTO,
+        **arguments: Any,
+    ) -> None:
+        hooks, ranks = _own_arguments.set_up(output_dir, callbacks, arguments)
+        self._own = OwnLoop(self, hooks, ranks, parts)
+        self._set_up(self._own, hooks, ranks, CallbackStates(hooks), resume_from_checkpoint)
+
+    @property
+    def args(self) -> TrainingArguments:
+        """The arguments, as callbacks get them."""
+        return self._hooks.args
+
+    @property
+    def state(self) -> TrainerState:
+        """Where the run stands. In a step, `global_step` counts the steps before it."""
+        return self._hooks.fold.state
+
+    @property
+    def control(self) -> TrainerControl:
+        """Set `should_save` or `should_training_stop` in a step, and its end obeys."""
+        return self._hooks.control
+
+    @property
+    def bus(self) -> events.EventBus:
+        """Every event of the run is published here."""
+        return self._hooks.bus
+
+    def epochs(self, n: int) -> Iterator[int]:
+        """Count *n* epochs from 0, or from the one that a resume finds under way.
+
+        That epoch's code before its inner loop runs again. What it does to the parts and the
+        generators is undone before the first step.
+        """
+        return self._own.epochs(n)
+
+    def batches(self, data: Any, group: int | None = None) -> Iterator[Any]:
+        """Take a step for each batch of a pipeline, a `DataLoader` or any iterable.
+
+        With a *group*, each step gets a list of that many batches, and the last one perhaps of
+        fewer. A step ends when the loop asks for the next. Outside `epochs`, this is one epoch.
+        """
+        return self._own.over(data, group)
+
+    def steps(self, n: int) -> Iterator[int]:
+        """Count *n* steps from 1, for a loop without data. A resume goes on with the next."""
+        return self._own.steps(n)
+
+    def log(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
+        """Note values of this step. `loss` is the step's loss, which the journal keeps.
+
+        Every `logging_steps`, each number's mean goes to the log history. A tensor is read
+        without waiting for its device. Between steps, the values are logged at once.
+        """
+        self._own.note({**(values or {}), **named})
+
+    def log_evaluation(self, metrics: Mapping[str, Any] | None = None, /, **named: Any) -> None:
+        """Report an evaluation, which early stopping and the best checkpoint go by.
+
+        It is logged when the step or the epoch ends, with `eval_` before each name that lacks it.
+        """
+        self._own.note_evaluation({**(metrics or {}), **named})
+
+    def __enter__(self) -> Self:
+        if self._life:
+            raise RuntimeError("A LiveRun is one attempt at a run. Make a new one for the next.")
+        with ExitStack() as stack:
+            if self._has_folder:
+                self._open(stack)
+            else:  # for hapi: no journal, no saves and no signals
+                global_rng.seed_all(self._driver.seed())
+                stack.enter_context(guarding_counters(self._hooks.fold))
+                self.bus.publish(events.TrainBegan(**self._driver.plan()))
+            stack.enter_context(self._driver)
+            self._life = stack.pop_all()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        assert self._life
+        self._life.__exit__(*error)
+
+    # The rest is for the two drivers: `OwnLoop`, and the `Loop` of the Trainer and of hapi.
+
+    @classmethod
+    def _driven_by(cls, driver: Driver, *settings: Any, has_folder: bool = True) -> Self:
+        run = cls.__new__(cls)
+        run._set_up(driver, *settings)
+        run._has_folder = has_folder
+        return run
+
+    def _set_up(
+        self,
+        driver: Driver,
+        hooks: HookAdapter,
+        ranks: ProcessGroup,
+        callbacks: CallbackStates,
+        request: ResumeRequest,
+    ) -> None:
+        self._driver, self._hooks, self._ranks, self._request = driver, hooks, ranks, request
+        self._callbacks, self._folded = callbacks, FoldedState(hooks)
+        self._arguments = _provenance.arguments_of(hooks.args, ranks)
+        self._signals, self._stopwatch = Signals(), Stopwatch(hooks.bus.publish)
+        self._resume: Resume | None = None
+        self._agreed: Due | None = None
+        """Among several ranks: the most that any of them had due when they last agreed."""
+        self._segment, self._muting = ExitStack(), ExitStack()
+
+    # Starting and resuming
+
+    def _open(self, stack: ExitStack) -> None:
+        """Take over the folder. *stack* gets all that has to be undone when the run ends."""
+        ranks, driver = self._ranks, self._driver
+        for watch in watchers:
+            stack.enter_context(watch(self))
+        self._deadline = monotonic() + (self.args.time_limit_seconds or math.inf)
+        self._has_timers = bool(self.args.time_limit_seconds or self.args.save_every_seconds)
+        generators = GlobalGenerators(ranks, self.args.seed)
+        self._parts = [self._folded, *driver.parts(self._callbacks, generators)]
+        self._callbacks.protected = lambda: self._weights().values()
+        stack.enter_context(self._callbacks.training())
+        folder = ranks.from_leader(Path(self.args.output_dir).absolute)
+        store = self._store = CheckpointStore(folder, is_own=ranks.leads)
+
+        def claim() -> Start:
+            _start.check_request(self._request, folder)
+            stack.enter_context(_folder.claimed(store))
+            return _start.choose_start(self._request, store)
+
+        def make_way() -> None:
+            needed = _start.checkpoints_to_copy(start, store, self._resume, self.args, driver)
+            stack.enter_context(_folder.making_way(store, start, self.state))
+            for name, checkpoint in needed.items():
+                store.copy_in(checkpoint, name)
+
+        # Nothing in the folder moves until the checkpoint has been verified and loaded.
+        start = ranks.from_leader(claim)
+        global_rng.seed_all(driver.seed())
+        self._load(start)
+        self._first_step = self.state.global_step
+        stack.enter_context(self._signals.deferred())
+        ranks.from_leader(make_way)
+        stack.push(self._segment)
+        self._open_segment(start)
+
+    def _load(self, start: Start, *, is_rollback: bool = False) -> None:
+        def load() -> None:
+            with checkpoint.restoring():
+                self._resume = Resume(
+                    checkpoint,
+                    self._arguments,
+                    self._ranks.rank,
+                    keeps_stop=self._request == AUTO and not is_rollback,
+                    is_rollback=is_rollback,
+                )
+                for part in self._parts:
+                    part.load(self._resume)
+            if not is_rollback:
+                stopped = " A callback had stopped the run, so it takes no more."
+                logger.info(
+                    f"Resuming from {checkpoint.path}, at step {self.state.global_step}."
+                    f"{stopped * self._resume.stays_stopped}"
+                )
+
+        if start.checkpoint:
+            checkpoint = start.checkpoint
+            _folder.await_checkpoint(self._ranks, checkpoint)
+            self._ranks.from_each(load)
+
+    def _open_segment(self, start: Start) -> None:
+        """Open the journal, and run the begin hooks. On a resume, `_go_on` has to follow."""
+        hooks, store, enter = self._hooks, self._store, self._segment.enter_context
+        journal = self._journal = enter(
+            _folder.journaling(store, start, self._ranks, self.bus, self._driver.format)
+        )
+        self._watcher = StateWatcher(hooks.fold, self.bus)
+        enter(self._watcher.watching())
+        weights = None if start.checkpoint else fingerprint(self._weights())
+        self.bus.publish(
+            _provenance.attempt_started(start, journal.attempt, self._arguments, weights)
+        )
+        _folder.check_is_shared(self._ranks, store, journal)
+        self._saves = enter(
+            Saves(hooks, self._ranks, store, journal, start.opening.run, self._parts)
+        )
+        self._segment.callback(self.bus.subscribe(events.RowSkipped, self._after_skip).remove)
+        if (resume := self._resume) is None:
+            self.bus.publish(events.TrainBegan(**self._driver.plan()))
+            self._check_storable()
+            return
+        resume.publish_changes(hooks, plan := self._driver.plan())
+        if resume.is_exact:
+            self._folded.before_repeats = hooks.fold.snapshot()
+            enter(self._muting).enter_context(journal.muted())
+        if not resume.is_rollback:
+            self.bus.publish(
+                events.TrainResumed(**{name: getattr(self.state, name) for name in plan})
+            )
+            return
+        # Others' on_train_begin is not repeated in one process, since it may install things.
+        for callback in hooks.handler.callbacks:
+            if getattr(callback, "_shows_history", False):
+                callback.on_train_begin(self.args, self.state, self.control)
+
+    def _undo_repeats(self) -> None:
+        """Undo what has run a second time: the begin hooks, and the start of a user's loop."""
+        assert self._resume
+        for part in self._parts:
+            part.reload(self._resume)
+        self._watcher.watch_all()
+
+    def _go_on(self) -> None:
+        """The loop is back where it was saved. Do what was still due there."""
+        resume = self._resume
+        assert resume
+        self._muting.close()
+        self._undo_repeats()
+        resume.settle_flags(self._hooks)
+        self._check_storable()
+        self._callbacks.warn_of_unmatched(resume)
+        self._saves.stop_is_saved = resume.record["stop_requested"]
+        if resume.record["save_is_pending"]:
+            self._saves.finish_checkpoint(calls_hooks=resume.is_exact)
+
+    def _roll_back(self, cause: Interruption, checkpoint: Path) -> None:
+        """Resume within this process."""
+        self._segment.__exit__(type(cause), cause, cause.__traceback__)
+        start = self._ranks.from_leader(lambda: _start.choose_start(checkpoint, self._store))
+        self._load(start, is_rollback=True)
+        self._ranks.from_leader(lambda: _folder.set_aside(self._store, start))
+        self._open_segment(start)
+
+    def _before_steps(self) -> None:
+        """Leave if a signal has come already."""
+        if self._has_folder:
+            self._agree()
+            self._signals.catch()
+            if number := (self._agreed or self._due()).signal:
+                self._stop(number, "there is nothing new to save")
+        self._stopwatch.start()
+
+    # Between steps
+
+    def _act(self) -> None:
+        """Log, evaluate and save, as the control says. Each runs hooks, which may replace it."""
+        hooks = self._hooks
+        # A log needs no other rank, so it comes first, and its hooks' flags travel with the rest.
+        has_logged = hooks.control.should_log and self._driver.log()
+        if not self._agree(has_logged=bool(has_logged)):
+            if not has_logged:
+                hooks.set_flags(should_log=True)
+                self._driver.log()
+            self._agree()
+        if hooks.control.should_evaluate:
+            self._driver.evaluate()
+            self._agree()
+        if hooks.control.should_save and self._has_folder:
+            self._save()
+            self._agree()
+
+    def _between_steps(self) -> None:
+        """Obey signals and timers. All that was due is done, so a resume can start here."""
+        if not self._has_folder:
+            return
+        saves = self._saves
+        if self._has_timers or self._signals.received or self._agreed or saves.under_way:
+            due = self._agreed or self._due()
+            if not due.is_writing:
+                saves.wait()
+            if due.signal or due.is_late:
+                self._leave(due.signal)
+            if due.is_timed and not due.is_writing:
+                saves.for_resume(self._draft(), in_background=self.args.save_async)
+
+    def _due(self) -> Due:
+        """Return what this rank alone would do now. Even a late attempt has to take a step."""
+        now, received = monotonic(), self._signals.received
+        return Due(
+            signal=received[0] if received else 0,
+            is_late=now >= self._deadline and self.state.global_step > self._first_step,
+            is_timed=now - self._saves.left_at >= (self.args.save_every_seconds or math.inf),
+            is_writing=self._saves.is_writing(),
+        )
+
+    def _agree(self, *, has_logged: bool = False) -> bool:
+        """Settle with the other ranks on what is due. Tell whether they have logged alike."""
+        if self._ranks.size == 1:
+            return True
+        self._agreed, logged_alike = agree(
+            self._ranks, self._hooks, self._driver, self._due(), has_logged=has_logged
+        )
+        return logged_alike
+
+    # Saving
+
+    def _save(self) -> None:
+        self._saves.wait()
+        step, best = self.state.global_step, self._saves.best_name()
+        states = self._callbacks.export(for_next_save=True).states
+        self.bus.publish(
+            events.SaveBegan(step=step, stateful_callbacks=states, best_checkpoint=best)
+        )
+        self._saves.checkpoint(self._draft("save"))
+
+    def _draft(self, pending: Pending = None) -> Draft:
+        if pending != "evaluation":
+            self._stopwatch.report()
+        draft = Draft(self._ranks, self.state.global_step, self._journal.bookmark(), pending)
+        draft.record |= {"stop_requested": self._stop_is_requested(), "arguments": self._arguments}
+        for part in self._parts:
+            part.save(draft)
+        draft.close()
+        return draft
+
+    def _check_storable(self) -> None:
+        """Find out before the first step, not hours later, that a save would fail."""
+        self._callbacks.export()
+        if self._is_resumable():
+            for part in self._parts:
+                part.check_storable()
+
+    def _is_resumable(self) -> bool:
+        return self.args.save_strategy != "no" or self._has_timers
+
+    def _weights(self) -> dict[str, Any]:
+        return {name: array for part in self._parts for name, array in part.weights().items()}
+
+    # Stopping
+
+    def _stop_is_requested(self) -> bool:
+        """Tell whether a callback has asked to stop. Reaching `max_steps` is no such request."""
+        is_early = self.control.should_training_stop and not is_at_limit(self.state)
+        return bool(is_early or stop_was_requested(self.control))
+
+    def _leave(self, signal_number: int, draft: Draft | None = None) -> NoReturn:
+        """Save, and stop for that signal; or for the time limit, if it is 0."""
+        try:
+            self._saves.wait()
+            outcome = f"is saved as {self._saves.for_resume(draft or self._draft())}"
+        except UnstorableError as error:
+            outcome = f"is not saved. {error}".rstrip(".")
+        self._stop(signal_number, f"step {self.state.global_step} {outcome}")
+
+    def _after_skip(self, _: events.RowSkipped) -> None:
+        if received := self._signals.received:
+            self._stop(
+                received[0], "nothing is saved, since the signal itself may have failed a row"
+            )
+
+    def _stop(self, signal_number: int, outcome: str) -> NoReturn:
+        for callback in self._hooks.handler.callbacks:
+            if isinstance(callback, ProgressCallback):
+                callback._close_bars()
+        cause = signal.Signals(signal_number).name if signal_number else TIME_LIMIT
+        logger.warning(
+            f"Stopping for {'the ' * (cause == TIME_LIMIT)}{cause}: {outcome}. "
+            'Train with resume_from_checkpoint="auto" to go on.'
+        )
+        raise Interruption(cause)
+
+    def _leave_resume_point(self, *, has_changed: bool = False) -> None:
+        """Make sure that a save of the last step outlives the run, so that a rerun takes none.
+
+        *has_changed* says that the parts are no longer what a save of this step would have.
+        """
+        saves, store = self._saves, self._store
+        saves.wait()
+        lasting = {save.step for save in set(store.saves()) - set(saves.surplus_at_end())}
+        # Only an exact resume repeats the hooks after a checkpoint, and a stop they asked for.
+        is_exact = self.args.restore_callback_states_from_checkpoint is None
+        loses_stop = not is_exact and self._stop_is_requested() and not saves.stop_is_saved
+        is_needed = has_changed or loses_stop or self.state.global_step not in lasting
+        is_wanted = self._is_resumable() or store.resume_saves()
+        if self._ranks.from_leader(lambda: is_needed and is_wanted):
+            saves.for_resume(self._draft())
+        saves.delete(store.resume_saves()[:-1])
+
+    def _end(self) -> None:
+        """Load the best model if that was asked for, and close the history."""
+        if self._has_folder:
+            self._saves.wait()
+            if self.args.load_best_model_at_end and (
+                path := best_folder(self._hooks.fold, self._store.folder)
+            ):
+                best = self._ranks.from_leader(lambda: Checkpoint(path).verify(awaits_ranks=True))
+                _folder.await_checkpoint(self._ranks, best)
+                for part in self._parts:
+                    self._ranks.from_each(partial(part.load_best, best))
+                self.bus.publish(events.BestModelLoaded(name=path.name))
+            self._ranks.from_leader(lambda: self._saves.delete(self._saves.surplus_at_end()))
+        self.bus.publish(events.TrainEnded(step=self.state.global_step))

@@ -1,0 +1,555 @@
+"""`OwnLoop`: follows a user's loop through its iterators, and leads a resume back to its place.
+
+A script cannot be entered in the middle, so a resume runs it from the top. Until it comes to the
+saved place it is *catching up*: iterators yield only the epoch under way, nothing is logged, and
+the generators give the draws that they gave at that point before. There all parts are loaded again.
+"""
+
+import gc
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, suppress
+from itertools import islice
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from orchestra import events
+from orchestra.callbacks import HookAdapter
+from orchestra.checkpoint import Contents
+from orchestra.codec import Deferred, to_plain
+from orchestra.codec.arrays import fingerprint
+from orchestra.dataset.internal import Node
+from orchestra.distributed import ProcessGroup
+from orchestra.errors import PipelineError, RankError, ResumeError
+from orchestra.lifecycle._best import judge, watched_value
+from orchestra.lifecycle._own_draws import RepeatedDraws
+from orchestra.lifecycle._own_feed import OwnFeed
+from orchestra.lifecycle._own_logs import StepLogs
+from orchestra.lifecycle._part import Draft, Driver, Part
+from orchestra.lifecycle._provenance import sources_described
+from orchestra.lifecycle._resume import Resume
+from orchestra.lifecycle._signals import Interruption
+from orchestra.lifecycle._stopwatch import speed_metrics
+from orchestra.lifecycle._user_parts import UserParts
+from orchestra.rng import global_rng, rng_keys
+from orchestra.support import checks, logger
+
+if TYPE_CHECKING:
+    from orchestra.lifecycle._live_run import LiveRun
+
+_END: Any = object()
+
+
+@attrs.define(kw_only=True)
+class Place:
+    """Where the script is. Loops count from 0, in the order in which it begins them."""
+
+    loop: int = -1
+    """Which loop over epochs. A loop over steps outside any is one of a single epoch."""
+    length: int = 0
+    epochs: int = 0
+    """How many of its epochs have ended."""
+    inner: int = -1
+    """Which of the epoch's loops over steps."""
+    steps: int = 0
+    is_implicit: bool = False
+    is_planned: bool = True
+    """Whether the run's length follows from this loop, as it does if it has been the only one."""
+    is_over: bool = False
+    """Whether the run's block has ended."""
+    is_finished: bool = False
+    """Whether no step is left."""
+
+
+class OwnLoop(Driver, Part):
+    format = 2
+
+    def __init__(
+        self, run: "LiveRun", hooks: HookAdapter, ranks: ProcessGroup, parts: Mapping[str, Any]
+    ) -> None:
+        self._run, self._hooks, self._ranks, self._given = run, hooks, ranks, parts
+        self._fold, self._publish = hooks.fold, hooks.bus.publish
+        self._place = Place()
+        self._target: Place | None = None
+        """The saved place, while catching up."""
+        self._logs = StepLogs()
+        self._evaluations: list[dict[str, Any]] = []
+        self._feeds: dict[int, OwnFeed] = {}
+        self._feed: OwnFeed | None = None
+        """That of the loop under way."""
+        self._sources: events.SourcesDescribed | None = None
+        self._is_open = self._in_step = self._is_saved = self._has_left = self._has_looked = False
+        self._step_count: int | None = None
+        self._batches: list[Any] = []
+        self._item: Any = None
+        self._loss: Any = None
+        self._rate: Any = None
+
+    # What the user calls
+
+    def epochs(self, count: int) -> Iterator[int]:
+        return self._epochs(checks.whole("The number of epochs", count, 0), is_implicit=False)
+
+    def steps(self, count: int) -> Iterator[int]:
+        return self._watched(self._loop(None, None, checks.whole("The number of steps", count, 0)))
+
+    def over(self, data: Any, group: int | None) -> Iterator[Any]:
+        if data is None:
+            raise TypeError("The data is None. For a loop without data, use run.steps(n).")
+        return self._watched(
+            self._loop(data, None if group is None else checks.whole("group", group, 1), None)
+        )
+
+    def note(self, values: dict[str, Any]) -> None:
+        self._require_open()
+        if self._in_step:
+            self._logs.note(values)
+        elif not self._target:
+            with self._hooks.bus._nested():
+                self._hooks.log(to_plain(values, "logs"), "user")
+
+    def note_evaluation(self, metrics: dict[str, Any]) -> None:
+        self._require_open()
+        plain = {
+            f"eval_{k.removeprefix('eval_')}": v for k, v in to_plain(metrics, "metrics").items()
+        }
+        watched_value(self._hooks.args, plain)
+        if not self._target:
+            self._evaluations.append(plain)
+
+    # The loops
+
+    def _epochs(self, count: int, *, is_implicit: bool) -> Iterator[int]:
+        self._require_open()
+        self._end_epoch()
+        number = self._place.loop + 1
+        place = self._place = Place(
+            loop=number, length=count, is_implicit=is_implicit, is_planned=not number
+        )
+        target, resumes_epoch = self._target, False
+        if target and number < target.loop:
+            self._draws.begin(f"after {number}")
+            return
+        if target:
+            if target.is_implicit != is_implicit and not target.is_over:
+                raise self._lost()
+            place.epochs, place.is_planned = target.epochs, target.is_planned
+            if target.is_over and (target.is_finished or place.epochs >= count or self._stops()):
+                self._catch_up_with_end()
+                return
+            if resumes_epoch := self._fold.progress.in_epoch:
+                self._publish(events.EpochResumed(index=self._fold.progress.epoch_index))
+            else:
+                self._arrive()
+        if not resumes_epoch:
+            self._replan(None if number == 0 else -1)
+            self._act()
+        while resumes_epoch or (place.epochs < count and not self._stops()):
+            if not resumes_epoch:
+                self._publish(events.EpochBegan(index=self._fold.progress.epoch_index + 1))
+            resumes_epoch, place.inner = False, -1
+            self._draws.begin("epoch")
+            self._is_saved &= is_implicit
+            yield place.epochs
+            self._require_current(place is self._place)
+            if self._target:
+                raise self._lost()
+            self._end_epoch()
+            self._act(goes_on=place.epochs < count)
+        self._leave_resume_point()
+        self._draws.begin(f"after {number}")
+        self._is_saved = False
+
+    def _loop(self, data: Any, group: int | None, count: int | None) -> Iterator[Any]:
+        self._require_open()
+        in_epoch = self._fold.progress.in_epoch and not self._place.is_implicit
+        if in_epoch and self._place.loop == (self._target or self._place).loop:
+            yield from self._inner_loop(data, group, count)
+        else:
+            for _ in self._epochs(1, is_implicit=True):
+                yield from self._inner_loop(data, group, count)
+
+    def _inner_loop(self, data: Any, group: int | None, count: int | None) -> Iterator[Any]:
+        self._end_inner_loop()
+        place, target = self._place, self._target
+        number = place.inner = place.inner + 1
+        if target and number < target.inner:
+            self._draws.begin(f"epoch, after {number}")
+            return
+        place.steps = target.steps if target else 0
+        place.is_planned &= number == 0
+        self._draws.begin_loop()
+        self._step_count = count
+        items = (
+            iter(range(place.steps + 1, count + 1))
+            if count is not None
+            else self._open(data, group)
+        )
+        if target:
+            self._arrive()
+        left = place.length - place.epochs
+        is_known = place.is_planned and self._step_count is not None
+        self._replan(self._step - place.steps + (self._step_count or 0) * left if is_known else -1)
+        self._act()
+        while not (self._stops() or self._hooks.control.should_epoch_stop):
+            asked_at = perf_counter()
+            item: Any = next(items, _END)
+            self._run._stopwatch.note_wait(asked_at, for_step=item is not _END)
+            if item is _END:
+                break
+            self._batches = [] if data is None else [item] if group is None else item
+            self._begin_step(None if data is None else item)
+            yield item
+            self._require_current(place is self._place and number == place.inner and self._in_step)
+            self._end_step()
+            self._act(goes_on=True)
+        if self._stops():  # before the epoch's last lines, so that a longer run can go on from here
+            self._leave_resume_point()
+        self._end_inner_loop()
+        self._draws.begin(f"epoch, after {number}")
+        self._is_saved &= place.is_implicit
+
+    def _open(self, data: Any, group: int | None) -> Iterator[Any]:
+        number, epoch = self._place.inner, self._fold.progress.epoch_index
+        seed = rng_keys.derive_int(self._seed, "loop", number, bits=32) if number else self._seed
+        feed = self._feeds.setdefault(number, OwnFeed())
+        executor = feed.open(
+            data,
+            seed,
+            self._hooks.bus,
+            epoch=epoch,
+            is_resumed=bool(self._target),
+            parts=self._user_parts.live.objects(),
+        )
+        self._feed, self._hooks.handler.train_dataloader = feed, data
+        size = executor.plan.size()
+        self._step_count = size and -(-size // (group or 1))
+        if self._ranks.leads:
+            described = sources_described(executor.sources, feed.unit, self._run._store.folder)
+            if described != self._sources:
+                self._sources = described
+                self._publish(described)
+        return feed.items(epoch, group)
+
+    def _begin_step(self, item: Any) -> None:
+        self._item, self._in_step, self._is_saved = item, True, False
+        self._publish(events.StepBegan(step=self._step + 1))
+        groups = getattr(self._hooks.handler.optimizer, "param_groups", None)
+        self._rate = groups[0].get("lr") if groups else None
+
+    def _end_step(self) -> None:
+        place, numbers = self._place, self._logs.end_step()
+        self._in_step, place.steps = False, place.steps + 1
+        self._loss = loss = numbers.get("loss")
+        if type(loss) is Deferred and self._hooks.has_loss_listeners():
+            loss = float(loss)
+        rate = numbers.get("learning_rate", self._rate)
+        share = min(1.0, place.steps / self._step_count) if self._step_count else 0.0
+        self._publish(
+            events.StepEnded(
+                step=self._step + 1,
+                epoch=max(self._fold.progress.epoch_index + share, float(self._fold.state.epoch)),
+                loss=loss,  # type: ignore[arg-type]
+                learning_rate=None if rate is None else float(rate),
+                grad_norm=None,
+            )
+        )
+
+    def _end_inner_loop(self) -> None:
+        """After a `break`, the step lasts until the script comes to its next loop."""
+        if self._in_step:
+            self._end_step()
+        if self._feed:
+            self._feed.leave(self._fold.progress.epoch_index)
+        self._feed = None
+        self._draws.end()
+
+    def _end_epoch(self) -> None:
+        self._end_inner_loop()
+        if self._fold.progress.in_epoch and not self._target:
+            index, reached = self._fold.progress.epoch_index, float(self._fold.state.epoch)
+            is_complete = reached >= index + 1 or not self._stops()
+            self._place.epochs += 1
+            self._draws.forget("epoch")
+            self._publish(
+                events.EpochEnded(
+                    index=index, epoch=index + 1.0 if is_complete else reached, complete=is_complete
+                )
+            )
+
+    def _act(self, *, goes_on: bool = False) -> None:
+        if self._evaluations and self._ranks.leads:
+            self._hooks.set_flags(should_evaluate=True)
+        self._run._act()
+        self._evaluations.clear()
+        self._settle_stop()
+        if goes_on and not self._stops():
+            self._run._between_steps()
+
+    # Length and stops
+
+    @property
+    def _step(self) -> int:
+        return self._fold.state.global_step
+
+    def _stops(self) -> bool:
+        resume = self._target and self._run._resume
+        is_requested = resume.stays_stopped if resume else self._run._stop_is_requested()
+        return is_requested or 0 < self._hooks.args.max_steps <= self._step
+
+    def _settle_stop(self) -> None:
+        """The flow stops at `state.max_steps`, which here is only a forecast."""
+        self._hooks.set_flags(should_training_stop=self._stops())
+
+    def _replan(self, steps: int | None) -> None:
+        """Publish the run's length, as far as it is known. *steps* is -1 if it is not."""
+        planned, place, limit = self._fold.progress.planned, self._place, self._hooks.args.max_steps
+        steps = planned["max_steps"] if steps is None else steps or -1
+        if limit > 0 and (not 0 < steps < limit or self._step >= limit):
+            steps = limit
+        begun = self._fold.progress.epoch_index + 1 - self._fold.progress.in_epoch
+        lengths = {
+            "max_steps": steps,
+            "num_train_epochs": begun + max(0, place.length - place.epochs),
+        }
+        if any(planned[name] != value for name, value in lengths.items()):
+            self._settle_stop()
+            self._publish(events.Replanned(**lengths, train_batch_size=None))
+
+    def _leave_resume_point(self) -> None:
+        """What follows a stop runs again in a rerun, so only the first such point is saved."""
+        if not self._has_left:
+            self._run._leave_resume_point(has_changed=not self._is_saved)
+            self._has_left = self._stops()
+
+    # Catching up
+
+    def _arrive(self) -> None:
+        self._target, self._is_saved = None, True
+        self._run._go_on()
+        self._settle_stop()
+        self._run._before_steps()
+
+    def _catch_up_with_end(self) -> None:
+        """The save is from the block's end, so what follows the last loop is a repeat too."""
+        assert self._target
+        self._run._undo_repeats()
+        self._last_place = self._target
+        self._target = Place(loop=self._place.loop + 1, is_planned=False, is_over=True)
+        self._draws.begin(f"after {self._place.loop}")
+
+    def _lost(self) -> ResumeError:
+        return ResumeError(
+            "Cannot resume: the script has not come to the loop in which it was saved. It has to "
+            "ask for the same loops in the same order, whatever the parts hold by now."
+        )
+
+    def _watched(self, items: Iterator[Any]) -> Iterator[Any]:
+        """Warn once if the script counts the steps itself, since a resume cannot restore that."""
+        if self._has_looked:
+            return items
+        self._has_looked = True
+
+        def watched() -> Iterator[Any]:
+            for holder in gc.get_referrers(iterator):
+                if isinstance(holder, enumerate | islice):
+                    logger.warning(
+                        f"{type(holder).__name__}() counts from its start again when a resume "
+                        "lands inside this loop. If the steps depend on that count, use "
+                        "run.state.global_step, or a counter among the parts."
+                    )
+            yield from items
+
+        iterator = watched()
+        return iterator
+
+    def _require_open(self) -> None:
+        if not self._is_open:
+            raise RuntimeError(
+                "This LiveRun is not open. Use it inside `with LiveRun(...) as run:`."
+            )
+
+    def _require_current(self, is_current: bool) -> None:
+        self._require_open()
+        if not is_current:
+            raise RuntimeError(
+                "This loop has ended, since a later one of the run has begun. Loops over steps "
+                "cannot be nested or zipped: write run.batches(zip(first, second)) instead."
+            )
+
+    # As the run's driver
+
+    def plan(self) -> dict[str, Any]:
+        args = self._hooks.args
+        lengths = {
+            "max_steps": args.max_steps or -1,
+            "num_train_epochs": 0,
+            "train_batch_size": None,
+        }
+        intervals = {
+            "logging_steps": int(args.logging_steps),
+            "eval_steps": 1,
+            "save_steps": int(args.save_steps),
+        }
+        return lengths | self._fold.progress.planned | intervals
+
+    def seed(self) -> int:
+        """Ranks that the script has seeded alike draw alike, and others apart."""
+        seed, ranks = self._hooks.args.seed, self._ranks
+        are_alike = (
+            ranks.size == 1
+            or len(set(ranks.from_each(lambda: fingerprint(global_rng.capture()["torch"])))) == 1
+        )
+        self._seed = seed if are_alike or ranks.leads else ranks.own_seed(seed, "model")
+        return self._seed
+
+    def parts(self, callbacks: Part, generators: Part) -> list[Part]:
+        self._user_parts = UserParts(self._given, self._ranks.rank)
+        self._draws = RepeatedDraws(self._user_parts.live.generators())
+        self._offer_to_hooks(self._user_parts.live.objects())
+        return [self, self._user_parts, callbacks, generators]
+
+    def __enter__(self) -> None:
+        if not self._target:
+            self._run._before_steps()
+        self._is_open, self._began_at = True, perf_counter()
+        self._draws.begin("start")
+
+    def __exit__(self, _: object, error: BaseException | None, traceback: object) -> None:
+        first_step = self._run._first_step
+        if isinstance(error, NameError | ZeroDivisionError) and self._step == first_step > 0:
+            error.add_note(
+                "A resume may find no step left in a loop, so the code after it cannot count on "
+                "variables that its steps set. Keep those among the parts."
+            )
+        self._is_open = False
+        with ExitStack() as stack:
+            stack.push(self._stop_feeds)
+            if error:
+                stack.__exit__(type(error), error, None)
+                return
+            self._finish()
+        self._run._stopwatch.report()
+        speed = speed_metrics("train", self._began_at, 0, self._step - first_step)
+        del speed["train_samples_per_second"]
+        loss = self._logs.mean_loss()
+        self._hooks.log(speed | ({} if loss is None else {"train_loss": loss}), "summary")
+        self._run._end()
+
+    def _finish(self) -> None:
+        if target := self._target:
+            is_lost = not (target.is_over or self._stops())
+            if is_lost and self._place.loop >= 0:
+                raise self._lost()
+            self._place = self._last_place
+            self._arrive()
+            if not (self._place.is_over or self._place.is_finished):
+                raise Interruption("a block without a loop")  # it only wanted the parts loaded
+        elif self._fold.progress.in_epoch:  # by a break, which a rerun must not go past
+            self._place.is_finished, self._is_saved = True, False
+        is_broken_off = self._place.is_finished and not target
+        self._end_epoch()
+        self._place.is_over = True
+        self._act()
+        if is_broken_off:
+            self._leave_resume_point()
+
+    def _stop_feeds(self, error_type: type[BaseException] | None, *_: object) -> None:
+        for feed in self._feeds.values():
+            # An error of a ds_end hook is not to hide the one under way.
+            with suppress(*[PipelineError] * bool(error_type)):
+                feed.stop()
+
+    def log(self) -> bool:
+        if logs := self._logs.take():
+            rate = {} if self._rate is None else {"learning_rate": float(self._rate)}
+            self._hooks.log(logs | rate | logs, "training")
+        return bool(logs)
+
+    def evaluate(self) -> None:
+        """Rank 0's evaluations count, so the others may leave theirs out."""
+        hooks = self._hooks
+        for metrics in self._ranks.from_leader(lambda: self._evaluations):
+            hooks.log_evaluation(metrics)
+            if (
+                judge(hooks, watched_value(hooks.args, metrics))
+                and hooks.args.save_strategy != "no"
+            ):
+                hooks.set_flags(should_save=True)  # or the best step would seldom have a checkpoint
+
+    def step_batches(self) -> list[Any]:
+        return self._batches
+
+    def data_plans(self) -> list[Node]:
+        return [feed.executor.plan for feed in self._feeds.values() if feed.executor]
+
+    def digests(self) -> list[int]:
+        place = self._place
+        return [abs(hash((self._step, place.loop, place.epochs, place.inner, place.is_over)))]
+
+    def reconcile(self, are_alike: list[bool]) -> None:
+        if not all(are_alike):
+            raise RankError(
+                "The ranks have come to different places in their loops. Give each the same "
+                "number of batches, as DistributedSampler does, and the same loops."
+            )
+
+    def _offer_to_hooks(self, objects: list[Any]) -> None:
+        """A keyword is the part of its name, or else the only one of its kind."""
+        handler = self._hooks.handler
+        for keyword, sign in [
+            ("model", "forward"),
+            ("optimizer", "param_groups"),
+            ("lr_scheduler", "get_last_lr"),
+        ]:
+            found = [each for each in objects if hasattr(each, sign)]
+            setattr(
+                handler, keyword, self._given.get(keyword, found[0] if len(found) == 1 else None)
+            )
+
+        def step_value(hook: str, keyword: str) -> Any:
+            has_loss = keyword == "loss" and hook == "on_step_end" and self._loss is not None
+            return float(self._loss) if has_loss else self._item if keyword == "batch" else None
+
+        handler._step_value = step_value
+
+    # As one of the run's parts
+
+    def save(self, draft: Draft) -> None:
+        place = self._place
+        is_last = place.is_implicit and place.steps == self._step_count
+        is_done = self._stops() or is_last or place.epochs >= place.length
+        draft.format = 2
+        draft.of_rank["loop"] = {
+            "place": attrs.asdict(place)
+            | {"is_finished": place.is_finished or (is_done and not place.is_over)},
+            "logs": self._logs.state(),
+            "draws": self._draws.state(),
+            "data": {number: feed.state() for number, feed in self._feeds.items()},
+            "rate": None if self._rate is None else float(self._rate),
+        }
+        draft.common |= Contents.of("loop", draft.of_rank["loop"])
+        self._is_saved = True
+
+    def load(self, resume: Resume) -> None:
+        path, ranks = resume.checkpoint.path, resume.record.get("ranks", 1)
+        if not resume.checkpoint.has("loop"):
+            raise ResumeError(
+                f"Cannot resume from {path}: a Trainer saved it. Choose another output_dir."
+            )
+        if ranks != self._ranks.size:
+            raise ResumeError(
+                f"Cannot resume from {path}: it was saved by {ranks} rank(s), and each has its own "
+                f"place in the data. Start as many again, and not {self._ranks.size}."
+            )
+        state = resume.of_rank()["loop"] if resume.own_file else resume.checkpoint.read("loop")
+        self._target = self._last_place = Place(**state["place"])
+        self._logs.restore(state["logs"])
+        self._draws.restore(state["draws"])
+        self._feeds = {number: OwnFeed(saved) for number, saved in state["data"].items()}
+        self._rate = state["rate"]
+
+    def reload(self, resume: Resume) -> None:
+        """Catching up changes nothing of this."""
+        self._draws.is_catching_up = self._target is not None

@@ -1,0 +1,135 @@
+"""What a run is made of: the parts that it saves, and the loop that drives it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, Literal
+
+from orchestra.checkpoint import Checkpoint, Contents, Stager
+from orchestra.dataset.internal import Node
+from orchestra.distributed import ProcessGroup
+from orchestra.journal import Bookmark
+from orchestra.lifecycle._resume import Resume, rank_file
+
+Pending = Literal["save", "evaluation"] | None
+"""What a resume has to do first: all that follows a checkpoint's commit, or an evaluation."""
+
+
+class Draft:
+    """What the parts put into one save. Its arrays are their own, until they are staged.
+
+    One that is *held* is taken before each evaluation, and written only if a signal ends that. So
+    it takes at once only what an evaluation can change, and the rest `later`.
+    """
+
+    def __init__(
+        self, ranks: ProcessGroup, step: int, bookmark: Bookmark, pending: Pending
+    ) -> None:
+        self.ranks, self.step, self.bookmark = ranks, step, bookmark
+        self.is_held = pending == "evaluation"
+        self.format = 1
+        """The earliest that has all which the parts need."""
+        self.record: dict[str, Any] = {
+            "journal": bookmark.to_plain(),
+            "save_is_pending": pending == "save",
+            "evaluation_is_pending": self.is_held,
+            "ranks": ranks.size,
+        }
+        """Rank 0's plain data, for `resume.json`."""
+        self.common = Contents()
+        """Rank 0 writes these files, and the other ranks only their shards of them."""
+        self.own = Contents()
+        """The files that this rank writes."""
+        self.of_rank: dict[str, Any] = {}
+        """Where a rank other than 0 keeps what rank 0 has in the record and the common files."""
+        self._later: list[Callable[[], None]] = []
+
+    def later(self, add: Callable[[], None]) -> None:
+        self._later.append(add)
+
+    def close(self) -> None:
+        if not self.ranks.leads:
+            self.own |= Contents.of(rank_file(self.ranks.rank), self.of_rank)
+        if self.is_held:
+            self.own = Stager().staged(self.own)
+
+    def contents(self) -> Contents:
+        """Return this rank's files."""
+        for add in self._later:
+            add()
+        record = Contents.of_record(self.record) if self.ranks.leads else Contents()
+        return (self.common | record).of_rank(self.ranks.rank, self.ranks.size) | self.own
+
+
+class Part(ABC):
+    """Something that changes during a run, with its saving and its loading side by side."""
+
+    @abstractmethod
+    def save(self, draft: Draft) -> None: ...
+
+    @abstractmethod
+    def load(self, resume: Resume) -> None: ...
+
+    def reload(self, resume: Resume) -> None:
+        """Undo the effects of the code that a resume has run a second time."""
+        if resume.is_exact:
+            self.load(resume)
+
+    def check_storable(self) -> None:  # noqa: B027
+        """Raise what `save` would."""
+
+    def load_best(self, checkpoint: Checkpoint) -> None:  # noqa: B027
+        """Go back to the best model, for `load_best_model_at_end`."""
+
+    def write_extras(self, folder: Path) -> None:  # noqa: B027
+        """Add the files that other libraries write, and that no resume reads."""
+
+    def weights(self) -> dict[str, Any]:
+        """Return the live arrays that are trained."""
+        return {}
+
+
+class Driver(AbstractContextManager[object]):
+    """The loop that takes a run's steps: the Trainer's, or the user's own.
+
+    It is entered once the run is open. If it is left without an error, it ends the run.
+    """
+
+    format = 1
+    """The earliest that holds its journal."""
+    may_roll_back = False
+
+    @abstractmethod
+    def step_batches(self) -> list[Any]:
+        """Return those of the step under way, or of the latest."""
+
+    @abstractmethod
+    def data_plans(self) -> list[Node]: ...
+
+    @abstractmethod
+    def plan(self) -> dict[str, Any]:
+        """Return the fields of `TrainBegan`."""
+
+    @abstractmethod
+    def seed(self) -> int:
+        """Return this rank's seed of the global generators."""
+
+    @abstractmethod
+    def parts(self, callbacks: Part, generators: Part) -> list[Part]:
+        """Return its own parts and those two, in the order in which they are loaded."""
+
+    @abstractmethod
+    def log(self) -> bool:
+        """Log the steps since the last log. Tell whether there was anything to log."""
+
+    @abstractmethod
+    def evaluate(self) -> None: ...
+
+    @abstractmethod
+    def digests(self) -> list[int]:
+        """Return numbers that should be the same on all ranks."""
+
+    @abstractmethod
+    def reconcile(self, are_alike: list[bool]) -> None:
+        """Mend or refuse whichever of the `digests` differ."""

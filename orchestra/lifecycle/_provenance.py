@@ -1,0 +1,94 @@
+"""What an attempt records so that readers can tell where its results came from."""
+
+import functools
+import os
+import platform
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from orchestra import events
+from orchestra._version import __version__
+from orchestra.codec import to_plain
+from orchestra.core import TrainingArguments
+from orchestra.dataset.internal import SourceOrder
+from orchestra.distributed import ProcessGroup
+from orchestra.errors import UnstorableError
+from orchestra.journal import file_names
+from orchestra.lifecycle._start import Start
+from orchestra.support import logger
+
+_LIBRARIES = ("numpy", "torch", "jax", "transformers", "peft")
+_GIT_SECONDS = 5
+
+
+def arguments_of(args: TrainingArguments, ranks: ProcessGroup) -> dict[str, Any]:
+    """Leave out the path, so that the folder can move, and a subclass's live objects."""
+    recorded = {}
+    for name, value in args.to_dict().items():
+        with suppress(UnstorableError):
+            recorded[name] = to_plain(value, name)
+    del recorded["output_dir"]
+    return {**recorded, "world_size": ranks.size}
+
+
+def attempt_started(
+    start: Start, attempt: int, arguments: dict[str, Any], weights: str | None
+) -> events.AttemptStarted:
+    if start.initial_weights not in (None, weights):
+        logger.warning(
+            "The initial weights differ from those of the run's last attempt, so this one "
+            "will not repeat it. Call orchestra.set_seed() before building the model."
+        )
+    return events.AttemptStarted(
+        attempt=attempt,
+        step=start.checkpoint.step if start.checkpoint else 0,
+        resumed_from=start.checkpoint.path.name if start.checkpoint else None,
+        initial_weights=weights,
+        arguments=arguments,
+        environment=_environment(),
+    )
+
+
+def _environment() -> dict[str, Any]:
+    """Return the versions on which an exact resume depends, the script's own included."""
+    loaded = {name: sys.modules.get(name) for name in _LIBRARIES}
+    versions = {name: str(module.__version__) for name, module in loaded.items() if module}
+    python = {"python": platform.python_version(), "machine": platform.machine()}
+    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    commit = _commit(Path(script).resolve().parent if script else Path.cwd())
+    return {"orchestra": __version__, **versions, **python, "git_commit": commit}
+
+
+def sources_described(
+    sources: list[SourceOrder], unit: str, run_folder: Path
+) -> events.SourcesDescribed:
+    """*unit* is what the sources count: "row", or "batch" if they give ready batches."""
+    described = []
+    for order in sources:
+        naming: dict[str, Any] = {"unit": unit, "names": None, "rows_are_files": False}
+        if files := order.files:
+            names = file_names.store(run_folder, files.listed())
+            naming = {"unit": files.unit or unit, "names": names, "rows_are_files": not files.unit}
+        described.append({**order.describe(), **naming})
+    return events.SourcesDescribed(sources=described)
+
+
+@functools.cache
+def _commit(folder: Path) -> str | None:
+    """Return its hash, with `-dirty` after it if tracked files differ from it."""
+    try:
+        described = subprocess.run(
+            ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"],
+            cwd=folder,
+            env={**os.environ, "GIT_OPTIONAL_LOCKS": "0"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_GIT_SECONDS,
+            check=True,
+        )
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return described.stdout.decode(errors="replace").strip()

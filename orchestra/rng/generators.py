@@ -1,0 +1,65 @@
+"""The generator objects of Python, NumPy and torch, treated alike."""
+
+import random
+import sys
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+
+def is_generator(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    kinds = (random.Random, np.random.Generator, np.random.RandomState)
+    is_own = isinstance(value, kinds) and not isinstance(value, random.SystemRandom)
+    return is_own or (torch is not None and isinstance(value, torch.Generator))
+
+
+def state_of(generator: Any) -> Any:
+    """Return it as arrays and plain data, which need no torch to be read."""
+    if isinstance(generator, random.Random):
+        version, words, gaussian = generator.getstate()
+        return [version, np.array(words, np.uint32), gaussian]
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.get_state().numpy()
+
+
+def restore(generator: Any, state: Any) -> None:
+    if isinstance(generator, random.Random):
+        version, words, gaussian = state
+        generator.setstate((version, tuple(words.tolist()), gaussian))
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(state)
+    else:
+        generator.set_state(sys.modules["torch"].tensor(state, device="cpu"))
+
+
+def reseed(generator: Any, seed: int) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif isinstance(generator, random.Random | np.random.RandomState):
+        generator.seed(seed % 2**32)
+    else:
+        generator.manual_seed(seed)
+
+
+def held_by(holder: object, path: str, depth: int = 5) -> Iterator[tuple[str, Any]]:
+    """Yield the generators among an object's attributes, and theirs, each with its path."""
+    if is_generator(holder):
+        yield path, holder
+    elif depth and isinstance(holder, list | tuple):
+        for index, item in enumerate(holder[:_ITEMS_SEARCHED]):
+            yield from held_by(item, f"{path}[{index}]", depth - 1)
+    elif depth and not isinstance(holder, type | ModuleType):
+        for name, value in getattr(holder, "__dict__", {}).items():
+            yield from held_by(value, f"{path}.{name}", depth - 1)
+
+
+_ITEMS_SEARCHED = 32
+"""Enough for a list of transforms. A longer one holds rows."""

@@ -1,0 +1,134 @@
+"""The training data as parts of a run: its place, and what callbacks feed back to it."""
+
+from typing import Any
+
+from orchestra import events
+from orchestra.callbacks import HookAdapter, RunStyleAdapter
+from orchestra.checkpoint import Contents
+from orchestra.core import batches_a_step
+from orchestra.dataset.internal import check_state, plan_difference
+from orchestra.distributed import ProcessGroup
+from orchestra.errors import RankError, ResumeError
+from orchestra.lifecycle import Draft, Part, Resume
+from orchestra.support import launcher
+from orchestra.training._batches import Feed
+
+_OF_ALL_RANKS = ("gradient_accumulation_steps", "global batch size")
+
+
+class DataPlace(Part):
+    def __init__(self, feed: Feed, hooks: HookAdapter) -> None:
+        self._feed, self._hooks = feed, hooks
+        self._identity = self._find_identity()
+        self._restarts_epoch = False
+
+    def save(self, draft: Draft) -> None:
+        executor = self._feed.executor
+        feedback = executor.feedback.state()  # now, since an evaluation's hooks may set knobs
+        draft.record["data_identity"] = self._identity
+        if draft.ranks.leads:
+            draft.later(lambda: draft.record.update(data={**executor.state(), **feedback}))
+
+    def load(self, resume: Resume) -> None:
+        executor, fold = self._feed.executor, self._hooks.fold
+        if resume.checkpoint.manifest.is_of_own_loop:
+            raise ResumeError(
+                f"Cannot resume from {resume.checkpoint.path}: a loop with a LiveRun saved it. "
+                "Choose another output_dir."
+            )
+        saved = check_state(resume.record["data"])
+        difference = self._difference(resume.record["data_identity"])
+        if self._hooks.args.ignore_data_skip and (difference or not resume.is_rollback):
+            index = fold.progress.epoch_index
+            self._restarts_epoch = saved["epoch"] == index and fold.state.epoch < index + 1
+            executor.go_to_epoch(index if self._restarts_epoch else index + 1)
+            return
+        if difference:
+            raise ResumeError(
+                f"Cannot resume from {resume.checkpoint.path}: {difference}, so the steps would "
+                "get other rows than in an unbroken run. Go back to the saved value, or set "
+                "ignore_data_skip=True to start this epoch's data afresh."
+            )
+        is_resized = (
+            self._feed.batches.batch_size and "per_device_train_batch_size" in resume.changes
+        )
+        if is_resized and saved["in_epoch"]:  # a batch's number says whose it is
+            number = fold.progress.steps_in_epoch * batches_a_step(self._hooks.args)
+            saved = {**saved, "stages": {**saved["stages"], "number": number}}
+        executor.restore(saved)
+
+    def reload(self, resume: Resume) -> None:
+        """Hooks cannot move it."""
+
+    def announce_restart(self) -> None:
+        if self._restarts_epoch:
+            self._restarts_epoch = False
+            self._hooks.bus.publish(
+                events.EpochRestarted(index=self._hooks.fold.progress.epoch_index)
+            )
+
+    def check_ranks_match(self, ranks: ProcessGroup, plan: dict[str, Any]) -> None:
+        identity, leaders_plan = ranks.from_leader(lambda: (self._identity, plan))
+
+        def check() -> None:
+            found = (self._difference(identity) or "").replace("it was saved with", "rank 0 has")
+            if found or leaders_plan != plan:
+                found = found or f"rank 0 plans {leaders_plan}, and this one {plan}"
+                raise RankError(
+                    f"Rank {ranks.rank} would train on other steps than rank 0: {found}. Give "
+                    "every rank the same arguments and the same, whole dataset: Orchestra deals "
+                    "it out."
+                )
+
+        ranks.from_each(check)
+
+    def _find_identity(self) -> dict[str, Any]:
+        """Return what decides the rows of each step."""
+        args, executor, size = self._hooks.args, self._feed.executor, self._feed.batches.batch_size
+        plan, accumulation = executor.plan.describe(), batches_a_step(args)
+        if size is None:
+            settings: dict[str, Any] = {"gradient_accumulation_steps": accumulation}
+        else:
+            # The Trainer's own batch stage is left out: only the rows of a whole step matter.
+            plan, settings = plan[:-1], {"global batch size": size * accumulation}
+            settings["dataloader_drop_last"] = args.dataloader_drop_last
+            if args.dataloader_drop_last:
+                settings["per_device_train_batch_size"] = size
+        return {
+            "plan": plan,
+            "settings": {"seed": args.seed, "dataset seed": executor.seed, **settings},
+        }
+
+    def _difference(self, saved: dict[str, Any]) -> str | None:
+        """Say how another identity differs, with both values."""
+        current = self._identity
+        if difference := plan_difference(saved["plan"], current["plan"]):
+            return difference
+        for name in {**saved["settings"], **current["settings"]}:
+            old, new = saved["settings"].get(name), current["settings"].get(name)
+            if old != new:
+                note = " (over all ranks)" * (name in _OF_ALL_RANKS and launcher.world_size() > 1)
+                return f"it was saved with {name} {old}, which is now {new}{note}"
+        return None
+
+
+class Feedback(Part):
+    """The knobs, the dataset callbacks, and the `RunContext` that signals to those."""
+
+    def __init__(self, feed: Feed, run_style: RunStyleAdapter | None) -> None:
+        self._feed, self._run_style = feed, run_style
+
+    def save(self, draft: Draft) -> None:
+        if self._run_style:
+            draft.common |= Contents.of("run_context", self._run_style.state())
+
+    def load(self, resume: Resume) -> None:
+        run_style = self._run_style
+        if run_style and resume.checkpoint.has("run_context"):
+            run_style.restore(resume.checkpoint.read("run_context"))
+        live = run_style.context if run_style else None
+        self._feed.executor.feedback.restore_values(resume.record["data"], live)
+
+    def reload(self, resume: Resume) -> None:
+        """Whatever the mode, since the rows depend on it, and the begin hooks clear the signals."""
+        self.load(resume)

@@ -1,0 +1,78 @@
+"""The methods of a step that a subclass of `Trainer` may override or call, as in Transformers."""
+
+from contextlib import AbstractContextManager, nullcontext
+from types import SimpleNamespace
+from typing import Any
+
+from orchestra.backends import Backend
+from orchestra.core import unsupported
+
+
+class StepMethods:
+    _backend: Backend
+
+    def compute_loss(
+        self,
+        model: Any,
+        inputs: dict[str, Any],
+        return_outputs: bool = False,
+        num_items_in_batch: int | None = None,
+    ) -> Any:
+        """Return the mean loss of one batch of a torch model, or `(loss, outputs)`.
+
+        *num_items_in_batch* counts this batch's labels. The loop weights the loss by its share.
+        """
+        loss, outputs = self._torch_backend().stepper.usual_loss(model, inputs, num_items_in_batch)
+        if loss is None and model.training:
+            from orchestra.backends.pytorch import no_loss
+
+            raise no_loss(outputs, loss, inputs)
+        return (loss, outputs) if return_outputs else loss
+
+    def training_step(
+        self, model: Any, inputs: dict[str, Any], num_items_in_batch: int | None = None
+    ) -> Any:
+        """Run one batch forward and backward, and return its share of the step's loss.
+
+        *num_items_in_batch* counts the labels of the whole step.
+        """
+        # Without the count that the loop took, the labels are counted as they are now.
+        batch = dict(inputs) if num_items_in_batch is None else inputs
+        return self._torch_backend().usual_step(model, batch)
+
+    def compute_loss_context_manager(self) -> AbstractContextManager[Any]:
+        """There is nothing to enter: under `bf16` or `fp16`, the model's calls autocast anyway."""
+        return nullcontext()
+
+    @property
+    def accelerator(self) -> Any:
+        """Has `backward(loss)`, which scales under `fp16`; `device`; and `unwrap_model(model)`."""
+        backend = self._torch_backend()
+        return SimpleNamespace(
+            backward=backend.stepper.backward,
+            device=backend._mover.device,
+            unwrap_model=lambda model: getattr(model, "_orig_mod", model),
+        )
+
+    def _prepare_inputs(self, inputs: dict[str, Any]) -> Any:
+        """Transformers' name for moving a batch to the device. A step's batch is there already."""
+        return self._torch_backend()._mover.move(inputs)
+
+    def _torch_backend(self) -> Any:
+        if not hasattr(self._backend, "stepper"):
+            raise AttributeError("This is for a torch model. Use the model's own loss function.")
+        return self._backend
+
+
+def overridden(trainer: object, name: str, base: type) -> Any:
+    """Return the trainer's method if a subclass or an assignment has replaced it."""
+    method = getattr(trainer, name)
+    return None if getattr(method, "__func__", None) is getattr(base, name) else method
+
+
+def refuse_unused_overrides(trainer: object) -> None:
+    for name, instead in unsupported.TRAINER_METHODS.items():
+        if getattr(type(trainer), name, None) is not getattr(StepMethods, name, None):
+            raise TypeError(
+                f"{type(trainer).__name__} overrides {name}, which Orchestra never calls. {instead}"
+            )
