@@ -25,11 +25,12 @@ from orchestra.core import (
 )
 from orchestra.distributed import ProcessGroup
 from orchestra.errors import UnstorableError
-from orchestra.lifecycle import _folder, _own_arguments, _provenance, _start
+from orchestra.lifecycle import _folder, _provenance, _start
 from orchestra.lifecycle._agreement import Due, agree
 from orchestra.lifecycle._best import best_folder
 from orchestra.lifecycle._builtin_parts import CallbackStates, FoldedState, GlobalGenerators
-from orchestra.lifecycle._own_loop import OwnLoop
+from orchestra.lifecycle._own_loop.arguments import set_up
+from orchestra.lifecycle._own_loop.loop import OwnLoop
 from orchestra.lifecycle._part import Draft, Driver, Pending
 from orchestra.lifecycle._resume import Resume
 from orchestra.lifecycle._saves import Saves
@@ -85,7 +86,7 @@ class LiveRun:
         resume_from_checkpoint: ResumeRequest = AUTO,
         **arguments: Any,
     ) -> None:
-        hooks, ranks = _own_arguments.set_up(output_dir, callbacks, arguments)
+        hooks, ranks = set_up(output_dir, callbacks, arguments)
         self._own = OwnLoop(self, hooks, ranks, parts)
         self._set_up(self._own, hooks, ranks, CallbackStates(hooks), resume_from_checkpoint)
 

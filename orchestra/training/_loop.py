@@ -1,7 +1,7 @@
 """The one loop of the Trainer and of hapi. It builds a run's parts, and drives its `LiveRun`."""
 
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from numbers import Real
 from time import perf_counter
@@ -203,7 +203,7 @@ class Loop(Driver):
 
     def _stop_pipeline(self, error_type: type[BaseException] | None, *_: object) -> None:
         # An error of a ds_end hook is not to hide the one under way.
-        with suppress(*[PipelineError] * bool(error_type)):
+        with suppress(PipelineError) if error_type else nullcontext():
             self.feed.executor.stop()
 
     # As the run's driver

@@ -7,7 +7,7 @@ the generators give the draws that they gave at that point before. There all par
 
 import gc
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from itertools import islice
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
@@ -17,15 +17,13 @@ import attrs
 from orchestra import events
 from orchestra.callbacks import HookAdapter
 from orchestra.checkpoint import Contents
-from orchestra.codec import Deferred, to_plain
 from orchestra.codec.arrays import fingerprint
 from orchestra.dataset.internal import Node
 from orchestra.distributed import ProcessGroup
 from orchestra.errors import PipelineError, RankError, ResumeError
-from orchestra.lifecycle._best import judge, watched_value
-from orchestra.lifecycle._own_draws import RepeatedDraws
-from orchestra.lifecycle._own_feed import OwnFeed
-from orchestra.lifecycle._own_logs import StepLogs
+from orchestra.lifecycle._own_loop.draws import RepeatedDraws
+from orchestra.lifecycle._own_loop.feed import OwnFeed
+from orchestra.lifecycle._own_loop.steps import OwnSteps
 from orchestra.lifecycle._part import Draft, Driver, Part
 from orchestra.lifecycle._provenance import sources_described
 from orchestra.lifecycle._resume import Resume
@@ -73,18 +71,13 @@ class OwnLoop(Driver, Part):
         self._place = Place()
         self._target: Place | None = None
         """The saved place, while catching up."""
-        self._logs = StepLogs()
-        self._evaluations: list[dict[str, Any]] = []
+        self._steps = OwnSteps(hooks, ranks)
         self._feeds: dict[int, OwnFeed] = {}
         self._feed: OwnFeed | None = None
         """That of the loop under way."""
         self._sources: events.SourcesDescribed | None = None
-        self._is_open = self._in_step = self._is_saved = self._has_left = self._has_looked = False
+        self._is_open = self._is_saved = self._has_left = self._has_looked = False
         self._step_count: int | None = None
-        self._batches: list[Any] = []
-        self._item: Any = None
-        self._loss: Any = None
-        self._rate: Any = None
 
     # What the user calls
 
@@ -103,20 +96,13 @@ class OwnLoop(Driver, Part):
 
     def note(self, values: dict[str, Any]) -> None:
         self._require_open()
-        if self._in_step:
-            self._logs.note(values)
-        elif not self._target:
-            with self._hooks.bus._nested():
-                self._hooks.log(to_plain(values, "logs"), "user")
+        if not self._target:
+            self._steps.note(values)
 
     def note_evaluation(self, metrics: dict[str, Any]) -> None:
         self._require_open()
-        plain = {
-            f"eval_{k.removeprefix('eval_')}": v for k, v in to_plain(metrics, "metrics").items()
-        }
-        watched_value(self._hooks.args, plain)
         if not self._target:
-            self._evaluations.append(plain)
+            self._steps.note_evaluation(metrics)
 
     # The loops
 
@@ -198,10 +184,13 @@ class OwnLoop(Driver, Part):
             self._run._stopwatch.note_wait(asked_at, for_step=item is not _END)
             if item is _END:
                 break
-            self._batches = [] if data is None else [item] if group is None else item
-            self._begin_step(None if data is None else item)
+            self._is_saved = False
+            if data is None:
+                self._steps.begin(None, [])
+            else:
+                self._steps.begin(item, [item] if group is None else item)
             yield item
-            self._require_current(place is self._place and number == place.inner and self._in_step)
+            self._require_current(place is self._place and number == place.inner)
             self._end_step()
             self._act(goes_on=True)
         if self._stops():  # before the epoch's last lines, so that a longer run can go on from here
@@ -232,33 +221,13 @@ class OwnLoop(Driver, Part):
                 self._publish(described)
         return feed.items(epoch, group)
 
-    def _begin_step(self, item: Any) -> None:
-        self._item, self._in_step, self._is_saved = item, True, False
-        self._publish(events.StepBegan(step=self._step + 1))
-        groups = getattr(self._hooks.handler.optimizer, "param_groups", None)
-        self._rate = groups[0].get("lr") if groups else None
-
     def _end_step(self) -> None:
-        place, numbers = self._place, self._logs.end_step()
-        self._in_step, place.steps = False, place.steps + 1
-        self._loss = loss = numbers.get("loss")
-        if type(loss) is Deferred and self._hooks.has_loss_listeners():
-            loss = float(loss)
-        rate = numbers.get("learning_rate", self._rate)
-        share = min(1.0, place.steps / self._step_count) if self._step_count else 0.0
-        self._publish(
-            events.StepEnded(
-                step=self._step + 1,
-                epoch=max(self._fold.progress.epoch_index + share, float(self._fold.state.epoch)),
-                loss=loss,  # type: ignore[arg-type]
-                learning_rate=None if rate is None else float(rate),
-                grad_norm=None,
-            )
-        )
+        self._place.steps += 1
+        self._steps.end(min(1.0, self._place.steps / self._step_count) if self._step_count else 0.0)
 
     def _end_inner_loop(self) -> None:
         """After a `break`, the step lasts until the script comes to its next loop."""
-        if self._in_step:
+        if self._steps.is_under_way:
             self._end_step()
         if self._feed:
             self._feed.leave(self._fold.progress.epoch_index)
@@ -279,10 +248,10 @@ class OwnLoop(Driver, Part):
             )
 
     def _act(self, *, goes_on: bool = False) -> None:
-        if self._evaluations and self._ranks.leads:
+        if self._steps.evaluations and self._ranks.leads:
             self._hooks.set_flags(should_evaluate=True)
         self._run._act()
-        self._evaluations.clear()
+        self._steps.evaluations.clear()
         self._settle_stop()
         if goes_on and not self._stops():
             self._run._between_steps()
@@ -407,7 +376,7 @@ class OwnLoop(Driver, Part):
     def parts(self, callbacks: Part, generators: Part) -> list[Part]:
         self._user_parts = UserParts(self._given, self._ranks.rank)
         self._draws = RepeatedDraws(self._user_parts.live.generators())
-        self._offer_to_hooks(self._user_parts.live.objects())
+        self._steps.offer_to_hooks(self._given, self._user_parts.live.objects())
         return [self, self._user_parts, callbacks, generators]
 
     def __enter__(self) -> None:
@@ -425,15 +394,16 @@ class OwnLoop(Driver, Part):
             )
         self._is_open = False
         with ExitStack() as stack:
-            stack.push(self._stop_feeds)
+            # An error of a ds_end hook is not to hide the one under way.
+            stack.enter_context(suppress(PipelineError) if error else nullcontext())
+            stack.callback(self._stop_feeds)
             if error:
-                stack.__exit__(type(error), error, None)
                 return
             self._finish()
         self._run._stopwatch.report()
         speed = speed_metrics("train", self._began_at, 0, self._step - first_step)
         del speed["train_samples_per_second"]
-        loss = self._logs.mean_loss()
+        loss = self._steps.logs.mean_loss()
         self._hooks.log(speed | ({} if loss is None else {"train_loss": loss}), "summary")
         self._run._end()
 
@@ -455,31 +425,18 @@ class OwnLoop(Driver, Part):
         if is_broken_off:
             self._leave_resume_point()
 
-    def _stop_feeds(self, error_type: type[BaseException] | None, *_: object) -> None:
+    def _stop_feeds(self) -> None:
         for feed in self._feeds.values():
-            # An error of a ds_end hook is not to hide the one under way.
-            with suppress(*[PipelineError] * bool(error_type)):
-                feed.stop()
+            feed.stop()
 
     def log(self) -> bool:
-        if logs := self._logs.take():
-            rate = {} if self._rate is None else {"learning_rate": float(self._rate)}
-            self._hooks.log(logs | rate | logs, "training")
-        return bool(logs)
+        return self._steps.log()
 
     def evaluate(self) -> None:
-        """Rank 0's evaluations count, so the others may leave theirs out."""
-        hooks = self._hooks
-        for metrics in self._ranks.from_leader(lambda: self._evaluations):
-            hooks.log_evaluation(metrics)
-            if (
-                judge(hooks, watched_value(hooks.args, metrics))
-                and hooks.args.save_strategy != "no"
-            ):
-                hooks.set_flags(should_save=True)  # or the best step would seldom have a checkpoint
+        self._steps.evaluate()
 
     def step_batches(self) -> list[Any]:
-        return self._batches
+        return self._steps.batches
 
     def data_plans(self) -> list[Node]:
         return [feed.executor.plan for feed in self._feeds.values() if feed.executor]
@@ -495,25 +452,6 @@ class OwnLoop(Driver, Part):
                 "number of batches, as DistributedSampler does, and the same loops."
             )
 
-    def _offer_to_hooks(self, objects: list[Any]) -> None:
-        """A keyword is the part of its name, or else the only one of its kind."""
-        handler = self._hooks.handler
-        for keyword, sign in [
-            ("model", "forward"),
-            ("optimizer", "param_groups"),
-            ("lr_scheduler", "get_last_lr"),
-        ]:
-            found = [each for each in objects if hasattr(each, sign)]
-            setattr(
-                handler, keyword, self._given.get(keyword, found[0] if len(found) == 1 else None)
-            )
-
-        def step_value(hook: str, keyword: str) -> Any:
-            has_loss = keyword == "loss" and hook == "on_step_end" and self._loss is not None
-            return float(self._loss) if has_loss else self._item if keyword == "batch" else None
-
-        handler._step_value = step_value
-
     # As one of the run's parts
 
     def save(self, draft: Draft) -> None:
@@ -524,10 +462,9 @@ class OwnLoop(Driver, Part):
         draft.of_rank["loop"] = {
             "place": attrs.asdict(place)
             | {"is_finished": place.is_finished or (is_done and not place.is_over)},
-            "logs": self._logs.state(),
+            "steps": self._steps.state(),
             "draws": self._draws.state(),
             "data": {number: feed.state() for number, feed in self._feeds.items()},
-            "rate": None if self._rate is None else float(self._rate),
         }
         draft.common |= Contents.of("loop", draft.of_rank["loop"])
         self._is_saved = True
@@ -545,10 +482,9 @@ class OwnLoop(Driver, Part):
             )
         state = resume.of_rank()["loop"] if resume.own_file else resume.checkpoint.read("loop")
         self._target = self._last_place = Place(**state["place"])
-        self._logs.restore(state["logs"])
+        self._steps.restore(state["steps"])
         self._draws.restore(state["draws"])
         self._feeds = {number: OwnFeed(saved) for number, saved in state["data"].items()}
-        self._rate = state["rate"]
 
     def reload(self, resume: Resume) -> None:
         """Catching up changes nothing of this."""

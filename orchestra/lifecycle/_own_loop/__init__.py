@@ -1,0 +1,1 @@
+"""What lets a loop of the user's own drive a `LiveRun`."""

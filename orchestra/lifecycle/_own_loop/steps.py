@@ -1,0 +1,99 @@
+"""`OwnSteps`: publishes the steps of a user's loop, and what it logs and evaluates."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from orchestra import events
+from orchestra.callbacks import HookAdapter
+from orchestra.codec import Deferred, to_plain
+from orchestra.distributed import ProcessGroup
+from orchestra.lifecycle._best import judge, watched_value
+from orchestra.lifecycle._own_loop.logs import StepLogs
+
+_SIGN_OF_KEYWORD = {"model": "forward", "optimizer": "param_groups", "lr_scheduler": "get_last_lr"}
+
+
+class OwnSteps:
+    def __init__(self, hooks: HookAdapter, ranks: ProcessGroup) -> None:
+        self._hooks, self._ranks, self._fold = hooks, ranks, hooks.fold
+        self.logs = StepLogs()
+        self.evaluations: list[dict[str, Any]] = []
+        """Those that wait for the end of their step or epoch."""
+        self.is_under_way = False
+        self.batches: list[Any] = []
+        self._item: Any = None
+        self._loss: Any = None
+        self._rate: Any = None
+        hooks.handler._step_value = self._value_for
+
+    def offer_to_hooks(self, parts: Mapping[str, Any], objects: list[Any]) -> None:
+        """A keyword is the part of its name, or else the only one of its kind."""
+        for keyword, sign in _SIGN_OF_KEYWORD.items():
+            found = [each for each in objects if hasattr(each, sign)]
+            only = found[0] if len(found) == 1 else None
+            setattr(self._hooks.handler, keyword, parts.get(keyword, only))
+
+    def begin(self, item: Any, batches: list[Any]) -> None:
+        self._item, self.batches, self.is_under_way = item, batches, True
+        self._hooks.bus.publish(events.StepBegan(step=self._fold.state.global_step + 1))
+        groups = getattr(self._hooks.handler.optimizer, "param_groups", None)
+        self._rate = float(groups[0]["lr"]) if groups and "lr" in groups[0] else None
+
+    def end(self, share_of_epoch: float) -> None:
+        numbers, state = self.logs.end_step(), self._fold.state
+        self.is_under_way, self._loss = False, numbers.get("loss")
+        if type(self._loss) is Deferred and self._hooks.has_loss_listeners():
+            self._loss = float(self._loss)
+        rate = numbers.get("learning_rate", self._rate)
+        self._hooks.bus.publish(
+            events.StepEnded(
+                step=state.global_step + 1,
+                epoch=max(self._fold.progress.epoch_index + share_of_epoch, float(state.epoch)),
+                loss=self._loss,
+                learning_rate=None if rate is None else float(rate),
+                grad_norm=None,
+            )
+        )
+
+    def note(self, values: dict[str, Any]) -> None:
+        if self.is_under_way:
+            self.logs.note(values)
+        else:
+            with self._hooks.bus._nested():
+                self._hooks.log(to_plain(values, "logs"), "user")
+
+    def note_evaluation(self, metrics: dict[str, Any]) -> None:
+        plain = to_plain(metrics, "metrics")
+        named = {f"eval_{name.removeprefix('eval_')}": value for name, value in plain.items()}
+        watched_value(self._hooks.args, named)  # so that an error points to the user's line
+        self.evaluations.append(named)
+
+    def log(self) -> bool:
+        if logs := self.logs.take():
+            if self._rate is not None:
+                logs.setdefault("learning_rate", self._rate)
+            self._hooks.log(logs, "training")
+        return bool(logs)
+
+    def evaluate(self) -> None:
+        """Rank 0's evaluations count, so the others may leave theirs out."""
+        hooks = self._hooks
+        for metrics in self._ranks.from_leader(lambda: self.evaluations):
+            hooks.log_evaluation(metrics)
+            if (
+                judge(hooks, watched_value(hooks.args, metrics))
+                and hooks.args.save_strategy != "no"
+            ):
+                hooks.set_flags(should_save=True)  # or the best step would seldom have a checkpoint
+
+    def state(self) -> dict[str, Any]:
+        return {"logs": self.logs.state(), "rate": self._rate}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.logs.restore(state["logs"])
+        self._rate = state["rate"]
+
+    def _value_for(self, hook: str, keyword: str) -> Any:
+        if keyword == "loss" and hook == "on_step_end" and self._loss is not None:
+            return float(self._loss)
+        return self._item if keyword == "batch" else None
