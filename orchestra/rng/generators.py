@@ -22,7 +22,9 @@ def state_of(generator: Any) -> Any:
         version, words, gaussian = generator.getstate()
         return [version, np.array(words, np.uint32), gaussian]
     if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
+        # `spawn` draws on the seed sequence, and not on the bits.
+        bits = generator.bit_generator
+        return [bits.state, getattr(bits.seed_seq, "state", None)]
     if isinstance(generator, np.random.RandomState):
         return generator.get_state(legacy=False)
     return generator.get_state().numpy()
@@ -33,7 +35,9 @@ def restore(generator: Any, state: Any) -> None:
         version, words, gaussian = state
         generator.setstate((version, tuple(words.tolist()), gaussian))
     elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
+        generator.bit_generator.state, sequence = state
+        if sequence and (own := generator.bit_generator.seed_seq):
+            type(own).__init__(own, **sequence)  # its fields are read-only
     elif isinstance(generator, np.random.RandomState):
         generator.set_state(state)
     else:
@@ -42,7 +46,7 @@ def restore(generator: Any, state: Any) -> None:
 
 def reseed(generator: Any, seed: int) -> None:
     if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+        restore(generator, state_of(np.random.Generator(type(generator.bit_generator)(seed))))
     elif isinstance(generator, random.Random | np.random.RandomState):
         generator.seed(seed % 2**32)
     else:

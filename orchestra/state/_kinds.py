@@ -106,13 +106,16 @@ class Optimizer(Stateful):
 
 
 class Accelerator(Stateful):
-    """Accelerate's `accumulate` counts its calls there."""
+    """Accelerate's `accumulate` counts its calls there, and `fp16` has its scaler there."""
 
     def save(self) -> Any:
-        return self.value.step
+        scaler = self.value.scaler
+        return [self.value.step, self.value.sync_gradients, scaler and scaler.state_dict()]
 
     def load(self, packed: Any, read: Read) -> None:
-        self.value.step = read(packed)
+        self.value.step, self.value.sync_gradients, scaler = read(packed)
+        if scaler and self.value.scaler:
+            self.value.scaler.load_state_dict(scaler)
 
 
 def kind_of(value: object) -> type[Stateful] | None:
@@ -164,10 +167,12 @@ def load_optimizer(optimizer: Any, load: Callable[[], None]) -> None:
 def _fits(current: Any, saved: Any) -> bool:
     if is_tensor(current) and is_tensor(saved):
         is_plain = not (is_unmaterialized(current) or current.is_sparse or current.is_meta)
-        is_writable = is_plain and 0 not in current.stride()
+        steps = zip(current.shape, current.stride(), strict=True) if is_plain else ()
+        is_writable = is_plain and all(stride or size < 2 for size, stride in steps)
         is_writable &= is_sharded(current) == is_sharded(saved)
     else:
-        is_writable = type(current) is type(saved) is np.ndarray and current.flags.writeable
+        are_arrays = isinstance(current, np.ndarray) and isinstance(saved, np.ndarray)
+        is_writable = are_arrays and current.flags.writeable
     return is_writable and (current.shape, current.dtype) == (saved.shape, saved.dtype)
 
 

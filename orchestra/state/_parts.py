@@ -19,7 +19,8 @@ from orchestra.state._kinds import Array, Generator, Module, Optimizer, Stateful
 
 _ROOT = "parts"
 _CONTAINERS = (dict, list, deque)
-# Further items are bulk data, such as a buffer's transitions, which nobody else holds by name.
+# Further items are bulk data, such as a buffer's transitions, which nobody else holds by name;
+# unless they are arrays or live objects that were there at the start.
 _ITEMS_IN_PLACE = 256
 _TABLES_FROM = 32
 
@@ -36,7 +37,8 @@ class Parts:
         self._parts = parts
         self._first = dict(_walk(parts, _ROOT))
         self._objects = {p: kind(v) for p, v in self._first.items() if (kind := kind_of(v))}
-        self._saved_elsewhere = list(saved_elsewhere)
+        self._known = {id(self._first[path]) for path in self._objects}
+        self._names, self._saved_elsewhere = list(parts), list(saved_elsewhere)
         for name, part in parts.items():
             if not _can_be_filled(part):
                 raise UnstorableError(
@@ -54,6 +56,11 @@ class Parts:
 
     def pack(self) -> tuple[Any, dict[str, Any]]:
         """Return JSON data, and the arrays that it refers to, which are still live."""
+        if self._parts.keys() != set(self._names):
+            raise UnstorableError(
+                f"The parts were {self._names} when the run began, and a resume could not load "
+                f"{list(self._parts)} into those. Keep what comes and goes in a dict among them."
+            )
         packer = _PartsPacker(self)
         try:
             packed = {
@@ -73,15 +80,15 @@ class Parts:
                 self._parts[name] = part
 
     def _object_at(self, path: str, value: Any) -> Stateful | None:
-        """The script may put a new object in the place of one of its class."""
+        """The script may put a new object in the place of one of its class.
+
+        Two that change places are refused, since a resume would load each into the other.
+        """
         known = self._objects.get(path)
         if known is None or self._first[path] is value:
             return known
-        return (
-            type(known)(value)
-            if type(value) is type(self._first[path]) and kind_of(value)
-            else None
-        )
+        is_alike = type(value) is type(self._first[path]) and kind_of(value)
+        return type(known)(value) if is_alike and id(value) not in self._known else None
 
     def _held_parameters(self) -> set[int]:
         values = [each.value for each in self._objects.values() if type(each) is Array]
@@ -119,6 +126,8 @@ class _PartsPacker(Packer):
         )
 
     def array(self, array: Any, where: str) -> Any:
+        if hasattr(array, "mask") and isinstance(array, np.ma.MaskedArray):
+            raise self.refusal(array, where)
         if is_sharded(array):
             raise UnstorableError(
                 f"Cannot store {where}: it is sharded over the ranks. Wrap the model in "
@@ -147,9 +156,13 @@ class _PartsPacker(Packer):
             raise self.refusal(container, where)
         keys = list(container) if isinstance(container, dict) else None
         values = list(container.values() if keys is not None else container)
-        paths = [f"{where}[{key!r}]" for key in islice(keys or range(len(values)), _ITEMS_IN_PLACE)]
-        known = self._parts._first
-        head = max((i + 1 for i, path in enumerate(paths) if path in known), default=0)
+        known, head = self._parts._first, 0
+        for index, key in enumerate(
+            islice(keys or range(len(values)), _ITEMS_IN_PLACE + len(known))
+        ):
+            first = known.get(f"{where}[{key!r}]")
+            if first is not None and (index < _ITEMS_IN_PLACE or first is values[index]):
+                head = index + 1
         while head < len(values) and kind_of(values[head]):
             head += 1
         names = keys or range(head)
@@ -222,7 +235,7 @@ def _walk(value: Any, path: str, above: tuple[int, ...] = ()) -> Iterator[tuple[
         yield path, value
         items = value.items() if isinstance(value, Mapping) else enumerate(value)
         for index, (key, item) in enumerate(items):
-            if index >= _ITEMS_IN_PLACE and not kind_of(item):
+            if index >= _ITEMS_IN_PLACE and not (kind_of(item) or _is_array(item)):
                 break
             yield from _walk(item, f"{path}[{key!r}]", (*above, id(value)))
 
