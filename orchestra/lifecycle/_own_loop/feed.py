@@ -5,6 +5,7 @@ from itertools import islice
 from typing import Any
 
 from orchestra import events
+from orchestra.codec.arrays import fingerprint
 from orchestra.dataset import Dataset, Knob
 from orchestra.dataset.internal import (
     Executor,
@@ -29,6 +30,9 @@ class OwnFeed:
         self._saved = saved
         self._data: Any = None
         self.executor: Executor | None = None
+        self._heard: dict[Knob, Any] = {}
+        """It listens to its knobs only during its loop, since after a resume it is not built
+        until then. These are the latest values that it knows of."""
 
     def open(
         self,
@@ -41,21 +45,23 @@ class OwnFeed:
         parts: list[Any],
     ) -> Executor:
         """Return its reader, at the start of the *epoch* or where it was saved."""
+        plan = _plan_of(data)
+        wanted = _values_of(plan)
         if self.executor is None or data is not self._data:
-            saved, plan = self.state(), _plan_of(data)
+            saved = self.state()
             self.stop()
-            knobs = {use.knob: None for use in plan.all_knob_uses()}
-            news = [] if is_resumed else [(k, k.value) for k in knobs if k._is_unheard]
             self._data, self.executor = data, Executor(plan, seed, bus)
             self._restore(self.executor, saved, is_resumed=is_resumed)
-            for knob in knobs:
-                knob._is_unheard = False
-                if not (saved or any(knob is part for part in parts)):
+            self._heard = _values_of(plan)
+            for knob in () if saved else wanted:
+                if not any(knob is part for part in parts):
                     _warn_of(knob)
-            for knob, value in news if saved else ():
-                knob.set(value)
+        self.executor.feedback.knobs.listen()
         if not is_resumed:
             self.executor.go_to_epoch(epoch)
+            for knob, value in wanted.items():
+                if fingerprint(value) != fingerprint(self._heard[knob]):
+                    knob.set(value)
         return self.executor
 
     @property
@@ -79,6 +85,8 @@ class OwnFeed:
         assert self.executor
         self.executor.leave_epoch()
         self.executor.go_to_epoch(epoch + 1)
+        self.executor.feedback.knobs.stop_listening()
+        self._heard = _values_of(self.executor.plan)
 
     def state(self) -> dict[str, Any] | None:
         return self.executor.state() if self.executor else self._saved
@@ -112,8 +120,11 @@ def _plan_of(data: Any) -> Node:
     )
 
 
+def _values_of(plan: Node) -> dict[Knob, Any]:
+    return {use.knob: use.knob.value for use in plan.all_knob_uses()}
+
+
 def _warn_of(knob: Knob) -> None:
     logger.warning(
-        f"The knob {knob.name!r} is not among the parts, so after a resume it has its saved value "
-        "only once run.batches has been given its pipeline. Add it to the parts."
+        f"The knob {knob.name!r} is not among the parts, so a resume may lose its value. Add it."
     )

@@ -6,6 +6,7 @@ the generators give the draws that they gave at that point before. There all par
 """
 
 import gc
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, nullcontext, suppress
 from itertools import islice
@@ -23,6 +24,7 @@ from orchestra.distributed import ProcessGroup
 from orchestra.errors import PipelineError, RankError, ResumeError
 from orchestra.lifecycle._own_loop.draws import RepeatedDraws
 from orchestra.lifecycle._own_loop.feed import OwnFeed
+from orchestra.lifecycle._own_loop.hazards import warn_of_hidden_state
 from orchestra.lifecycle._own_loop.steps import OwnSteps
 from orchestra.lifecycle._part import Draft, Driver, Part
 from orchestra.lifecycle._provenance import sources_described
@@ -52,6 +54,8 @@ class Place:
     """Which of the epoch's loops over steps."""
     steps: int = 0
     is_implicit: bool = False
+    may_go_on: bool = False
+    """Whether that loop has ended for no other reason than its length or a stop."""
     is_planned: bool = True
     """Whether the run's length follows from this loop, as it does if it has been the only one."""
     is_over: bool = False
@@ -77,6 +81,8 @@ class OwnLoop(Driver, Part):
         """That of the loop under way."""
         self._sources: events.SourcesDescribed | None = None
         self._is_open = self._is_saved = self._has_left = self._has_looked = False
+        self._is_in_epochs = False
+        """Whether the script is in the body of a loop over `epochs`."""
         self._step_count: int | None = None
 
     # What the user calls
@@ -108,8 +114,10 @@ class OwnLoop(Driver, Part):
 
     def _epochs(self, count: int, *, is_implicit: bool) -> Iterator[int]:
         self._require_open()
-        self._end_epoch()
         number = self._place.loop + 1
+        self._draws.end(None if self._target and number < self._target.loop else "loop")
+        self._end_epoch()
+        self._is_in_epochs = False
         place = self._place = Place(
             loop=number, length=count, is_implicit=is_implicit, is_planned=not number
         )
@@ -118,9 +126,10 @@ class OwnLoop(Driver, Part):
             self._draws.begin(f"after {number}")
             return
         if target:
-            if target.is_implicit != is_implicit and not target.is_over:
+            if (target.loop, target.is_implicit) != (number, is_implicit) and not target.is_over:
                 raise self._lost()
             place.epochs, place.is_planned = target.epochs, target.is_planned
+            place.steps, place.may_go_on = target.steps, target.may_go_on
             if target.is_over and (target.is_finished or place.epochs >= count or self._stops()):
                 self._catch_up_with_end()
                 return
@@ -128,6 +137,7 @@ class OwnLoop(Driver, Part):
                 self._publish(events.EpochResumed(index=self._fold.progress.epoch_index))
             else:
                 self._arrive()
+                self._warn_of_cut_epoch()
         if not resumes_epoch:
             self._replan(None if number == 0 else -1)
             self._act()
@@ -137,33 +147,49 @@ class OwnLoop(Driver, Part):
             resumes_epoch, place.inner = False, -1
             self._draws.begin("epoch")
             self._is_saved &= is_implicit
-            yield place.epochs
+            self._is_in_epochs = not is_implicit
+            try:
+                yield place.epochs
+            except GeneratorExit:  # a break
+                if self._is_open and place is self._place:
+                    self._is_in_epochs = False
+                    self._draws.begin(f"after {number}")
+                raise
             self._require_current(place is self._place)
             if self._target:
                 raise self._lost()
             self._end_epoch()
             self._act(goes_on=place.epochs < count)
+        self._is_in_epochs = False
         self._leave_resume_point()
         self._draws.begin(f"after {number}")
         self._is_saved = False
 
     def _loop(self, data: Any, group: int | None, count: int | None) -> Iterator[Any]:
         self._require_open()
-        in_epoch = self._fold.progress.in_epoch and not self._place.is_implicit
-        if in_epoch and self._place.loop == (self._target or self._place).loop:
+        if self._is_in_epochs:
             yield from self._inner_loop(data, group, count)
         else:
-            for _ in self._epochs(1, is_implicit=True):
+            for _ in self._epochs(self._implicit_epochs(count), is_implicit=True):
                 yield from self._inner_loop(data, group, count)
 
+    def _implicit_epochs(self, count: int | None) -> int:
+        """Steps that are added to a loop whose epoch has ended make a further one."""
+        target = self._target
+        if not (target and target.is_implicit and target.loop == self._place.loop + 1):
+            return 1
+        is_longer = target.may_go_on and target.steps < (count or 0) and not self._stops()
+        return max(target.length, target.epochs + is_longer)
+
     def _inner_loop(self, data: Any, group: int | None, count: int | None) -> Iterator[Any]:
+        self._draws.end(f"epoch, before {self._place.inner + 1}")
         self._end_inner_loop()
         place, target = self._place, self._target
         number = place.inner = place.inner + 1
         if target and number < target.inner:
             self._draws.begin(f"epoch, after {number}")
             return
-        place.steps = target.steps if target else 0
+        place.steps, place.may_go_on = place.steps if target or place.is_implicit else 0, False
         place.is_planned &= number == 0
         self._draws.begin_loop()
         self._step_count = count
@@ -189,10 +215,17 @@ class OwnLoop(Driver, Part):
                 self._steps.begin(None, [])
             else:
                 self._steps.begin(item, [item] if group is None else item)
-            yield item
+            try:
+                yield item
+            except GeneratorExit:  # a break
+                is_current = place is self._place and number == place.inner
+                if self._is_open and is_current and self._steps.is_under_way:
+                    self._draws.begin(f"epoch, after {number}")
+                raise
             self._require_current(place is self._place and number == place.inner)
             self._end_step()
             self._act(goes_on=True)
+        place.may_go_on = count is not None and not self._hooks.control.should_epoch_stop
         if self._stops():  # before the epoch's last lines, so that a longer run can go on from here
             self._leave_resume_point()
         self._end_inner_loop()
@@ -232,9 +265,9 @@ class OwnLoop(Driver, Part):
         if self._feed:
             self._feed.leave(self._fold.progress.epoch_index)
         self._feed = None
-        self._draws.end()
 
     def _end_epoch(self) -> None:
+        self._draws.end()
         self._end_inner_loop()
         if self._fold.progress.in_epoch and not self._target:
             index, reached = self._fold.progress.epoch_index, float(self._fold.state.epoch)
@@ -308,6 +341,14 @@ class OwnLoop(Driver, Part):
         self._target = Place(loop=self._place.loop + 1, is_planned=False, is_over=True)
         self._draws.begin(f"after {self._place.loop}")
 
+    def _warn_of_cut_epoch(self) -> None:
+        goes_on = self._place.is_implicit and self._place.may_go_on
+        if not (self._fold.progress.epoch_complete or goes_on or self._stops()):
+            logger.warning(
+                "The run was saved after the end of an epoch that a stop had cut short, so it goes "
+                "on without the rest of that epoch."
+            )
+
     def _lost(self) -> ResumeError:
         return ResumeError(
             "Cannot resume: the script has not come to the loop in which it was saved. It has to "
@@ -321,7 +362,7 @@ class OwnLoop(Driver, Part):
         self._has_looked = True
 
         def watched() -> Iterator[Any]:
-            for holder in gc.get_referrers(iterator):
+            for holder in gc.get_referrers(itself()):
                 if isinstance(holder, enumerate | islice):
                     logger.warning(
                         f"{type(holder).__name__}() counts from its start again when a resume "
@@ -330,7 +371,7 @@ class OwnLoop(Driver, Part):
                     )
             yield from items
 
-        iterator = watched()
+        itself = weakref.ref(iterator := watched())  # or a break would not close it at once
         return iterator
 
     def _require_open(self) -> None:
@@ -376,6 +417,7 @@ class OwnLoop(Driver, Part):
     def parts(self, callbacks: Part, generators: Part) -> list[Part]:
         self._user_parts = UserParts(self._given, self._ranks.rank)
         self._draws = RepeatedDraws(self._user_parts.live.generators())
+        warn_of_hidden_state(self._user_parts.live.objects(), self._ranks)
         self._steps.offer_to_hooks(self._given, self._user_parts.live.objects())
         return [self, self._user_parts, callbacks, generators]
 
