@@ -34,8 +34,6 @@ class Knob:
         self._lag = checks.whole("lag", lag, 0)
         self._value = self._copy(value)
         self._schedules: weakref.WeakSet[KnobSchedule] = weakref.WeakSet()
-        self._is_unheard = True
-        """Whether its value was given while no iterator listened."""
 
     @property
     def name(self) -> str:
@@ -55,7 +53,7 @@ class Knob:
         value, schedules = self._copy(value), list(self._schedules)
         for schedule in schedules:
             schedule.check(self, value)
-        self._value, self._is_unheard = value, not schedules
+        self._value = value
         for schedule in schedules:
             schedule.add(self, value)
 
@@ -64,7 +62,7 @@ class Knob:
         return {"value": self.value}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._value, self._is_unheard = state["value"], False
+        self._value = state["value"]
 
     def __repr__(self) -> str:
         return f"Knob({self._name!r}, {self._value!r}, lag={self._lag})"
