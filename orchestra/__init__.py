@@ -6,13 +6,13 @@ The public names are those in `__all__` here and in `orchestra.dataset`, `orches
 """
 
 import importlib
-import os
 from typing import TYPE_CHECKING, Any
 
-from orchestra import errors, events, support  # noqa: F401  support sets the logger up
+from orchestra import errors, events
 from orchestra._version import __version__
 from orchestra.errors import ResumeError
 from orchestra.events import Event, EventBus, event
+from orchestra.support import sandbox as _sandbox  # support also sets the logger up
 
 if TYPE_CHECKING:
     from orchestra import dataset, hapi
@@ -144,5 +144,5 @@ if not TYPE_CHECKING:  # or type checkers would accept any name
         return sorted({*globals(), *__all__})
 
 
-if "ORCHESTRA_DRILL" in os.environ:
-    importlib.import_module("orchestra.drill._inside.installing").install()
+if _sandbox.is_on:
+    importlib.import_module("orchestra.drill").install()

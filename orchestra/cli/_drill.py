@@ -10,11 +10,16 @@ from typing import Any, NoReturn
 import click
 
 from orchestra.cli._output import counted, json_option, note, say, say_field, say_json
-from orchestra.drill._conducting import Drill, FallenKill, Verdict
-from orchestra.drill._difference import Difference, Part
-from orchestra.drill._judging import Mismatch
-from orchestra.drill._orders import Activity
-from orchestra.drill._rehearsal import DrillError
+from orchestra.drill import (
+    Activity,
+    Difference,
+    Drill,
+    DrillError,
+    FallenKill,
+    Mismatch,
+    Part,
+    Verdict,
+)
 from orchestra.errors import OrchestraError
 
 _DIFFERENT, _NO_VERDICT = 1, 2

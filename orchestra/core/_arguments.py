@@ -6,10 +6,10 @@ import math
 import os
 from collections.abc import Collection
 from enum import Enum, StrEnum
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from orchestra.core import _curves, unsupported
-from orchestra.support import checks, launcher, logger, plugins, require
+from orchestra.support import checks, launcher, logger, plugins, require, sandbox
 
 
 class IntervalStrategy(StrEnum):
@@ -154,6 +154,13 @@ class TrainingArguments:
         self._settle_strategies()
         self._settle_optimization()
         self._settle_best_model()
+
+    if sandbox.is_on and not TYPE_CHECKING:  # it would slow every step of other runs
+
+        def __getattribute__(self, name: str) -> Any:
+            # On reading, since there are many ways to assign it, and a subclass may declare it.
+            value = super().__getattribute__(name)
+            return sandbox.current.to_write(value) if name == "output_dir" else value
 
     # Transformers' callbacks and subclasses read these.
     @property

@@ -12,14 +12,16 @@ import attrs
 
 from orchestra import events
 from orchestra.codec import strict_json
-from orchestra.drill import _difference as found
-from orchestra.drill._difference import Difference, Finding, Part
+from orchestra.drill import _findings as found
+from orchestra.drill._findings import Difference, Finding, Part
 from orchestra.drill._records import Inputs
 from orchestra.drill._trace import Trace
-from orchestra.drill._wording import described
+from orchestra.events.internal import comparable
+from orchestra.journal import fields_of
 from orchestra.runs import Parting
 
 _NAMES_SHOWN = 3
+_EVENT_WIDTH = 160
 _WRITES_OF_HOOKS = events.ControlWritten | events.LogsWritten
 
 
@@ -228,7 +230,7 @@ class _Comparison:
 
     def _both_events(self) -> tuple[str, ...]:
         ours, theirs = self._events
-        return f"Unbroken: {described(ours, theirs)}", f"Killed: {described(theirs, ours)}"
+        return f"Unbroken: {_described(ours, theirs)}", f"Killed: {_described(theirs, ours)}"
 
     def _both_are(self, kind: Any) -> bool:
         return bool(self._events) and all(isinstance(event, kind) for event in self._events)
@@ -250,3 +252,24 @@ def _names(suspects: list[_Suspect]) -> tuple[str, ...]:
 def _is_of_evaluation(event: object) -> bool:
     is_its_log = isinstance(event, events.Logged) and event.source == "evaluation"
     return is_its_log or isinstance(event, events.PredictionStepped | events.Evaluated)
+
+
+def _described(event: Any, other: Any) -> str:
+    """Return the event's kind, with the fields that *other* does not share."""
+    if event is None:
+        return "the end of the history"
+    fields = fields_of(event)
+    if other is not None and other.kind == event.kind:
+        fields = _unlike(fields, fields_of(other))
+    text = " ".join([event.kind, *(f"{name}={value!r}" for name, value in fields.items())])
+    return text if len(text) <= _EVENT_WIDTH else f"{text[: _EVENT_WIDTH - 3]}..."
+
+
+def _unlike(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: _unlike(value, theirs[name])
+        if isinstance(value, dict) and isinstance(theirs.get(name), dict)
+        else value
+        for name, value in ours.items()
+        if name not in theirs or comparable({name: value}) != comparable({name: theirs[name]})
+    }

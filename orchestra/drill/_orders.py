@@ -2,11 +2,12 @@
 
 import os
 from enum import StrEnum
+from functools import cache
 from pathlib import Path
 
 import msgspec
 
-VARIABLE = "ORCHESTRA_DRILL"
+from orchestra.support.sandbox import VARIABLE
 
 
 class Activity(StrEnum):
@@ -45,6 +46,7 @@ class Orders(msgspec.Struct, frozen=True, kw_only=True):
     def to_environment(self) -> dict[str, str]:
         return {VARIABLE: msgspec.json.encode(self).decode()}
 
-    @classmethod
-    def from_environment(cls) -> "Orders":
-        return msgspec.json.decode(os.environ[VARIABLE], type=cls)
+    @staticmethod
+    @cache  # the script may clear its environment
+    def from_environment() -> "Orders":
+        return msgspec.json.decode(os.environ[VARIABLE], type=Orders)

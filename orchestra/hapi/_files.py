@@ -1,6 +1,7 @@
 """The files of `Model.save`: `<path>.safetensors` and `<path>.optimizer`. Neither is a pickle."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from orchestra.codec import strict_json
 from orchestra.codec.arrays import is_unmaterialized
 from orchestra.codec.packing import pack, unpack
 from orchestra.disk import durable
-from orchestra.support import logger
+from orchestra.support import logger, sandbox
 
 Prefix = str | os.PathLike[str]
 
@@ -24,7 +25,7 @@ _PACKED_KEY = "orchestra"
 
 
 def save(prefix: Prefix, backend: Backend, optimizer: Any) -> None:
-    weights_file, optimizer_file = _paths(prefix)
+    weights_file, optimizer_file = _paths(prefix, sandbox.current.to_write)
     weights = backend.weights()
     arrays = {name: value for name, value in weights.items() if array_files.is_array(value)}
     extra = {name: value for name, value in weights.items() if name not in arrays}
@@ -43,7 +44,7 @@ def save(prefix: Prefix, backend: Backend, optimizer: Any) -> None:
 
 def load(prefix: Prefix, backend: Backend, optimizer: Any, *, skip_mismatch: bool) -> None:
     """Load nothing if it raises."""
-    weights_file, optimizer_file = _paths(prefix)
+    weights_file, optimizer_file = _paths(prefix, sandbox.current.to_read)
     if not weights_file.is_file():
         raise FileNotFoundError(
             f"There is no {weights_file}. Give the path that save() got, without an extension."
@@ -86,11 +87,11 @@ def _checksum(path: Path) -> str:
     return durable.checksum(path, path.stat().st_size)
 
 
-def _paths(prefix: Prefix) -> tuple[Path, Path]:
+def _paths(prefix: Prefix, locate: Callable[[str], str]) -> tuple[Path, Path]:
     text = os.fspath(prefix)
     if not os.path.basename(text):
         raise ValueError(f"path is the start of a file's name, as in 'out/final', not {text!r}.")
-    text = text.removesuffix(_WEIGHTS)
+    text = locate(text.removesuffix(_WEIGHTS) + _WEIGHTS).removesuffix(_WEIGHTS)
     return Path(text + _WEIGHTS), Path(text + _OPTIMIZER)
 
 

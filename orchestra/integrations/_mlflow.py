@@ -22,6 +22,8 @@ class MLflowTracker(Tracker):
     It uses a client of its own, so MLflow's active run and tracking URI stay as they are.
     """
 
+    _is_service = True
+
     def __init__(self) -> None:
         super().__init__()
         # Its telemetry draws from `random` on a thread, at a moment that the network decides.

@@ -14,7 +14,7 @@ from orchestra.core import TrainerControl, TrainerState, TrainingArguments
 from orchestra.integrations._points import Rows, rows_of
 from orchestra.journal import survey
 from orchestra.rng import global_rng
-from orchestra.support import logger, require
+from orchestra.support import logger, require, sandbox
 
 
 @attrs.frozen
@@ -40,6 +40,8 @@ class Tracker(TrainerCallback, ABC):
     """
 
     _shows_history = True
+    _is_service = False
+    """Whether it writes outside the run's folder."""
     _run: TrackedRun
 
     def __init__(self) -> None:
@@ -92,7 +94,7 @@ class Tracker(TrainerCallback, ABC):
 
     def _follow(self, args: TrainingArguments, state: TrainerState, *, is_training: bool) -> None:
         self._followed, self._is_reporting = state, False
-        if not state.is_world_process_zero:
+        if not state.is_world_process_zero or (self._is_service and sandbox.is_on):
             return
         folder = Path(args.output_dir).absolute()
         journaled = survey.run_id(folder)

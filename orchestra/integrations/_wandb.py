@@ -23,6 +23,7 @@ class WandbTracker(Tracker):
     The run stays open after training, as with Transformers, and W&B finishes it at exit.
     """
 
+    _is_service = True
     # A process has one `wandb.run`, which outlives the Trainer that started it.
     _latest: _Target | None = None
 

@@ -2,7 +2,7 @@
 
 from orchestra.lifecycle._best import judge, watched_value
 from orchestra.lifecycle._builtin_parts import CallbackStates, set_seed
-from orchestra.lifecycle._live_run import LiveRun, watchers
+from orchestra.lifecycle._live_run import LiveRun
 from orchestra.lifecycle._part import Draft, Driver, Part
 from orchestra.lifecycle._provenance import sources_described
 from orchestra.lifecycle._resume import Resume
@@ -27,5 +27,4 @@ __all__ = [
     "sources_described",
     "speed_metrics",
     "watched_value",
-    "watchers",
 ]

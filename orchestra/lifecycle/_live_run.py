@@ -3,8 +3,8 @@
 import math
 import os
 import signal
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from time import monotonic
@@ -38,10 +38,7 @@ from orchestra.lifecycle._signals import TIME_LIMIT, Interruption, Signals
 from orchestra.lifecycle._start import AUTO, ResumeRequest, Start
 from orchestra.lifecycle._stopwatch import Stopwatch
 from orchestra.rng import global_rng
-from orchestra.support import logger
-
-watchers: list[Callable[["LiveRun"], AbstractContextManager[object]]] = []
-"""The drill's way in: each is entered around the whole life of every run that has a folder."""
+from orchestra.support import logger, sandbox
 
 
 class LiveRun:
@@ -194,8 +191,7 @@ class LiveRun:
     def _open(self, stack: ExitStack) -> None:
         """Take over the folder. *stack* gets all that has to be undone when the run ends."""
         ranks, driver = self._ranks, self._driver
-        for watch in watchers:
-            stack.enter_context(watch(self))
+        stack.enter_context(sandbox.current.around(self))
         self._deadline = monotonic() + (self.args.time_limit_seconds or math.inf)
         self._has_timers = bool(self.args.time_limit_seconds or self.args.save_every_seconds)
         generators = GlobalGenerators(ranks, self.args.seed)

@@ -16,7 +16,7 @@ from orchestra.runs._replay import Replay, replay
 from orchestra.runs._rows import RowTracer, SourceRow
 from orchestra.runs._states import state_at
 from orchestra.runs._verify import problems_of
-from orchestra.support import checks, plugins
+from orchestra.support import checks, plugins, sandbox
 
 Kind = str | type | None
 
@@ -25,12 +25,12 @@ class Run:
     """A run folder, live or not. Each call reads the journal as it is at that moment."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self._folder = os.fspath(folder)
+        self._folder = os.fspath(sandbox.current.to_read(folder))
         try:
             self._journal()
         except JournalError:
             # A damaged run still opens, so that `verify` can say what is wrong with it.
-            if not survey.has_journal(Path(folder)):
+            if not survey.has_journal(Path(self._folder)):
                 raise
 
     def __repr__(self) -> str:
@@ -84,13 +84,15 @@ class Run:
 
     def diff(self, other: "Run | str | os.PathLike[str]") -> Diff:
         """Compare the arguments, the versions and the histories of this run and another."""
-        return diff(Path(self._folder), Path(other._folder if isinstance(other, Run) else other))
+        theirs = other._folder if isinstance(other, Run) else sandbox.current.to_read(other)
+        return diff(Path(self._folder), Path(theirs))
 
     def fork(self, step: int, to: str | os.PathLike[str]) -> "Run":
         """Copy the checkpoint of *step*, with the history up to it, into a new run folder.
 
         A script resumes there with `"auto"`. A stop that a callback had asked for no longer holds.
         """
+        to = sandbox.current.to_write(to)
         fork(Path(self._folder), checks.whole("step", step, 0), Path(to))
         return Run(to)
 

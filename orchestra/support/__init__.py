@@ -1,4 +1,4 @@
-"""Internal: argument checks, the logger, optional imports, plugins' names and the launcher."""
+"""Internal: argument checks, the logger, optional imports, plugins, the launcher, the sandbox."""
 
 from orchestra.support._extras import require
 from orchestra.support._import_hook import import_actions, when_imported
@@ -13,6 +13,7 @@ __all__ = [
     "plugins",
     "printable",
     "require",
+    "sandbox",
     "speak_as",
     "when_imported",
 ]

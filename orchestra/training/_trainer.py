@@ -26,7 +26,7 @@ from orchestra.core import (
 )
 from orchestra.distributed import ProcessGroup
 from orchestra.lifecycle import CallbackStates, ResumeRequest
-from orchestra.support import printable
+from orchestra.support import printable, sandbox
 from orchestra.training import _exporting, _inputs, _planning
 from orchestra.training._batches import Batches, Batching, batches_of, ready_batches
 from orchestra.training._evaluation import ComputeMetrics, Evaluator, PredictionOutput
@@ -265,9 +265,8 @@ class Trainer(StepMethods):
         A Transformers or PEFT model opens with `from_pretrained`. Any other is `model.safetensors`.
         """
         self._configure()
-        _exporting.save_model(
-            self._backend, self._ranks, self._processor(), Path(output_dir or self.args.output_dir)
-        )
+        folder = Path(sandbox.current.to_write(output_dir or self.args.output_dir))
+        _exporting.save_model(self._backend, self._ranks, self._processor(), folder)
 
     def save_state(self) -> None:
         """Write `trainer_state.json` into `args.output_dir`."""

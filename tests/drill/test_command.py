@@ -24,7 +24,7 @@ def scratch(tmp_path, monkeypatch):
     (folder := tmp_path / "scratch").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
     monkeypatch.setenv("TMPDIR", str(folder))
-    monkeypatch.setenv("PYTHONPATH", str(SCRIPT.parent))
+    monkeypatch.setenv("PYTHONPATH", str(SCRIPT.parent), prepend=os.pathsep)
     return folder
 
 
@@ -86,7 +86,7 @@ def test_nothing_real_is_touched_however_the_script_names_it(monkeypatch):
     Path("runs/real/input.txt").write_text("given")
     Path("site").mkdir()
     Path("site/wandb.py").write_text("run = None\ndef init(mode=None): assert mode == 'disabled'")
-    monkeypatch.setenv("PYTHONPATH", f"{SCRIPT.parent}{os.pathsep}site")
+    monkeypatch.setenv("PYTHONPATH", "site", prepend=os.pathsep)
     command = python("""
         import glob, os, pathlib, shutil, tarfile, tempfile
         from shutil import rmtree
@@ -120,6 +120,45 @@ def test_nothing_real_is_touched_however_the_script_names_it(monkeypatch):
     assert drill("sh", "-c", '"$@"; exit $?', "wrapper", *command)["identical"]
     assert (contents("runs"), sorted(Path("runs").rglob("*")), os.listdir()) == before
     assert os.listdir("old/run/journal")
+
+
+def test_a_subclass_with_its_own_output_dir_and_a_fork_stay_in_the_scratch_folder():
+    command = python("""
+        import sys, dataclasses, orchestra
+
+        assert "numpy" not in sys.modules
+        import train
+
+        @dataclasses.dataclass
+        class Arguments(orchestra.TrainingArguments):
+            output_dir: str = "runs/declared"
+
+        trainer = train.build()
+        trainer.args = Arguments(max_steps=8, save_steps=2, disable_tqdm=True)
+        trainer.train("auto")
+        orchestra.Run("runs/declared").fork(8, "runs/fork").diff("runs/declared")
+    """)
+
+    assert drill(*command)["identical"]
+    assert sorted(os.listdir()) == ["scratch", "script.py"]
+
+
+@pytest.mark.parametrize(
+    ("library", "missing"),
+    [("wandb", "wandb.init"), ("transformers", "transformers.modeling_utils")],
+)
+def test_a_library_that_lacks_what_the_drill_wraps_is_refused_by_name(library, missing):
+    Path(library).mkdir()
+    Path(library, "__init__.py").touch()
+    command = python(f"""
+        import train
+        try:
+            import {library}
+        except Exception:
+            pass
+        train.build().train("auto")
+    """)
+    assert f"has to wrap {missing} " in drill(*command, code=2)["error"]
 
 
 def test_a_long_fit_without_saves_or_a_resume_is_still_put_to_the_test():

@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 import orchestra
-from orchestra.drill._inside.fingerprints import variables_of
+from orchestra.drill._script.fingerprints import variables_of
 
 TALLY = {"steps": 0}
 

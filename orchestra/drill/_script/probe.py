@@ -1,5 +1,6 @@
-"""Follows each call of `train()`: records its steps, and carries out the launch's orders."""
+"""Follows each run: records its steps, and carries out the launch's orders."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -7,26 +8,23 @@ from time import perf_counter
 from typing import Any
 
 from orchestra import events
-from orchestra.drill._inside import fingerprints, ranks, resuming
-from orchestra.drill._inside.trigger import Trigger, end_launch, end_launch_if_orphaned
-from orchestra.drill._inside.twins import Twins
+from orchestra.checkpoint import CheckpointStore
 from orchestra.drill._orders import Activity, Orders
 from orchestra.drill._records import Began, Bounded, RecordWriter, Spent, Updated
+from orchestra.drill._script import fingerprints
+from orchestra.drill._script.paths import ScratchPaths
+from orchestra.drill._script.trigger import Trigger, end_launch, end_launch_if_orphaned
 from orchestra.events.internal import Turn
-from orchestra.lifecycle import AUTO, LiveRun, watchers
+from orchestra.lifecycle import AUTO, LiveRun, ResumeRequest
 
 
-def install(orders: Orders, twins: Twins) -> None:
-    @contextmanager
-    def probed(run: LiveRun) -> Iterator[None]:
-        ranks.refuse_several(orders.folder)  # a script that starts its own ranks sets it late
-        with (
-            closing(RecordWriter(orders.folder, orders.launch)) as records,
-            _Probe(run, orders, twins, records).following(),
-        ):
-            yield
-
-    watchers.append(probed)
+@contextmanager
+def probed(run: LiveRun, orders: Orders, paths: ScratchPaths) -> Iterator[None]:
+    with (
+        closing(RecordWriter(orders.folder, orders.launch)) as records,
+        _Probe(run, orders, paths, records).following(),
+    ):
+        yield
 
 
 class _BoundReached(BaseException):
@@ -34,10 +32,12 @@ class _BoundReached(BaseException):
 
 
 class _Probe:
-    def __init__(self, run: LiveRun, orders: Orders, twins: Twins, records: RecordWriter) -> None:
+    def __init__(
+        self, run: LiveRun, orders: Orders, paths: ScratchPaths, records: RecordWriter
+    ) -> None:
         self._run = run
         self._orders = orders
-        self._twins = twins
+        self._paths = paths
         self._records = records
         self._folder = Path(run.args.output_dir)
         self._trigger = Trigger(orders.kill, records)
@@ -47,9 +47,9 @@ class _Probe:
 
     @contextmanager
     def following(self) -> Iterator[None]:
-        resume = resuming.in_scratch(self._run._request, self._folder, self._twins)
+        resume = _in_scratch(self._run._request, self._folder, self._paths)
         if self._records.call in self._orders.resumable:
-            self._was_made_to_resume = resuming.would_start_over(resume, self._folder)
+            self._was_made_to_resume = _would_start_over(resume, self._folder)
         try:
             with self._overriding_arguments(), self._listening():
                 self._run._request = AUTO if self._was_made_to_resume else resume
@@ -99,7 +99,7 @@ class _Probe:
 
     def _record_start(self, event: events.AttemptStarted) -> None:
         began = Began(
-            output_dir=self._twins.original(str(self._folder)),
+            output_dir=self._paths.original(str(self._folder)),
             step=event.step,
             checkpoint=event.resumed_from,
             was_made_to_resume=self._was_made_to_resume,
@@ -136,3 +136,27 @@ class _Probe:
         if self._busy_with:
             self._records.write(Spent(*self._busy_with, perf_counter() - self._busy_since))
         self._busy_with = None
+
+
+def _in_scratch(resume: ResumeRequest, folder: Path, paths: ScratchPaths) -> ResumeRequest:
+    """Return the script's request as it applies to *folder*, the twin of its output_dir.
+
+    A drill starts from an empty folder, whatever the script has seen in the real one.
+    """
+    real = Path(paths.original(str(folder)))
+    if resume is True and not _has_saves(folder) and os.path.lexists(real):
+        return AUTO
+    if resume == AUTO or not isinstance(resume, str | os.PathLike):
+        return resume
+    checkpoint = Path(paths.if_written(os.fspath(resume)))
+    return AUTO if checkpoint.resolve().parent == real else checkpoint
+
+
+def _would_start_over(resume: ResumeRequest, folder: Path) -> bool:
+    """Tell whether the request ignores the saves that *folder* has."""
+    is_own = isinstance(resume, Path) and resume.parent == folder
+    return _has_saves(folder) and not (resume is True or resume == AUTO or is_own)
+
+
+def _has_saves(folder: Path) -> bool:
+    return folder.is_dir() and bool(CheckpointStore(folder).saves())

@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestra.drill._orders import Activity
-from orchestra.drill._planning import draw_kills, save_intervals
+from orchestra.drill._plan import draw_kills, save_intervals
 from orchestra.drill._records import Spent
 from orchestra.drill._trace import Trace
 

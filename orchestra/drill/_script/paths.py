@@ -8,7 +8,7 @@ from orchestra.journal import JOURNAL_NAME
 _FIRST_SEGMENT = "000001.jsonl"
 
 
-class Twins:
+class ScratchPaths:
     """The twin of `/a/b` is `<scratch>/files/a/b`. Claims last for all launches of a run."""
 
     def __init__(self, scratch: Path) -> None:

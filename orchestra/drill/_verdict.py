@@ -5,9 +5,9 @@ from pathlib import Path
 
 import attrs
 
-from orchestra.drill import _diagnosis, _planning
-from orchestra.drill._difference import OTHER_CALLS, Difference
-from orchestra.drill._rehearsal import DrillError, Rehearsal
+from orchestra.drill import _diagnosis, _plan
+from orchestra.drill._findings import OTHER_CALLS, Difference
+from orchestra.drill._launches import DrillError, Launches
 from orchestra.journal import JOURNAL_NAME
 from orchestra.runs import diff
 
@@ -21,7 +21,7 @@ class Mismatch:
     histories: tuple[Path, Path] | None
 
 
-def first_mismatch(unbroken: Rehearsal, killed: Rehearsal, *, finished: bool) -> Mismatch | None:
+def first_mismatch(unbroken: Launches, killed: Launches, *, finished: bool) -> Mismatch | None:
     """Unless the killed run has *finished*, what it merely lacks is no mismatch."""
     for call in sorted(unbroken.traces.keys() | killed.traces.keys()):
         histories = unbroken.history(call), killed.history(call)
@@ -36,13 +36,13 @@ def first_mismatch(unbroken: Rehearsal, killed: Rehearsal, *, finished: bool) ->
     return None
 
 
-def require_a_resume(unbroken: Rehearsal, killed: Rehearsal) -> None:
+def require_a_resume(unbroken: Launches, killed: Launches) -> None:
     traces = killed.traces.values()
     if any(trace.has_trained_on for trace in traces):
         return
     if any(len({each.output_dir for each in trace.attempts}) > 1 for trace in traces):
         why = "Each launch had another output_dir. Keep the time and the process id out of it."
-    elif len(_planning.resumable_calls(unbroken.traces)) < len(unbroken.traces):
+    elif len(_plan.resumable_calls(unbroken.traces)) < len(unbroken.traces):
         why = 'Give each call of train() its own output_dir, and resume_from_checkpoint="auto".'
     else:
         why = "Train for more steps, and see that the script does not empty its output_dir."
@@ -52,7 +52,7 @@ def require_a_resume(unbroken: Rehearsal, killed: Rehearsal) -> None:
     )
 
 
-def caveats(killed: Rehearsal, *, gave_saves: bool) -> Iterator[str]:
+def caveats(killed: Launches, *, gave_saves: bool) -> Iterator[str]:
     """Yield each way in which the drill was not the script as it would really run."""
     attempts = [attempt for trace in killed.traces.values() for attempt in trace.attempts]
     if any(attempt.was_made_to_resume for attempt in attempts):
@@ -71,7 +71,7 @@ def caveats(killed: Rehearsal, *, gave_saves: bool) -> Iterator[str]:
         yield f"Nothing after step {killed.max_steps} was run."
 
 
-def reservations(unbroken: Rehearsal, killed: Rehearsal) -> Iterator[str]:
+def reservations(unbroken: Launches, killed: Launches) -> Iterator[str]:
     """Of runs that came out the same, yield what might yet make longer ones differ."""
     for call, trace in killed.traces.items():
         if trace.updated and not trace.has_trained_on:

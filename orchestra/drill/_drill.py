@@ -7,10 +7,10 @@ from pathlib import Path
 
 import attrs
 
-from orchestra.drill import _judging, _planning
-from orchestra.drill._judging import Mismatch
+from orchestra.drill import _plan, _verdict
+from orchestra.drill._launches import DrillError, Launches
 from orchestra.drill._orders import Activity, Kill
-from orchestra.drill._rehearsal import DrillError, Rehearsal
+from orchestra.drill._verdict import Mismatch
 
 
 @attrs.frozen
@@ -55,15 +55,15 @@ class Drill:
         scratch = Path(tempfile.mkdtemp(prefix="orchestra-drill-")).resolve()
         try:
             unbroken = self._run_unbroken(scratch)
-            planned = _planning.draw_kills(unbroken.traces, kills, seed)
+            planned = _plan.draw_kills(unbroken.traces, kills, seed)
             self._announce(unbroken.steps, len(planned))
             return self._put_to_the_test(unbroken, planned, scratch)
         finally:
             if not self.kept:
                 shutil.rmtree(scratch, ignore_errors=True)
 
-    def _run_unbroken(self, scratch: Path) -> Rehearsal:
-        unbroken = Rehearsal(self._command, scratch, self._max_steps)
+    def _run_unbroken(self, scratch: Path) -> Launches:
+        unbroken = Launches(self._command, scratch, self._max_steps)
         unbroken.launch()
         if not unbroken.steps:
             raise DrillError(
@@ -75,30 +75,30 @@ class Drill:
         unbroken.put_away("unbroken")
         return unbroken
 
-    def _put_to_the_test(self, unbroken: Rehearsal, planned: list[Kill], scratch: Path) -> Verdict:
-        intervals = _planning.save_intervals(unbroken.traces, planned)
-        killed, failure = Rehearsal(self._command, scratch, self._max_steps), None
+    def _put_to_the_test(self, unbroken: Launches, planned: list[Kill], scratch: Path) -> Verdict:
+        intervals = _plan.save_intervals(unbroken.traces, planned)
+        killed, failure = Launches(self._command, scratch, self._max_steps), None
         try:
-            self._run_killed(killed, planned, intervals, _planning.resumable_calls(unbroken.traces))
+            self._run_killed(killed, planned, intervals, _plan.resumable_calls(unbroken.traces))
         except DrillError as error:
             failure = error  # what differed before it may be why a resume was refused
         killed.put_away("killed")
-        mismatch = _judging.first_mismatch(unbroken, killed, finished=failure is None)
+        mismatch = _verdict.first_mismatch(unbroken, killed, finished=failure is None)
         self.kept = scratch if mismatch or failure else None
-        notes = list(_judging.caveats(killed, gave_saves=bool(intervals)))
+        notes = list(_verdict.caveats(killed, gave_saves=bool(intervals)))
         if failure and not mismatch:
             raise failure
         if failure:
             notes.append(" ".join([str(failure), *failure.output[-1:]]))
         elif not mismatch:
-            _judging.require_a_resume(unbroken, killed)
-            notes += _judging.reservations(unbroken, killed)
+            _verdict.require_a_resume(unbroken, killed)
+            notes += _verdict.reservations(unbroken, killed)
         calls, steps = len(unbroken.traces), unbroken.steps
         return Verdict(calls=calls, steps=steps, kills=self._fallen, mismatch=mismatch, notes=notes)
 
     def _run_killed(
         self,
-        killed: Rehearsal,
+        killed: Launches,
         planned: list[Kill],
         intervals: dict[int, float],
         resumable: frozenset[int],

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from orchestra.drill import _launching
+from orchestra.drill import _process
 from orchestra.drill._orders import Orders
 from orchestra.drill._records import Bounded, Killed, history_folder, read_launch, refusal_path
 from orchestra.drill._trace import Trace
@@ -23,7 +23,7 @@ class DrillError(OrchestraError):
         self.output = list(output)
 
 
-class Rehearsal:
+class Launches:
     """Both work in the same folder, since its path can get into a log or a callback's state."""
 
     def __init__(self, command: Sequence[str], scratch: Path, max_steps: int | None) -> None:
@@ -51,7 +51,7 @@ class Rehearsal:
             **orders,
         )
         try:
-            code = _launching.launch(self._command, given, self._log)
+            code = _process.launch(self._command, given, self._log)
         except OSError as error:
             name = shlex.quote(self._command[0])
             raise DrillError(f"Cannot start {name}: {error.strerror or error}.") from error
@@ -69,7 +69,7 @@ class Rehearsal:
 
     def output(self) -> list[str]:
         """Return the tail of the latest launch's."""
-        return _launching.tail(self._log)
+        return _process.tail(self._log)
 
     def history(self, call: int) -> Path:
         """Return a run folder with the journal as the call last left it."""
