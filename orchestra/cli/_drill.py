@@ -137,7 +137,7 @@ def _say_verdict(verdict: Verdict, kept: Path | None) -> None:
     say()
     if mismatch := verdict.mismatch:
         found = mismatch.difference
-        call = f" of call {mismatch.call + 1} of train()" if verdict.calls > 1 else ""
+        call = f" of {mismatch.call_name}" if verdict.calls > 1 else ""
         say(f"The runs differ at step {found.step}{call}, in {_subject(found)}.")
         _say_paragraphs("evidence", *found.evidence)
         _say_paragraphs("likely cause", found.finding.cause)
@@ -155,7 +155,7 @@ def _say_verdict(verdict: Verdict, kept: Path | None) -> None:
 
 def _subject(found: Difference) -> str:
     part = found.finding.part
-    subject = "a callback" if part == Part.CALLBACK else f"the {part}"
+    subject = f"a {part}" if part in (Part.CALLBACK, Part.VARIABLE) else f"the {part}"
     return f"{subject}: {', '.join(found.names)}" if found.names else subject
 
 

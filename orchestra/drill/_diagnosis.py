@@ -56,6 +56,11 @@ def harmless_differences(unbroken: Trace, killed: Trace) -> Iterator[tuple[str, 
             yield name, step
 
 
+def lost_variables(unbroken: Trace, killed: Trace) -> tuple[str, ...]:
+    """Return those of an own loop that a resume lost, and that still differ at its end."""
+    return _names(_Comparison(unbroken, killed, None).lost_variables(max(killed.inputs, default=0)))
+
+
 class _Comparison:
     def __init__(self, unbroken: Trace, killed: Trace, parting: Parting | None) -> None:
         self._unbroken = unbroken
@@ -70,7 +75,25 @@ class _Comparison:
             return None
         step, phase = min(effects)
         explain = (self._of_rows, self._of_begin, self._of_update, self._of_event)[phase]
-        return explain(step)
+        blamed = explain(step)
+        if phase not in (_Phase.BEGIN, _Phase.UPDATE):
+            return blamed
+        after = max(step + (phase == _Phase.UPDATE), self._steps[0])
+        if not (parts := _names(self._suspects(lambda inputs: inputs.parts, after))):
+            return blamed
+        if self._killed.is_own_loop and blamed.finding.part == Part.WEIGHTS:
+            return attrs.evolve(blamed, names=parts)
+        evidence = f"Of the parts, it shows first in {', '.join(parts)}."
+        return attrs.evolve(blamed, evidence=(*blamed.evidence, evidence))
+
+    def lost_variables(self, *steps: int) -> list[_Suspect]:
+        """One that a launch has yet to assign cannot have had an effect."""
+        return [
+            each
+            for each in self._suspects(lambda inputs: inputs.variables, *steps)
+            if each.since in self._steps_after_resumes
+            and each.name in self._killed.inputs[each.since].variables
+        ]
 
     def first_step(self, read: Callable[[Inputs], object]) -> int | None:
         return next((step for step in self._steps if self._differs(step, read)), None)
@@ -104,14 +127,23 @@ class _Comparison:
         evidence = (
             f"The weights were the same after the update of step {step - 1}, and then changed."
         )
-        causes = [self._other_draws(step), self._lost_state(step - 1, step)]
+        causes = [
+            self._other_draws(step),
+            self._lost_variable(step - 1, step),
+            self._lost_state(step - 1, step),
+        ]
         blamed = _latest(causes) or self._other_callbacks(step - 1)
         blamed = blamed or Difference(step - 1, found.MODEL_REMEMBERS)
         return attrs.evolve(blamed, evidence=(evidence, *blamed.evidence))
 
     def _of_update(self, step: int) -> Difference:
         rate = self._other_rate(step)
-        causes = [self._other_batch(step), self._other_draws(step), self._lost_state(step, step)]
+        causes = [
+            self._other_batch(step),
+            self._other_draws(step),
+            self._lost_variable(step, step),
+            self._lost_state(step, step),
+        ]
         blamed = _latest(causes)
         if blamed and blamed.finding.part == Part.CALLBACK:
             doubt = "The update differs. If the callback has no say in that, the model has state."
@@ -128,8 +160,14 @@ class _Comparison:
         blamed: Difference | None
         if self._one_is(events.ArgumentsChanged | events.Replanned):
             blamed = Difference(step, found.OTHER_ARGUMENTS)
+        elif not self._one_is(_WRITES_OF_HOOKS | events.SaveBegan) and (
+            variable := self._lost_variable(step, step, step + 1)
+        ):
+            blamed = variable[1]
         elif all(map(_is_of_evaluation, self._events)):
             blamed = Difference(step, found.OTHER_METRICS, evidence=self._losses(step + 1))
+        elif self._killed.is_own_loop and self._both_are(events.Logged):
+            blamed = None  # a hook's change to a log is an event of its own
         else:
             lost = self._lost_state(step, step, step + 1)
             blamed = lost[1] if lost else self._other_callbacks(step)
@@ -166,6 +204,13 @@ class _Comparison:
         evidence = f"{name} was the same until the resume from step {since - 1}."
         return since, Difference(effect, finding, _names(lost), (evidence,))
 
+    def _lost_variable(self, effect: int, *steps: int) -> tuple[int, Difference] | None:
+        if not (lost := self.lost_variables(*steps)):
+            return None
+        since, name = lost[0]
+        evidence = f"{name} was the same until the resume from step {since - 1}."
+        return since, Difference(effect, found.NOT_A_PART, _names(lost), (evidence,))
+
     def _other_callbacks(self, step: int) -> Difference | None:
         """No resume lost anything, so name what differs anyway, or else who could have done it."""
         for read in (lambda inputs: inputs.exported, lambda inputs: inputs.attributes):
@@ -190,7 +235,7 @@ class _Comparison:
         return [each for each in suspects if each.since in self._steps_after_resumes]
 
     def _losses(self, step: int) -> tuple[str, ...]:
-        if names := _names(self._lost(step)):
+        if names := _names(self.lost_variables(step) + self._lost(step)):
             return (f"A resume also lost {', '.join(names)}, which may be behind this.",)
         return ()
 

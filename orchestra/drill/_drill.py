@@ -67,9 +67,9 @@ class Drill:
         unbroken.launch()
         if not unbroken.steps:
             raise DrillError(
-                "The command took no step that the drill could see. It has to call "
-                "Trainer.train(), or Model.fit() or Model.train() with an output_dir, in a Python "
-                "that inherits the environment.",
+                "The command took no step that the drill could see. It has to loop in a LiveRun, "
+                "or call Trainer.train(), or Model.fit() or Model.train() with an output_dir, in a "
+                "Python that inherits the environment.",
                 unbroken.output(),
             )
         unbroken.put_away("unbroken")

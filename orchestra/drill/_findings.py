@@ -11,6 +11,8 @@ class Part(StrEnum):
     BATCH = "batch contents"
     RANDOM = "random state"
     CALLBACK = "callback"
+    VARIABLE = "variable"
+    PARTS = "parts"
     WEIGHTS = "weights"
     LEARNING_RATE = "learning rate"
     EVALUATION = "evaluation"
@@ -25,7 +27,7 @@ class Finding(NamedTuple):
 
 @attrs.frozen
 class Difference:
-    """The two runs part at *step*. *names* are callbacks, their attributes, or generators."""
+    """The two runs part at *step*. *names* are callbacks, variables, parts or generators."""
 
     step: int
     finding: Finding
@@ -111,3 +113,56 @@ OTHER_CALLS = Finding(
     "The script made this call of train() in only one of the runs.",
     "Make the same calls in every launch. Resuming a finished call takes no step.",
 )
+
+_ADD = "Put it among the parts, a number inside a dict."
+_SEED = "Call orchestra.set_seed() first, and seed every generator of your own."
+
+NOT_A_PART = Finding(
+    Part.VARIABLE,
+    "The loop remembers something that no checkpoint holds.",
+    f"{_ADD} If it is there already, see that its state_dict() has all that changes.",
+)
+STARTS_OVER = Finding(
+    Part.HISTORY,
+    "The script's resume_from_checkpoint ignores the saves in its folder.",
+    'Leave resume_from_checkpoint out. A LiveRun\'s default, "auto", starts afresh by itself.',
+)
+IN_OWN_LOOP = {
+    BATCH_VARIES: BATCH_VARIES._replace(remedy=f"{_SEED} Keep the clock out of the data."),
+    BATCH_REMEMBERS: BATCH_REMEMBERS._replace(
+        remedy="Draw from the global generators, and work out the rest from the row and the epoch."
+    ),
+    UNSEEDED_MODEL: Finding(Part.PARTS, "A part starts from another state in each launch.", _SEED),
+    MODEL_VARIES: Finding(
+        Part.PARTS,
+        "The loop reads the clock or an unseeded generator, or a kernel is not deterministic.",
+        f"{_SEED} Keep timings out of the parts and the loss, and set full_determinism=True.",
+    ),
+    MODEL_REMEMBERS: Finding(
+        Part.PARTS,
+        "The loop depends on something that no checkpoint holds, such as a counter or a generator.",
+        NOT_A_PART.remedy,
+    ),
+    OTHER_RATE: OTHER_RATE._replace(
+        remedy="Put the scheduler among the parts, or work the rate out from run.state.global_step."
+    ),
+    OTHER_METRICS: Finding(
+        Part.EVALUATION,
+        "The evaluation reads the clock, or something that no checkpoint holds, such as an EMA.",
+        f"{_ADD} A timing's name has to end in _runtime.",
+    ),
+    OTHER_ARGUMENTS: OTHER_ARGUMENTS._replace(
+        remedy="Keep the time out of the arguments, and give each LiveRun its own output_dir."
+    ),
+    OTHER_EVENTS: Finding(
+        Part.HISTORY,
+        "What the loop logs, or when it ends, goes by the clock or by what no checkpoint holds.",
+        f"{_ADD} A timing's name has to end in _runtime.",
+    ),
+    OTHER_CALLS: Finding(
+        Part.HISTORY,
+        "The script entered this LiveRun in only one of the runs.",
+        "Enter the same ones in every launch. A finished one takes no step.",
+    ),
+}
+"""What these findings mean where the loop is the user's own."""

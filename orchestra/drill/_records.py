@@ -27,6 +27,7 @@ class Began(_Record, frozen=True, kw_only=True):
     had_time_limit: bool
     hooks: dict[str, list[str]]
     """The user's callbacks, each with the hooks that it overrides."""
+    is_own_loop: bool = False
 
 
 class Inputs(_Record, frozen=True, kw_only=True):
@@ -39,6 +40,10 @@ class Inputs(_Record, frozen=True, kw_only=True):
     exported: dict[str, str]
     attributes: dict[str, str]
     """Those of the user's callbacks, exported or not. Both are keyed by `Class.attribute`."""
+    parts: dict[str, str] = {}
+    """Those that the user has named. They count in *weights* too."""
+    variables: dict[str, str] = {}
+    """Those of the code around a loop of the user's own."""
 
 
 class Updated(_Record, frozen=True):

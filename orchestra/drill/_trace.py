@@ -7,7 +7,7 @@ from orchestra.drill._records import Began, Inputs, Record, Spent, Updated
 
 @attrs.define
 class Trace:
-    """One call of `train()`, over all launches. Of a step taken twice, the later one counts."""
+    """A call of `train()` or a `LiveRun`, over all launches. A step's last taking counts."""
 
     attempts: list[Began] = attrs.Factory(list)
     inputs: dict[int, Inputs] = attrs.Factory(dict)
@@ -25,6 +25,10 @@ class Trace:
                 self.updated[step] = weights
             case Spent():
                 self.spent.append(record)
+
+    @property
+    def is_own_loop(self) -> bool:
+        return any(each.is_own_loop for each in self.attempts)
 
     @property
     def resumes(self) -> list[int]:

@@ -6,19 +6,21 @@ from pathlib import Path
 import attrs
 
 from orchestra.drill import _diagnosis, _plan
-from orchestra.drill._findings import OTHER_CALLS, Difference
+from orchestra.drill._findings import IN_OWN_LOOP, OTHER_CALLS, STARTS_OVER, Difference
 from orchestra.drill._launches import DrillError, Launches
+from orchestra.drill._trace import Trace
 from orchestra.journal import JOURNAL_NAME
 from orchestra.runs import diff
 
 
 @attrs.frozen
 class Mismatch:
-    """The first call of `train()` that differs. *histories* is None if only one run made it."""
+    """The first call of `train()` that differs. *histories* is None if they would not show it."""
 
     call: int
     difference: Difference
     histories: tuple[Path, Path] | None
+    call_name: str
 
 
 def first_mismatch(unbroken: Launches, killed: Launches, *, finished: bool) -> Mismatch | None:
@@ -27,13 +29,33 @@ def first_mismatch(unbroken: Launches, killed: Launches, *, finished: bool) -> M
         histories = unbroken.history(call), killed.history(call)
         is_in_both = call in unbroken.traces and call in killed.traces
         if not is_in_both or not all((folder / JOURNAL_NAME).is_dir() for folder in histories):
-            return Mismatch(call, Difference(0, OTHER_CALLS), None) if finished else None
+            trace = unbroken.traces.get(call) or killed.traces[call]
+            return _mismatch(call, trace, Difference(0, OTHER_CALLS), None) if finished else None
         parting = diff(*histories).event
         if parting and parting.values[1] is None and not finished:
             parting = None
         if difference := _diagnosis.diagnose(unbroken.traces[call], killed.traces[call], parting):
-            return Mismatch(call, difference, histories)
+            return _mismatch(call, killed.traces[call], difference, histories)
+    for call, trace in sorted(killed.traces.items()):
+        for attempt in trace.attempts:
+            # Unlike train(), a LiveRun resumes unless the script tells it not to.
+            if attempt.is_own_loop and attempt.was_made_to_resume:
+                evidence = f"The script would start over. The drill gave it {attempt.checkpoint}."
+                difference = Difference(attempt.step + 1, STARTS_OVER, evidence=(evidence,))
+                return _mismatch(call, trace, difference, None)
     return None
+
+
+def _mismatch(
+    call: int, trace: Trace, difference: Difference, histories: tuple[Path, Path] | None
+) -> Mismatch:
+    if trace.is_own_loop and difference.finding in IN_OWN_LOOP:
+        difference = attrs.evolve(difference, finding=IN_OWN_LOOP[difference.finding])
+    return Mismatch(call, difference, histories, _name(call, trace))
+
+
+def _name(call: int, trace: Trace) -> str:
+    return f"LiveRun {call + 1}" if trace.is_own_loop else f"call {call + 1} of train()"
 
 
 def require_a_resume(unbroken: Launches, killed: Launches) -> None:
@@ -43,7 +65,8 @@ def require_a_resume(unbroken: Launches, killed: Launches) -> None:
     if any(len({each.output_dir for each in trace.attempts}) > 1 for trace in traces):
         why = "Each launch had another output_dir. Keep the time and the process id out of it."
     elif len(_plan.resumable_calls(unbroken.traces)) < len(unbroken.traces):
-        why = 'Give each call of train() its own output_dir, and resume_from_checkpoint="auto".'
+        each = "LiveRun" if all(trace.is_own_loop for trace in traces) else "call of train()"
+        why = f'Give each {each} its own output_dir, and resume_from_checkpoint="auto".'
     else:
         why = "Train for more steps, and see that the script does not empty its output_dir."
     raise DrillError(
@@ -75,6 +98,11 @@ def reservations(unbroken: Launches, killed: Launches) -> Iterator[str]:
     """Of runs that came out the same, yield what might yet make longer ones differ."""
     for call, trace in killed.traces.items():
         if trace.updated and not trace.has_trained_on:
-            yield f"No resume was tested in call {call + 1} of train()."
+            yield f"No resume was tested in {_name(call, trace)}."
         for name, step in _diagnosis.harmless_differences(unbroken.traces[call], trace):
             yield f"The {name} differed from step {step}, with no effect on this run."
+        if names := _diagnosis.lost_variables(unbroken.traces[call], trace):
+            yield (
+                f"A resume lost {', '.join(names)}, with no effect on the parts or the history. "
+                "If the script uses that afterwards, put it among the parts."
+            )

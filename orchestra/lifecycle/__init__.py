@@ -3,6 +3,7 @@
 from orchestra.lifecycle._best import judge, watched_value
 from orchestra.lifecycle._builtin_parts import CallbackStates, set_seed
 from orchestra.lifecycle._live_run import LiveRun
+from orchestra.lifecycle._own_loop.loop import OwnLoop
 from orchestra.lifecycle._part import Draft, Driver, Part
 from orchestra.lifecycle._provenance import sources_described
 from orchestra.lifecycle._resume import Resume
@@ -18,6 +19,7 @@ __all__ = [
     "Driver",
     "Interruption",
     "LiveRun",
+    "OwnLoop",
     "Part",
     "Resume",
     "ResumeRequest",

@@ -5,37 +5,16 @@ import shutil
 import signal
 import subprocess
 import sys
-import tempfile
-import textwrap
 from pathlib import Path
 
 import pytest
 
 from orchestra import Run
-from tests.cli.commands import COMMAND, cli, contents, strict
+from tests.cli.commands import COMMAND, cli, contents
+from tests.drill.commands import SCRIPT, drill, python
 from tests.support.toys import make_trainer
 
-SCRIPT = Path(__file__).with_name("train.py")
-
-
-@pytest.fixture(autouse=True)
-def scratch(tmp_path, monkeypatch):
-    """The folder in which drills make their scratch folders."""
-    (folder := tmp_path / "scratch").mkdir()
-    monkeypatch.setattr(tempfile, "tempdir", str(folder))
-    monkeypatch.setenv("TMPDIR", str(folder))
-    monkeypatch.setenv("PYTHONPATH", str(SCRIPT.parent), prepend=os.pathsep)
-    return folder
-
-
-def python(source):
-    Path("script.py").write_text(textwrap.dedent(source))
-    return sys.executable, "script.py"
-
-
-def drill(*command, code=0, kills=1, options=()):
-    done = cli("drill", "--json", "--kills", kills, *options, "--", *command, code=code)
-    return strict(done.stdout)
+pytestmark = pytest.mark.usefixtures("scratch")
 
 
 def test_a_clean_script_passes_with_kills_in_steps_saves_and_evaluations(scratch):

@@ -1,10 +1,12 @@
 """Reads what goes into a step, without changing any of it."""
 
-import random
+import json
+import sys
 from collections import Counter, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from itertools import islice
-from types import FunctionType, ModuleType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -14,21 +16,26 @@ from orchestra.callbacks.callback_states import CONTROL_NAME
 from orchestra.codec import JSON_SCALARS, is_tensor
 from orchestra.codec.arrays import fingerprint
 from orchestra.drill._records import Inputs
-from orchestra.lifecycle import LiveRun
-from orchestra.rng import global_rng
+from orchestra.lifecycle import LiveRun, UserParts
+from orchestra.rng import generators, global_rng
 
 # An attribute may hold a whole dataset, and is read at every step.
 _ITEMS_READ = 16
 _DEPTH_READ = 3
 _BYTES_READ = 1 << 20
+_NO_STATE = (ModuleType, FunctionType, type)
 
 
-def inputs_of(run: LiveRun, step: int, batches: list[Any]) -> Inputs:
+def inputs_of(run: LiveRun, step: int, batches: list[Any], package: str | None) -> Inputs:
+    """*package* is that of the user's own loop, if the run has one."""
+    weights, parts = weights_of(run)
     return Inputs(
         step=step,
         batch=fingerprint(batches),
         random={name: fingerprint(state) for name, state in global_rng.capture().items()},
-        weights=weights_of(run),
+        weights=weights,
+        parts=parts,
+        variables=_loop_variables(run, package) if package else {},
         exported=dict(_exported(run)),
         attributes={
             f"{name}.{attribute}": value
@@ -38,15 +45,34 @@ def inputs_of(run: LiveRun, step: int, batches: list[Any]) -> Inputs:
     )
 
 
-def weights_of(run: LiveRun) -> str:
-    return fingerprint(run._weights())
+def weights_of(run: LiveRun) -> tuple[str, dict[str, str]]:
+    """Return the fingerprint of all that is trained, and that of each of the user's parts."""
+    arrays: dict[str, Any] = {}
+    named: dict[str, str] = {}
+    for part in run._parts:
+        if not isinstance(part, UserParts):
+            arrays |= part.weights()
+            continue
+        packed, left = part.live.pack()
+        for name, plain in packed.items():
+            own = {key: left.pop(key) for key in list(left) if f"{key}.".startswith(f"{name}.")}
+            named[name] = fingerprint([json.dumps(plain, sort_keys=True), own])
+        arrays |= left
+    return fingerprint([arrays, named]), named
+
+
+def calling_package() -> str:
+    """Return that of the code which is entering a run."""
+    packages = map(_package_running, _frames())
+    others = (each for each in packages if each not in ("orchestra", "contextlib"))
+    return next(others, "__main__")
 
 
 def variables_of(callback: object) -> dict[str, str]:
     """Return the fingerprints of its attributes, and of the globals that its methods name."""
     variables = {**getattr(callback, "__dict__", {}), **dict(_globals_of(callback))}
-    package = _package_of(callback)
-    return {name: fingerprint(_glance(v, _DEPTH_READ, package)) for name, v in variables.items()}
+    packages = (_package_of(callback), "__main__")
+    return {name: fingerprint(_glance(v, _DEPTH_READ, packages)) for name, v in variables.items()}
 
 
 def hooks_of(run: LiveRun) -> dict[str, list[str]]:
@@ -54,6 +80,40 @@ def hooks_of(run: LiveRun) -> dict[str, list[str]]:
         name: [hook for hook in HOOK_NAMES if _overrides(callback, hook)]
         for name, callback in _users_callbacks(run)
     }
+
+
+def _loop_variables(run: LiveRun, package: str) -> dict[str, str]:
+    """Read the user's frames on the stack, since what a loop forgets is not among its parts."""
+    packages, variables = (package, "__main__"), dict[str, Any]()
+    for frame in _frames():
+        if _package_running(frame) in packages:
+            named = frame.f_globals.keys() & frame.f_code.co_names
+            seen = {name: frame.f_globals[name] for name in named} | dict(frame.f_locals)
+            attributes = getattr(seen.pop("self", None), "__dict__", {})
+            variables = seen | {f"self.{name}": v for name, v in attributes.items()} | variables
+    objects = (each for p in run._parts if isinstance(p, UserParts) for each in p.live.objects())
+    # Callbacks are read apart, and loading changes the private attributes of torch's objects.
+    skipped = {*map(id, run._callbacks.exportables()), *map(id, filter(_is_torchs, objects))}
+    prints = {}
+    for name, value in variables.items():
+        # A script holds anything, such as a sparse tensor, or a dict that a thread is changing.
+        with suppress(Exception):
+            if not (name.startswith("__") or isinstance(value, _NO_STATE)):
+                prints[name] = fingerprint(
+                    _glance(value, _DEPTH_READ, (*packages, "torch"), skipped)
+                )
+    return prints
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def _package_running(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def _exported(run: LiveRun) -> Iterator[tuple[str, str]]:
@@ -96,6 +156,10 @@ def _package_of(value: object) -> str:
     return str(type(value).__module__).partition(".")[0]
 
 
+def _is_torchs(value: object) -> bool:
+    return any(cls.__module__.startswith("torch.") for cls in type(value).__mro__)
+
+
 def _numbered(name: str, index: int) -> str:
     return f"{name}#{index + 1}" if index else name
 
@@ -104,24 +168,33 @@ def _overrides(callback: object, hook: str) -> bool:
     return getattr(type(callback), hook, None) not in (None, getattr(TrainerCallback, hook))
 
 
-def _glance(value: Any, depth: int, package: str) -> Any:
-    """Return as much of *value* as is cheap to read, looking into the objects of *package*."""
+def _glance(
+    value: Any, depth: int, packages: Collection[str], skipped: Collection[int] = ()
+) -> Any:
+    """Return as much of *value* as is cheap to read, looking into the objects of *packages*.
+
+    Only a loop's variables are read with torch among them, since a callback may hold the model.
+    """
     if type(value) in JSON_SCALARS:
         return value
+    if id(value) in skipped:
+        return None
     if isinstance(value, np.ndarray | np.generic) or is_tensor(value):
         return value if getattr(value, "nbytes", 0) <= _BYTES_READ else None
-    if isinstance(value, np.random.Generator):
-        return value.bit_generator.state
-    if isinstance(value, np.random.RandomState):
-        return value.get_state()
-    if type(value) is random.Random:
-        return hash(value.getstate()[1])
+    if generators.is_generator(value):
+        return fingerprint(generators.state_of(value))
     if isinstance(value, set | frozenset):
         return len(value)
-    if _package_of(value) in (package, "__main__") and not isinstance(value, dict | list | tuple):
-        value = getattr(value, "__dict__", None)
+    if "torch" in packages and hasattr(type(value), "named_parameters"):
+        plain = [each for each in vars(value).values() if not isinstance(each, dict | set)]
+        value = [*value.parameters(), *value.buffers(), *plain[-_ITEMS_READ // 2 :]]
+    elif _package_of(value) in packages and not isinstance(value, dict | list | tuple):
+        is_loader = _package_of(value) == "torch" and not hasattr(value, "state_dict")
+        value = None if is_loader else getattr(value, "__dict__", None)
     if isinstance(value, list | tuple | deque | dict) and depth:
         items = reversed(value.values() if isinstance(value, Mapping) else value)
-        glances = (_glance(item, depth - 1, package) for item in islice(items, _ITEMS_READ))
+        glances = (
+            _glance(item, depth - 1, packages, skipped) for item in islice(items, _ITEMS_READ)
+        )
         return [len(value), *glances]
     return None

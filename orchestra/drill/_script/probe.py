@@ -15,7 +15,7 @@ from orchestra.drill._script import fingerprints
 from orchestra.drill._script.paths import ScratchPaths
 from orchestra.drill._script.trigger import Trigger, end_launch, end_launch_if_orphaned
 from orchestra.events.internal import Turn
-from orchestra.lifecycle import AUTO, LiveRun, ResumeRequest
+from orchestra.lifecycle import AUTO, LiveRun, OwnLoop, ResumeRequest
 
 
 @contextmanager
@@ -44,6 +44,8 @@ class _Probe:
         self._was_made_to_resume = self._had_time_limit = False
         self._busy_with: tuple[int, Activity] | None = None
         self._busy_since = 0.0
+        is_own_loop = isinstance(run._driver, OwnLoop)
+        self._package = fingerprints.calling_package() if is_own_loop else None
 
     @contextmanager
     def following(self) -> Iterator[None]:
@@ -105,6 +107,7 @@ class _Probe:
             was_made_to_resume=self._was_made_to_resume,
             had_time_limit=self._had_time_limit,
             hooks=fingerprints.hooks_of(self._run),
+            is_own_loop=self._package is not None,
         )
         self._records.write(began)
 
@@ -114,15 +117,15 @@ class _Probe:
 
     def _record_inputs(self, event: events.StepBegan) -> None:
         batches = self._run._driver.step_batches()
-        self._records.write(fingerprints.inputs_of(self._run, event.step, batches))
+        self._records.write(fingerprints.inputs_of(self._run, event.step, batches, self._package))
         if self._orders.max_steps is not None and event.step > self._orders.max_steps:
             raise _BoundReached
 
     def _record_update(self, event: events.StepEnded) -> None:
-        self._records.write(Updated(event.step, fingerprints.weights_of(self._run)))
+        self._records.write(Updated(event.step, fingerprints.weights_of(self._run)[0]))
 
     def _record_end(self, event: events.TrainEnded) -> None:
-        self._records.write(fingerprints.inputs_of(self._run, event.step + 1, []))
+        self._records.write(fingerprints.inputs_of(self._run, event.step + 1, [], self._package))
 
     def _enter(self, activity: Activity, step: int | None = None) -> None:
         place = (step or self._run.state.global_step, activity)
