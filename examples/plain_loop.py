@@ -1,63 +1,56 @@
-"""The dataset engine in place of DataLoader, in a torch loop of your own.
+"""A torch loop of your own, with an exact resume, checkpoints and a journal.
 
-    python plain_loop.py [CHECKPOINT]
+    python plain_loop.py [RUN_FOLDER]
 
-Kill it whenever you like and run it again: it ends with the same weights.
+Kill it whenever you like and run it again: it ends with the same weights and history.
 """
 
-import os
 import sys
-from pathlib import Path
 
 import torch
 from sklearn.datasets import load_digits
 from torch import nn
+from torch.utils.data import DataLoader, Dataset
 
 import orchestra
-import orchestra.dataset as ds
-
-EPOCHS = 10
 
 
-def add_noise(x, *, rng):
-    return x + 0.1 * rng.standard_normal(x.shape, dtype="float32")
+class NoisyDigits(Dataset):
+    def __init__(self, images, labels):
+        self.images, self.labels = images, labels
+
+    def __len__(self):
+        return len(self.labels)
+
+    def __getitem__(self, index):
+        return self.images[index] + 0.1 * torch.randn(64), self.labels[index]
 
 
-def main(checkpoint):
-    torch.set_num_threads(1)  # so small a model gains nothing from the cores that the workers use
-    orchestra.set_seed(0)
-    x, y = load_digits(return_X_y=True)
-    digits = ds.NumpySlicesDataset(((x / 16).astype("float32"), y))
-    batches = digits.map(add_noise, num_parallel_workers=2).batch(32).repeat(EPOCHS)
-    model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Dropout(0.2), nn.Linear(128, 10))
-    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+orchestra.set_seed(0)
+x, y = load_digits(return_X_y=True)
+x, y = torch.tensor(x / 16, dtype=torch.float32), torch.tensor(y)
+loader = DataLoader(NoisyDigits(x[300:], y[300:]), batch_size=32, shuffle=True)
+model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Dropout(0.2), nn.Linear(128, 10))
+optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3)
 
-    with batches.create_tuple_iterator() as iterator:
-        parts = {"model": model, "optimizer": optimizer, "data": iterator}
-        step = 0
-        if checkpoint.exists():
-            saved = torch.load(checkpoint)
-            for name, part in parts.items():
-                part.load_state_dict(saved[name])
-            torch.set_rng_state(saved["dropout"])
-            step = saved["step"]
 
-        for images, labels in iterator:
-            logits = model(torch.from_numpy(images))
-            loss = nn.functional.cross_entropy(logits, torch.from_numpy(labels))
+@torch.no_grad()
+def accuracy():
+    model.eval()
+    return (model(x[:300]).argmax(1) == y[:300]).float().mean().item()
+
+
+# The parts are all that changes. Entering the block loads them from the last save, if there is one.
+folder = sys.argv[1] if len(sys.argv) > 1 else "runs/plain_loop"
+with orchestra.LiveRun(folder, {"model": model, "optimizer": optimizer}, save_steps=100) as run:
+    for _ in run.epochs(10):
+        model.train()
+        for images, labels in run.batches(loader):
+            loss = nn.functional.cross_entropy(model(images), labels)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
-            step += 1
-            if step % 50 == 0:
-                state = {name: part.state_dict() for name, part in parts.items()}
-                aside = checkpoint.with_suffix(".partial")
-                torch.save({**state, "dropout": torch.get_rng_state(), "step": step}, aside)
-                os.replace(aside, checkpoint)  # so that a kill never leaves half a file
-                print(f"step {step}: loss {loss.item():.6f}")
+            run.log(loss=loss)
+        run.log_evaluation(accuracy=accuracy())
 
-    print("sum of the weights:", sum(weights.sum().item() for weights in model.parameters()))
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1] if len(sys.argv) > 1 else "plain_loop.pt"))
+print(f"Accuracy on held-out digits: {accuracy():.1%}")

@@ -142,6 +142,15 @@ def test_a_drill_prints_what_its_page_shows(index, faults, tmp_path, monkeypatch
 
 
 @pytest.mark.usefixtures("_activated")
+def test_a_drill_of_an_own_loop_prints_what_its_page_shows(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    script = (ROOT / "tests/drill/own_loop.py").read_text()
+    Path("loop.py").write_text(f"import sys\nsys.argv += ['counter']\n{script}")
+
+    run_orchestra(*transcripts(ROOT / "docs/drill.md")[2], code=1)
+
+
+@pytest.mark.usefixtures("_activated")
 @pytest.mark.parametrize("setting", ["one node", "two nodes", "slurm"])
 def test_the_torchrun_commands_start_every_rank(setting):
     """All on 127.0.0.1, and the ranks only report. Those of `tests/ranks` train."""
@@ -195,18 +204,54 @@ def test_the_extras_and_make_targets_in_the_docs_exist():
     assert {"demo", "test"} <= set(targets) <= set(defined)
 
 
-def test_the_plain_loop_resumes_to_the_weights_of_an_unbroken_run():
-    example = ROOT / "examples" / "plain_loop.py"
-    unbroken = run_python(example, "unbroken.pt").stdout.splitlines()
+KILL_IN_STEP_250 = """
+import runpy, signal, sys, orchestra
 
-    command = [sys.executable, "-u", example, "killed.pt"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as killed:
-        assert killed.stdout.readline().startswith("step 50:")
-        killed.kill()
-    resumed = run_python(example, "killed.pt").stdout.splitlines()
+def on_step_begin(self, args, state, control, **kwargs):
+    if state.global_step == 249:
+        signal.raise_signal(signal.SIGKILL)
 
-    assert 0 < len(resumed) < len(unbroken)
-    assert resumed == unbroken[-len(resumed) :]
+orchestra.ProgressCallback.on_step_begin = on_step_begin
+runpy.run_path(sys.argv.pop(1))
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "has_learned"),
+    [
+        ("plain_loop.py", lambda metrics: metrics["eval_accuracy"] > 0.9),
+        ("gan.py", lambda metrics: metrics["eval_off_the_ring"] < 0.2),
+    ],
+    ids=["plain_loop", "gan"],
+)
+def test_an_own_loop_learns_and_resumes_to_the_end_of_an_unbroken_run(
+    name, has_learned, monkeypatch
+):
+    example = ROOT / "examples" / name
+
+    def weights_after_running(folder):
+        monkeypatch.setattr(sys, "argv", [name, folder])
+        script = runpy.run_path(str(example))
+        models = [each for each in script.values() if hasattr(type(each), "named_parameters")]
+        return [weights.tolist() for each in models for weights in each.state_dict().values()]
+
+    killed = subprocess.run(
+        [sys.executable, "-c", KILL_IN_STEP_250, example, "killed"], check=False
+    )
+    assert killed.returncode == -signal.SIGKILL
+
+    assert weights_after_running("killed") == weights_after_running("unbroken") != []
+    assert list(Run("killed").events()) == list(Run("unbroken").events())
+    assert list(Run("killed").events("run.attempt_started"))[-1].step >= 200
+    assert has_learned(list(Run("killed").events(orchestra.events.Evaluated))[-1].metrics)
+
+
+def test_the_plain_loop_passes_the_drill():
+    example = ROOT / "examples/plain_loop.py"
+    printed = cli("drill", "--kills", 1, "--max-steps", 60, sys.executable, example).stdout
+
+    assert "identical, over 60 steps and 1 kill." in printed
+    assert "lost" not in printed
 
 
 def test_the_curriculum_resumes_exactly_after_a_kill():
