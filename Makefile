@@ -38,6 +38,7 @@ bench: $(DEV)/.installed
 	$(DEV)/bin/python benchmarks/tuning.py
 	$(DEV)/bin/python benchmarks/journal.py
 	$(DEV)/bin/python benchmarks/growth.py
+	$(DEV)/bin/python benchmarks/parts.py
 	$(MAKE) bench-peers
 
 bench-peers: $(PEERS)/.installed

@@ -103,7 +103,7 @@ orchestra.EarlyStoppingCallback.on_step_begin = on_step_begin
 def test_the_readmes_example_learns_through_a_kill_and_the_commands_read_its_run():
     [command] = shell_lines(README, "python")
     example = ROOT / command.split()[1]
-    [source] = python_blocks(README)
+    source, own_loop = python_blocks(README)
     assert example.read_text().endswith(source)
 
     killed = subprocess.run([sys.executable, "-c", KILL_AFTER_STEP_200 + source], check=False)
@@ -123,7 +123,8 @@ def test_the_readmes_example_learns_through_a_kill_and_the_commands_read_its_run
     assert "eval/accuracy" in Path("digits.csv").read_text()
 
     before = list(run.events()), list(run.abandoned_events("train.step_ended"))
-    run_script(source)
+    run_script(source + own_loop)
+    assert Run("runs/own").state().global_step == 3 * 57
     assert (list(run.events()), list(run.abandoned_events("train.step_ended"))) == before
 
 

@@ -15,7 +15,12 @@ from orchestra.backends._protocol import (
     optimizer_settings,
 )
 from orchestra.backends._schedule import PlateauSchedule, RateSchedule
-from orchestra.backends._select import backend_for, register_backend, trainer_backend_for
+from orchestra.backends._select import (
+    apply_determinism,
+    backend_for,
+    register_backend,
+    trainer_backend_for,
+)
 
 __all__ = [
     "IGNORED_LABEL",
@@ -33,6 +38,7 @@ __all__ = [
     "PlateauSchedule",
     "Ranks",
     "RateSchedule",
+    "apply_determinism",
     "backend_for",
     "optimizer_settings",
     "pytorch",

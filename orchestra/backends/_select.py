@@ -1,5 +1,6 @@
 """Chooses the backend for a model, without importing a framework that is not in use."""
 
+import os
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -25,6 +26,13 @@ def register_backend(name: str) -> Callable[[T], T]:
             raise TypeError(f"Cannot register {value!r} as {name!r}: give a class or a function.")
 
     return plugins.registrar("backend", name, check)
+
+
+def apply_determinism(args: TrainingArguments) -> None:
+    if args.full_determinism and (torch := sys.modules.get("torch")):
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+        torch.backends.cudnn.benchmark = False
 
 
 def trainer_backend_for(model: Any, name: str | None, args: TrainingArguments) -> Backend:

@@ -55,18 +55,18 @@ def runs_in(folder: Path, depth: int = _SEARCH_DEPTH) -> Iterator[Path]:
 
 def _what_it_is(path: Path) -> str:
     if not path.exists():
-        return f"{path} does not exist. Give the output_dir of a Trainer."
+        return f"{path} does not exist. Give the output_dir of a run."
     is_checkpoint = CHECKPOINT_NAME.fullmatch(path.resolve().name)
     what = "a file" if not path.is_dir() else "a checkpoint" if is_checkpoint else "a folder"
     if around := run_around(path):
         return f"{path} is {what} in a run. Give the run's own folder: {around}"
     if what != "a folder":
-        return f"{path} is {what}, not a run. Give the output_dir of a Trainer."
+        return f"{path} is {what}, not a run. Give the output_dir of a run."
     if is_locked(path):
         return f"{path} has no journal yet: its train() is just starting. Try again in a moment."
     if inside := next(runs_in(path), None):
         return f"{path} is a folder of runs. Give one of them, such as {inside}"
     return (
         f"{path} is not a run: it has no {JOURNAL_NAME}/ with a segment in it. "
-        "Give the output_dir of a Trainer whose train() has started."
+        "Give the output_dir of a run that has started."
     )

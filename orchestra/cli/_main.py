@@ -54,7 +54,7 @@ class _Commands(click.Group):
 def main() -> None:
     """Model training that resumes bit for bit after a kill.
 
-    RUN is the output_dir of a Trainer. It may be live, crashed or finished.
+    RUN is the output_dir of a Trainer or a LiveRun. It may be live, crashed or finished.
 
     \b
     Example:

@@ -22,7 +22,7 @@ class JournalReader:
         if not (numbers := {*self._endings, *self._present}):
             raise JournalError(
                 f"{run_folder} is not a run folder: it has no {JOURNAL_NAME}/ with a segment in "
-                "it. Give the output_dir of a Trainer whose train() has started."
+                "it. Give the output_dir of a run that has started."
             )
         self._newest = newest = Segment(run_folder, max(numbers))
         newest.check_ending(self._endings.get(newest.number))

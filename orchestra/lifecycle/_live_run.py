@@ -11,6 +11,7 @@ from time import monotonic
 from typing import Any, NoReturn, Self
 
 from orchestra import events
+from orchestra.backends import apply_determinism
 from orchestra.callbacks import CallbackOrClass, HookAdapter, ProgressCallback
 from orchestra.checkpoint import Checkpoint, CheckpointStore
 from orchestra.codec.arrays import fingerprint
@@ -87,6 +88,7 @@ class LiveRun:
         **arguments: Any,
     ) -> None:
         hooks, ranks = set_up(output_dir, callbacks, arguments)
+        apply_determinism(hooks.args)
         self._own = OwnLoop(self, hooks, ranks, parts)
         self._set_up(self._own, hooks, ranks, CallbackStates(hooks), resume_from_checkpoint)
 

@@ -9,7 +9,7 @@ from orchestra.core import unsupported
 
 
 class StepMethods:
-    _backend: Backend
+    _model_backend: Backend
 
     def compute_loss(
         self,
@@ -59,9 +59,9 @@ class StepMethods:
         return self._torch_backend()._mover.move(inputs)
 
     def _torch_backend(self) -> Any:
-        if not hasattr(self._backend, "stepper"):
+        if not hasattr(self._model_backend, "stepper"):
             raise AttributeError("This is for a torch model. Use the model's own loss function.")
-        return self._backend
+        return self._model_backend
 
 
 def overridden(trainer: object, name: str, base: type) -> Any:

@@ -1,13 +1,12 @@
 """`Trainer`: the public face of the loop."""
 
 import os
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
 from orchestra import events
-from orchestra.backends import Customization, trainer_backend_for
+from orchestra.backends import Customization, apply_determinism, trainer_backend_for
 from orchestra.callbacks import (
     CallbackOrClass,
     HookAdapter,
@@ -79,49 +78,50 @@ class Trainer(StepMethods):
         self.eval_dataset = eval_dataset
         self.compute_metrics = compute_metrics
         self._given_optimizers = optimizers
-        self._parts = parts
+        self._further_parts = parts
         self._is_training = False
-        self._backend = trainer_backend_for(model, backend, args)
-        self._ranks = self._backend._ranks.process_group if self._backend._ranks else ProcessGroup()
+        self._model_backend = trainer_backend_for(model, backend, args)
+        self._trainer_ranks = (
+            self._model_backend._ranks.process_group
+            if self._model_backend._ranks
+            else ProcessGroup()
+        )
         self.callback_handler = standard_handler(
             args, callbacks, model, processing_class, *optimizers
         )
-        self._hooks = HookAdapter(self.callback_handler, args, self._ranks)
-        self._evaluator = Evaluator(self._hooks, self._ranks)
-        self._callback_states = CallbackStates(self._hooks)
-        self._callback_states.protected = lambda: self._backend.weights().values()
+        self._hook_adapter = HookAdapter(self.callback_handler, args, self._trainer_ranks)
+        self._loop_evaluator = Evaluator(self._hook_adapter, self._trainer_ranks)
+        self._callbacks_part = CallbackStates(self._hook_adapter)
+        self._callbacks_part.protected = lambda: self._model_backend.weights().values()
         self._check_setup()
-        if args.full_determinism and "torch" in sys.modules:
-            from orchestra.backends.pytorch import make_deterministic
-
-            make_deterministic()
-        with guarding_counters(self._hooks.fold):
+        apply_determinism(args)
+        with guarding_counters(self._hook_adapter.fold):
             self.bus.publish(events.TrainerInitialized())
 
     @property
     def args(self) -> TrainingArguments:
-        return self._hooks.args
+        return self._hook_adapter.args
 
     @args.setter
     def args(self, args: TrainingArguments) -> None:
-        self._hooks.args = args
+        self._hook_adapter.args = args
 
     @property
     def state(self) -> TrainerState:
-        return self._hooks.fold.state
+        return self._hook_adapter.fold.state
 
     @state.setter
     def state(self, state: TrainerState) -> None:
         self._refuse_while_training("replace the state")
-        self._hooks.fold.state = state
+        self._hook_adapter.fold.state = state
 
     @property
     def control(self) -> TrainerControl:
-        return self._hooks.control
+        return self._hook_adapter.control
 
     @control.setter
     def control(self, control: TrainerControl) -> None:
-        self._hooks.control = control
+        self._hook_adapter.control = control
 
     @property
     def model(self) -> Any:
@@ -130,13 +130,13 @@ class Trainer(StepMethods):
     @model.setter
     def model(self, model: Any) -> None:
         self._refuse_while_training("replace the model")
-        self._backend = trainer_backend_for(model, self._backend_name, self.args)
+        self._model_backend = trainer_backend_for(model, self._backend_name, self.args)
         self.callback_handler.model = model
 
     @property
     def bus(self) -> events.EventBus:
         """Every event of this trainer is published here."""
-        return self._hooks.bus
+        return self._hook_adapter.bus
 
     @property
     def processing_class(self) -> Any:
@@ -187,27 +187,27 @@ class Trainer(StepMethods):
         self._refuse_while_training("call train()")
         self._check_setup()
         _inputs.warn_of_private_generator(self.data_collator)
-        hooks, handler = self._hooks, self.callback_handler
-        batches = ready_batches(self.get_train_dataloader(), self.args.seed, self._backend)
+        hooks, handler = self._hook_adapter, self.callback_handler
+        batches = ready_batches(self.get_train_dataloader(), self.args.seed, self._model_backend)
         plan = _planning.plan_run(self.args, batches)
         model = TrainedModel(
-            self._backend,
+            self._model_backend,
             hooks,
             self._given_optimizers,
             plan["max_steps"],
             resuming=bool(resume_from_checkpoint),
-            processor=self._processor,
+            processor=self._processor_to_save,
         )
-        self._callback_states.restore_by = self._load_callback_state
+        self._callbacks_part.restore_by = self._load_callback_state
         loop = Loop(
-            self._evaluator,
-            self._callback_states,
+            self._loop_evaluator,
+            self._callbacks_part,
             batches,
             model,
             plan=plan,
             resume=resume_from_checkpoint,
             eval_data=self._evaluation_sets(),
-            parts=self._parts,
+            parts=self._further_parts,
         )
         hooks.fold.reset(self.args.output_dir)
         hooks.set_control(self.control)
@@ -239,7 +239,7 @@ class Trainer(StepMethods):
             return metrics
         given = () if eval_dataset is None else (eval_dataset,)
         batches = self._finite(self.get_eval_dataloader(*given), "eval_dataset")
-        return self._evaluator.evaluate(batches, self.compute_metrics, metric_key_prefix)
+        return self._loop_evaluator.evaluate(batches, self.compute_metrics, metric_key_prefix)
 
     def predict(self, test_dataset: Any, metric_key_prefix: str = "test") -> PredictionOutput:
         """Return the model's outputs for every row, with the labels and metrics if it has any."""
@@ -247,14 +247,14 @@ class Trainer(StepMethods):
         self._configure()
         size = self.args.per_device_eval_batch_size
         batches = self._finite(self._batches("test_dataset", test_dataset, size), "test_dataset")
-        return self._evaluator.predict(batches, self.compute_metrics, metric_key_prefix)
+        return self._loop_evaluator.predict(batches, self.compute_metrics, metric_key_prefix)
 
     def log(self, logs: Mapping[str, Any], start_time: float | None = None) -> None:
         """Add *logs* to the log history, and call `on_log`. An override sees every log.
 
         Overrides written for Transformers pass on *start_time*, which says nothing here.
         """
-        hooks = self._hooks
+        hooks = self._hook_adapter
         is_the_loops_own = hooks.log_source != "user" and type(logs) is dict
         with self.bus._nested(), guarding_counters(hooks.fold):
             hooks.record_log(logs if is_the_loops_own else dict(logs))  # type: ignore[arg-type]
@@ -266,24 +266,27 @@ class Trainer(StepMethods):
         """
         self._configure()
         _exporting.save_model(
-            self._backend, self._ranks, self._processor(), Path(output_dir or self.args.output_dir)
+            self._model_backend,
+            self._trainer_ranks,
+            self._processor_to_save(),
+            Path(output_dir or self.args.output_dir),
         )
 
     def save_state(self) -> None:
         """Write `trainer_state.json` into `args.output_dir`."""
-        if self._ranks.leads:
+        if self._trainer_ranks.leads:
             Path(self.args.output_dir).mkdir(parents=True, exist_ok=True)
             self.state.save_to_json(Path(self.args.output_dir, TRAINER_STATE_NAME))
 
     def save_metrics(self, split: str, metrics: Mapping[str, Any], combined: bool = True) -> None:
         """Write `<split>_results.json`, and if *combined*, add them to `all_results.json`."""
-        if self._ranks.leads:
+        if self._trainer_ranks.leads:
             _exporting.save_metrics(Path(self.args.output_dir), split, metrics, combined=combined)
 
     def log_metrics(self, split: str, metrics: Mapping[str, Any]) -> None:
         """Print the metrics, one to a line."""
         lines = [f"{split} metrics:", *(f"  {name} = {metrics[name]}" for name in sorted(metrics))]
-        if self._ranks.leads:
+        if self._trainer_ranks.leads:
             print(*map(printable, lines), sep="\n")
 
     def is_world_process_zero(self) -> bool:
@@ -303,17 +306,17 @@ class Trainer(StepMethods):
             training_step=overridden(self, "training_step", Trainer),
             preprocess_logits_for_metrics=self.preprocess_logits_for_metrics,
         )
-        self._backend.configure(self.args, custom)
-        self._hooks.log_override = overridden(self, "log", Trainer)
-        self._evaluator.is_overridden = bool(overridden(self, "evaluate", Trainer))
+        self._model_backend.configure(self.args, custom)
+        self._hook_adapter.log_override = overridden(self, "log", Trainer)
+        self._loop_evaluator.is_overridden = bool(overridden(self, "evaluate", Trainer))
 
-    def _processor(self) -> Any:
+    def _processor_to_save(self) -> Any:
         given = self.processing_class
         return getattr(self.data_collator, "tokenizer", None) if given is None else given
 
     def _load_callback_state(self) -> None:
         """Give the callbacks and the control their state from `state.stateful_callbacks`."""
-        self._callback_states.restore()
+        self._callbacks_part.restore()
 
     def _run_arguments(self, batches: Batches) -> RunArguments:
         batch_count, accumulation = batches._planned_count(), batches_a_step(self.args)
@@ -337,14 +340,14 @@ class Trainer(StepMethods):
             tokenizer=self.processing_class,
             workers=self.args.dataloader_num_workers,
         )
-        return batches_of(name, dataset, batching, self.args.seed, self._backend)
+        return batches_of(name, dataset, batching, self.args.seed, self._model_backend)
 
     def _evaluation_sets(self) -> list[Any]:
         given = self.eval_dataset
         return list(given.values()) if _inputs.is_dict_of_sets(given) else [given]
 
     def _finite(self, loader: Any, name: str) -> Batches:
-        batches = ready_batches(loader, self.args.seed, self._backend)
+        batches = ready_batches(loader, self.args.seed, self._model_backend)
         return _planning.check_finite(name, batches)
 
     def _check_setup(self) -> None:

@@ -1,7 +1,6 @@
 """`TorchBackend`."""
 
 import inspect
-import os
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -304,12 +303,6 @@ class TorchBackend(Backend):
         self._optimizer.zero_grad()
         batches = self._step_batches or []
         return sum(share * float(self._backward(batch, share)) for batch, share in batches)
-
-
-def make_deterministic() -> None:
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.use_deterministic_algorithms(True)
-    torch.backends.cudnn.benchmark = False
 
 
 def _configuration(args: TrainingArguments) -> list[Any]:
