@@ -10,11 +10,16 @@ from typing import Any, NoReturn
 import click
 
 from orchestra.cli._output import counted, json_option, note, say, say_field, say_json
-from orchestra.drill._conducting import Drill, FallenKill, Verdict
-from orchestra.drill._difference import Difference, Part
-from orchestra.drill._judging import Mismatch
-from orchestra.drill._orders import Activity
-from orchestra.drill._rehearsal import DrillError
+from orchestra.drill import (
+    Activity,
+    Difference,
+    Drill,
+    DrillError,
+    FallenKill,
+    Mismatch,
+    Part,
+    Verdict,
+)
 from orchestra.errors import OrchestraError
 
 _DIFFERENT, _NO_VERDICT = 1, 2
@@ -132,7 +137,7 @@ def _say_verdict(verdict: Verdict, kept: Path | None) -> None:
     say()
     if mismatch := verdict.mismatch:
         found = mismatch.difference
-        call = f" of call {mismatch.call + 1} of train()" if verdict.calls > 1 else ""
+        call = f" of {mismatch.call_name}" if verdict.calls > 1 else ""
         say(f"The runs differ at step {found.step}{call}, in {_subject(found)}.")
         _say_paragraphs("evidence", *found.evidence)
         _say_paragraphs("likely cause", found.finding.cause)
@@ -150,7 +155,7 @@ def _say_verdict(verdict: Verdict, kept: Path | None) -> None:
 
 def _subject(found: Difference) -> str:
     part = found.finding.part
-    subject = "a callback" if part == Part.CALLBACK else f"the {part}"
+    subject = f"a {part}" if part in (Part.CALLBACK, Part.VARIABLE) else f"the {part}"
     return f"{subject}: {', '.join(found.names)}" if found.names else subject
 
 
