@@ -115,6 +115,15 @@ def grouped(live):
     return model
 
 
+def validated(live, has_generator):
+    generator, total = torch.Generator() if has_generator else None, torch.zeros(1)
+    loader = DataLoader([1.0], num_workers=1, persistent_workers=True, generator=generator)
+    with live({"total": total}) as run:
+        for _ in run.steps(4):
+            run.log_evaluation(loss=sum(loader).item() + total.add_(torch.rand(1)).item())
+    return nn.ParameterList([total])
+
+
 def accelerated(live, accumulation=1, is_part=True):
     """3 epochs of 4 steps."""
     accelerator, model = Accelerator(cpu=True, gradient_accumulation_steps=accumulation), net()

@@ -80,7 +80,7 @@ def scripts(draw):
     pokes = st.tuples(
         st.sampled_from(["on_step_end", "on_epoch_end", "on_epoch_begin", "on_save", "on_log"]),
         st.integers(0, 6),
-        st.sampled_from(["should_epoch_stop", "should_training_stop", "should_save"]),
+        st.sampled_from(["should_epoch_stop", "should_training_stop", "should_save", "should_log"]),
     )
     return Script(
         tuple(draw(st.lists(outers, min_size=1, max_size=3))),

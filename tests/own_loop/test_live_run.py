@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from contextlib import suppress
+from itertools import count, islice
 from pathlib import Path
 
 import numpy as np
@@ -156,13 +157,14 @@ def test_steps_go_on_after_max_steps_had_ended_their_epoch():
     ]
 
 
-def test_a_block_without_a_loop_only_loads():
+def test_a_block_without_a_loop_only_loads(warnings_logged):
     crash(7)
     before = saves()
     with opened({"seen": (seen := [])}):
         pass
 
     assert (len(seen), saves()) == (6, before)
+    assert "unfinished at step 6" in warnings_logged()[-1]
     assert train() == train("whole")
     assert list(Run("run").events()) == list(Run("whole").events())
 
@@ -278,6 +280,22 @@ def test_counting_the_steps_oneself_gets_a_warning(warnings_logged):
     with opened() as run:
         list(enumerate(run.batches([1, 2])))
     assert "enumerate() counts from its start again" in warnings_logged()[0]
+
+
+@pytest.mark.parametrize(
+    ("data", "warnings"),
+    [
+        (lambda endless: endless, 1),
+        (lambda endless: zip(range(3), islice(endless, 3), strict=True), 1),
+        (lambda endless: islice(count(), 3), 0),
+    ],
+)
+def test_an_iterator_that_outlasts_its_loop_gets_a_warning(data, warnings, warnings_logged):
+    endless = count()
+    with opened() as run:
+        for _ in run.epochs(3):
+            next(run.batches(data(endless)))
+    assert ["would read from its start" in each for each in warnings_logged()] == [True] * warnings
 
 
 def test_a_hook_inside_the_step_gets_a_warning(warnings_logged):

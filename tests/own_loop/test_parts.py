@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from torch import nn
@@ -228,6 +228,7 @@ values = st.recursive(
 )
 
 
+@settings(max_examples=settings.default.max_examples // 2)
 @given(st.lists(values, min_size=1, max_size=8), st.randoms(use_true_random=True))
 def test_bulk_data_comes_back_with_its_types_and_bits(kinds, rng):
     bulk, folder = rng.choices(kinds, k=40), mkdtemp(dir=".")

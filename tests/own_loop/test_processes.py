@@ -97,6 +97,13 @@ def test_a_loop_over_groups_survives(attempt):
     assert [len(Run("broken/run").rows(step)) for step in range(1, 6)] == [8, 8, 8, 4, 8]
 
 
+def test_an_evaluation_with_persistent_workers_gets_a_warning_whose_remedy_works(attempt):
+    assert "generator=torch.Generator()" in attempt("plain", "validated", has_generator=False)
+
+    output = assert_survives(attempt, "validated", [(KILL, 3)], has_generator=True)
+    assert "persistent_workers" not in output
+
+
 def test_a_loop_that_accelerate_has_prepared_survives(attempt):
     assert "Accelerator" not in assert_survives(attempt, "accelerated", is_part=False)
 

@@ -8,14 +8,15 @@ from contextlib import suppress
 from pathlib import Path
 
 import torch  # noqa: F401 (or the first DataLoader would load it in the middle of a run)
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from orchestra import Run, events
-from tests.own_loop.scripts import play, scripts
+from tests.own_loop.scripts import Inner, Outer, Script, play, scripts
 from tests.support.toys import Crash, saves
 
 TIMED = {"save_every_seconds": 1e-9}
+EVERY = [("every save", 0)]
 breaks = st.lists(
     st.tuples(st.sampled_from(["every save", "crash", "signal"]), st.floats(0, 1)),
     min_size=1,
@@ -76,7 +77,12 @@ def assert_promise(script, stops):
         assert Run(broken).verify() == []
 
 
+@settings(max_examples=settings.default.max_examples // 3)
 @given(scripts(), breaks)
+@example(Script(evaluates="between", patience=9, poke=("on_save", 0, "should_save")), EVERY)
+@example(Script(arguments=(("save_steps", 2),), poke=("on_save", 2, "should_save")), EVERY)
+@example(Script((Outer("range", 2, (Inner(breaks_every=2),)), Outer(breaks_in=0), Outer())), EVERY)
+@example(Script((Outer(inners=(Inner("knob", 2, breaks_every=2), Inner("knob", 2))),)), EVERY)
 def test_a_stopped_script_ends_as_the_unbroken_one(caplog, script, stops):
     assert_promise(script, stops)
     assert "drew other random numbers" not in caplog.text

@@ -19,6 +19,7 @@ from orchestra.dataset.internal import (
     source_node,
 )
 from orchestra.errors import ResumeError
+from orchestra.lifecycle._own_loop.hazards import LastingIterators
 from orchestra.support import logger
 
 
@@ -29,6 +30,7 @@ class OwnFeed:
     def __init__(self, saved: dict[str, Any] | None = None) -> None:
         self._saved = saved
         self._data: Any = None
+        self._lasting = LastingIterators()
         self.executor: Executor | None = None
         self._heard: dict[Knob, Any] = {}
         """It listens to its knobs only during its loop, since after a resume it is not built
@@ -45,6 +47,7 @@ class OwnFeed:
         parts: list[Any],
     ) -> Executor:
         """Return its reader, at the start of the *epoch* or where it was saved."""
+        self._lasting.check(data)
         plan = _plan_of(data)
         wanted = _values_of(plan)
         if self.executor is None or data is not self._data:

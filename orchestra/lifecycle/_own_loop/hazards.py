@@ -1,7 +1,8 @@
-"""Warns of state that other libraries keep, and that the parts do not have."""
+"""Warns of state that the parts do not have, and that a resume would lose."""
 
 import gc
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from orchestra.distributed import ProcessGroup
@@ -22,6 +23,46 @@ def warn_of_hidden_state(objects: list[Any], ranks: ProcessGroup) -> None:
         )
 
 
+def warn_of_persistent_workers() -> None:
+    """Call it after an evaluation. `run.batches` leaves no workers on its loader."""
+    if torch := sys.modules.get("torch"):
+        loaders = _instances(torch.utils.data.DataLoader)
+        if any(vars(each).get("_iterator") is not None and not each.generator for each in loaders):
+            logger.warning(
+                "A DataLoader with persistent_workers=True is read outside run.batches. It draws "
+                "from torch's generator once in each process, so a resume would not be exact. "
+                "Give it generator=torch.Generator()."
+            )
+
+
+class LastingIterators:
+    """Notices an iterator that feeds one loop after another, as in `islice(endless, 100)`."""
+
+    def __init__(self) -> None:
+        self._earlier: dict[int, Any] | None = {}
+
+    def check(self, data: Any) -> None:
+        if self._earlier is None:
+            return
+        earlier, self._earlier = self._earlier, {id(each): each for each in _iterators_in(data)}
+        if earlier.keys() & self._earlier.keys():
+            self._earlier = None
+            logger.warning(
+                "run.batches goes on with an iterator that an earlier loop has read, which a "
+                "resume would read from its start. Make a new one for each loop, or read it in "
+                "a single loop."
+            )
+
+
+def _iterators_in(data: Any, depth: int = 3) -> Iterator[Any]:
+    is_iterator = issubclass(type(data), Iterator) and not hasattr(data, "state_dict")
+    if is_iterator:
+        yield data
+    if depth and (is_iterator or type(data) is tuple):  # `zip` and `map` keep theirs in one
+        for each in gc.get_referents(data):
+            yield from _iterators_in(each, depth - 1)
+
+
 def _accumulates_unseen(objects: list[Any]) -> bool:
     module = sys.modules.get("accelerate.accelerator")
     if module is None or any(isinstance(each, module.Accelerator) for each in objects):
@@ -33,5 +74,9 @@ def _rearranges_buckets() -> bool:
     """The parts may hold only the module, which does not know of its wrapper."""
     from torch.nn.parallel import DistributedDataParallel
 
-    wrappers = [o for o in gc.get_objects() if issubclass(type(o), DistributedDataParallel)]
+    wrappers = _instances(DistributedDataParallel)
     return any(each.static_graph or not each.find_unused_parameters for each in wrappers)
+
+
+def _instances(kind: type) -> list[Any]:
+    return [each for each in gc.get_objects() if issubclass(type(each), kind)]

@@ -140,6 +140,7 @@ class OwnLoop(Driver, Part):
                 self._warn_of_cut_epoch()
         if not resumes_epoch:
             self._replan(None if number == 0 else -1)
+        if not target:  # a save is the last thing that is done at its place
             self._act()
         while resumes_epoch or (place.epochs < count and not self._stops()):
             if not resumes_epoch:
@@ -203,7 +204,8 @@ class OwnLoop(Driver, Part):
         left = place.length - place.epochs
         is_known = place.is_planned and self._step_count is not None
         self._replan(self._step - place.steps + (self._step_count or 0) * left if is_known else -1)
-        self._act()
+        if not target:
+            self._act()
         while not (self._stops() or self._hooks.control.should_epoch_stop):
             asked_at = perf_counter()
             item: Any = next(items, _END)
@@ -457,13 +459,17 @@ class OwnLoop(Driver, Part):
             self._place = self._last_place
             self._arrive()
             if not (self._place.is_over or self._place.is_finished):
+                logger.warning(
+                    f"The block began no loop, so the run stays unfinished at step {self._step}."
+                )
                 raise Interruption("a block without a loop")  # it only wanted the parts loaded
         elif self._fold.progress.in_epoch:  # by a break, which a rerun must not go past
             self._place.is_finished, self._is_saved = True, False
         is_broken_off = self._place.is_finished and not target
         self._end_epoch()
-        self._place.is_over = True
-        self._act()
+        if not self._place.is_over:
+            self._place.is_over = True
+            self._act()
         if is_broken_off:
             self._leave_resume_point()
 

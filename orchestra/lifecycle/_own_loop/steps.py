@@ -8,6 +8,7 @@ from orchestra.callbacks import HookAdapter
 from orchestra.codec import Deferred, to_plain
 from orchestra.distributed import ProcessGroup
 from orchestra.lifecycle._best import judge, watched_value
+from orchestra.lifecycle._own_loop.hazards import warn_of_persistent_workers
 from orchestra.lifecycle._own_loop.logs import StepLogs
 
 _SIGN_OF_KEYWORD = {"model": "forward", "optimizer": "param_groups", "lr_scheduler": "get_last_lr"}
@@ -19,7 +20,7 @@ class OwnSteps:
         self.logs = StepLogs()
         self.evaluations: list[dict[str, Any]] = []
         """Those that wait for the end of their step or epoch."""
-        self.is_under_way = False
+        self.is_under_way = self._has_evaluated = False
         self.batches: list[Any] = []
         self._item: Any = None
         self._loss: Any = None
@@ -67,6 +68,9 @@ class OwnSteps:
         named = {f"eval_{name.removeprefix('eval_')}": value for name, value in plain.items()}
         watched_value(self._hooks.args, named)  # so that an error points to the user's line
         self.evaluations.append(named)
+        if not self._has_evaluated:
+            self._has_evaluated = True
+            warn_of_persistent_workers()
 
     def log(self) -> bool:
         if logs := self.logs.take():
