@@ -99,9 +99,11 @@ def test_a_folder_resumes_to_the_unbroken_run(folder, warnings_logged):
     assert Run("run").verify() == []
 
 
-@each_format
-def test_iterators_go_on_from_their_states(frozen):
-    stored, found = load(frozen / "iterators.json"), {}
+@pytest.mark.parametrize(
+    "states", sorted(HERE.glob("v[0-9]*/iterators.json")), ids=lambda path: path.parent.name
+)
+def test_iterators_go_on_from_their_states(states):
+    stored, found = load(states), {}
 
     for name, each in stored.items():
         with iterators.iterator(name) as rows:
@@ -132,7 +134,7 @@ def test_the_page_is_enough_to_check_a_folder_and_find_its_rows(folder):
 
 def test_the_page_names_every_event_and_key():
     records = [load(path) for path in HERE.glob("v[0-9]*/*/run/*/resume.json")]
-    states = [record["data"] for record in records]
+    states = [record.get("data", ()) for record in records]
     names = {key for each in (*records, *states) for key in each}
     for kind, cls in observing.event_classes().items():
         names |= {kind.partition(".")[2], cls.__name__}

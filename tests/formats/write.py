@@ -1,4 +1,7 @@
-"""Freezes what this version writes: `python -m tests.formats.write v2`. See docs/format.md."""
+"""Freezes the jobs that have no folder yet: `python -m tests.formats.write v2`.
+
+To write an unreleased format again, delete its folder first. See docs/format.md.
+"""
 
 import argparse
 import json
@@ -35,6 +38,8 @@ STOPS = {
     "text_gzip": [(KILL, 2)],
     "json_lines": [(KILL, 8)],
     "parquet": [(KILL, 3), (KILL, 7)],
+    "own_loop": [(KILL, 8)],
+    "further_parts": [(TERM, 3)],
 }
 """For each job, the signal that ends each of its attempts, and the step."""
 RANKS = {"sharded": 2}
@@ -47,7 +52,7 @@ def main(arguments=None):
     parser.add_argument("--add", action="store_true", help="add the jobs that the folder lacks")
     given = parser.parse_args(arguments)
     target = HERE / given.name
-    missing = [job for job in STOPS if not (target / job).exists()]
+    missing = [job for job in STOPS if not any(HERE.glob(f"v[0-9]*/{job}"))]
     if not target.match("v[0-9]*"):
         parser.error(f"The tests would not find {target.name}. Use v and a number.")
     if target.exists() and not (given.add and missing):
@@ -59,7 +64,8 @@ def main(arguments=None):
     SCRATCH.mkdir(mode=0o700)
     try:
         with chdir(SCRATCH):
-            write_runs(draft := SCRATCH / "draft", missing)
+            (draft := SCRATCH / "draft").mkdir()
+            write_runs(draft, missing)
             if not given.add:
                 write_the_rest(draft)
         refuse_own_paths(draft)
@@ -97,7 +103,9 @@ def write_runs(draft, jobs):
 
 
 def write_the_rest(draft):
-    dump(draft / "iterators.json", {name: iterator_state(name) for name in iterators.PLANS})
+    frozen = {formats_of(each)["iterator"] for each in HERE.glob("v[0-9]*")}
+    if observing.formats()["iterator"] not in frozen:
+        dump(draft / "iterators.json", {name: iterator_state(name) for name in iterators.PLANS})
     dump(draft / "versions.json", {"formats": observing.formats(), "events": declared_events()})
 
 
