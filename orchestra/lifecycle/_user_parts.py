@@ -23,12 +23,12 @@ class UserParts(Part):
                 'parts must be a dict by name, such as {"model": model, "optimizer": optimizer}, '
                 f"but got {parts!r:.80}."
             )
-        self.file_names = list(parts)
+        self._names = list(parts)
         self._rank = rank
         self.live = Parts(parts, saved_elsewhere)
 
     def __bool__(self) -> bool:
-        return bool(self.file_names)
+        return bool(self._names)
 
     def save(self, draft: Draft) -> None:
         packed, arrays = self.live.pack()
@@ -53,10 +53,10 @@ class UserParts(Part):
     def load_best(self, checkpoint: Checkpoint) -> None:
         file = self._file if checkpoint.has(self._file) else _NAME
         packed = checkpoint.packed(file) if checkpoint.has(file) else {}
-        if packed.keys() != set(self.file_names):
+        if packed.keys() != set(self._names):
             raise ResumeError(
                 f"Cannot resume from {checkpoint.path}: it has the parts {list(packed)}, and this "
-                f"run has {self.file_names}. Give the same parts, or start a new run."
+                f"run has {self._names}. Give the same parts, or start a new run."
             )
         with checkpoint.arrays(file) as own, checkpoint.arrays(_NAME) as leaders:
             try:
