@@ -39,6 +39,7 @@ bench: $(DEV)/.installed
 	$(DEV)/bin/python benchmarks/journal.py
 	$(DEV)/bin/python benchmarks/growth.py
 	$(DEV)/bin/python benchmarks/parts.py
+	$(DEV)/bin/python -m benchmarks.checks
 	$(MAKE) bench-peers
 
 bench-peers: $(PEERS)/.installed

@@ -12,6 +12,7 @@ from orchestra import errors, events
 from orchestra._version import __version__
 from orchestra.errors import ResumeError
 from orchestra.events import Event, EventBus, event
+from orchestra.events.internal import mark_as_timing
 from orchestra.support import sandbox as _sandbox  # support also sets the logger up
 
 if TYPE_CHECKING:
@@ -48,6 +49,7 @@ if TYPE_CHECKING:
     from orchestra.dataset.internal import register_source
     from orchestra.lifecycle import LiveRun, set_seed
     from orchestra.runs import Run
+    from orchestra.state import mark_as_cache
     from orchestra.training import EvalPrediction, PredictionOutput, Trainer, TrainOutput
 
 __all__ = [
@@ -86,6 +88,8 @@ __all__ = [
     "event",
     "events",
     "hapi",
+    "mark_as_cache",
+    "mark_as_timing",
     "register_backend",
     "register_callback",
     "register_source",
@@ -126,6 +130,7 @@ _NAMES_BY_MODULE = {
     "dataset.internal": ("register_source",),
     "runs": ("Run",),
     "lifecycle": ("LiveRun", "set_seed"),
+    "state": ("mark_as_cache",),
     "training": ("EvalPrediction", "PredictionOutput", "TrainOutput", "Trainer"),
 }
 

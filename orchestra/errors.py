@@ -2,6 +2,7 @@
 
 __all__ = [
     "DamagedCheckpointError",
+    "DivergenceError",
     "JournalError",
     "NewerFormatError",
     "OrchestraError",
@@ -26,6 +27,10 @@ class ResumeError(OrchestraError, ValueError):
 
 class DamagedCheckpointError(ResumeError):
     """A checkpoint's files are missing, or differ from its manifest."""
+
+
+class DivergenceError(ResumeError):
+    """Under `on_divergence="raise"`, a resume has not come to what the run was before."""
 
 
 class JournalError(OrchestraError):

@@ -138,6 +138,15 @@ class Backend(ABC):
     def _restore_optimizer(self, optimizer: Any, state: dict[str, Any]) -> None:
         optimizer.load_state_dict(state)
 
+    def _regroup(self, snapshot: dict[str, Any], *, may_shorten: bool) -> None:  # noqa: B027
+        """Give the optimiser's groups the parameters that they had at the snapshot."""
+
+    def _find_changed_weights(self) -> None:  # noqa: B027
+        """Have `weights` include the frozen ones that have changed. This reads them all."""
+
+    def _trained_weights(self) -> dict[str, Any]:
+        return self.weights()
+
     def rate(self, optimizer: Any) -> float:
         return float(optimizer.param_groups[0]["lr"])
 

@@ -1,23 +1,25 @@
 """Exports the state of callbacks, and gives it back to them."""
 
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import attrs
 
 from orchestra.codec import strict_json
-from orchestra.codec.packing import Packer, unpack
-from orchestra.core import ExportableState, TrainerControl, is_exportable
+from orchestra.codec.packing import Packer, Unpacker, unpack
+from orchestra.core import TrainerControl, is_exportable
 from orchestra.dataset import DSCallback
-from orchestra.state import arguments_of, assign, state_of
+from orchestra.errors import UnstorableError
+from orchestra.state import arguments_of, assign, digests, kind_of, state_of, stray_attributes
 from orchestra.support import logger
 
 CONTROL_NAME = TrainerControl.__name__
 # Larger arrays, such as averaged weights, would swell the journal at every save.
 _INLINE_BYTES = 4096
 _TABLES_FROM = 1000
+_STATE_DICT = "state_dict"
 
 Arguments = dict[str, list[dict[str, Any] | None]]
 """For each class name, the packed constructor arguments of its callbacks, where known."""
@@ -30,6 +32,8 @@ class Exported:
     states: dict[str, Any]
     arrays: dict[str, Any]
     has_tables: bool = False
+    problems: list[str] = attrs.Factory(list)
+    """What a resume would fail to restore."""
 
 
 class _StatePacker(Packer):
@@ -41,12 +45,41 @@ class _StatePacker(Packer):
 
 def export(callbacks: Iterable[object], control: TrainerControl) -> Exported:
     packer = _StatePacker(_INLINE_BYTES, checksums=True, tables_from=_TABLES_FROM)
-    states = {}
-    for name, group in _by_name(callbacks).items():
-        entries = [packer.pack(state_of(callback), f"{name}.state()") for callback in group]
+    states: dict[str, Any] = {}
+    problems: list[str] = []
+    for name, group in _by_name(callbacks, has_state).items():
+        entries = []
+        for callback in group:
+            if is_exportable(callback):
+                entries.append(packer.pack(state := state_of(callback), f"{name}.state()"))
+                problems += stray_attributes(callback, state)
+                continue
+            try:  # it did not ask to be saved, so that is no reason to end its run
+                entries.append(
+                    {_STATE_DICT: packer.pack(callback.state_dict(), f"{name}.state_dict()")}
+                )
+            except UnstorableError as error:
+                entries.append({})
+                problems.append(f"{error} Until then, a resume does not restore {name}.")
         states[name] = entries if len(entries) > 1 else entries[0]
     states[CONTROL_NAME] = TrainerControl.state(control)
-    return Exported(states, packer.arrays, packer.has_tables)
+    return Exported(states, packer.arrays, packer.has_tables, problems)
+
+
+def has_state(callback: object) -> bool:
+    return is_exportable(callback) or kind_of(callback) is not None
+
+
+def load_state_dicts(callbacks: Iterable[object], saved: Exported) -> list[str]:
+    """Restore those that have no mixin. Return where one is not what was loaded into it."""
+    mismatches: list[str] = []
+    for name, group in _by_name(callbacks, has_state).items():
+        for callback, entry in zip(group, _entries(saved.states, name), strict=False):
+            if not is_exportable(callback) and _STATE_DICT in entry:
+                packed, read = entry[_STATE_DICT], Unpacker(saved.arrays).unpack
+                callback.load_state_dict(read(packed))
+                mismatches += digests.differences(packed, read, callback.state_dict(), name)
+    return mismatches
 
 
 class GivenArguments:
@@ -80,7 +113,7 @@ def saved_control(states: Mapping[str, Any]) -> TrainerControl | None:
 
 
 def warn_of_unmatched(callbacks: Iterable[object], states: Mapping[str, Any]) -> None:
-    if names := sorted(states.keys() - _by_name(callbacks).keys() - {CONTROL_NAME}):
+    if names := sorted(states.keys() - _by_name(callbacks, has_state).keys() - {CONTROL_NAME}):
         logger.warning(
             f"The checkpoint has the state of callbacks that this run lacks: "
             f"{', '.join(names)}. That state is ignored; add them to restore it."
@@ -129,12 +162,18 @@ def changed_arguments(before: Arguments, now: Arguments) -> Arguments:
     return changed
 
 
-def _by_name(callbacks: Iterable[object]) -> dict[str, list[ExportableState]]:
+def _by_name(
+    callbacks: Iterable[object], is_wanted: Callable[[object], bool] = is_exportable
+) -> dict[str, list[Any]]:
     groups = defaultdict(list)
-    for callback in callbacks:
-        if is_exportable(callback):
-            groups[type(callback).__name__].append(callback)
+    for callback in filter(is_wanted, callbacks):
+        groups[type(callback).__name__].append(callback)
     return groups
+
+
+def _entries(states: Mapping[str, Any], name: str) -> list[Any]:
+    entries = states.get(name, [])
+    return entries if isinstance(entries, list) else [entries]
 
 
 def _constructor_arguments(callbacks: Iterable[object]) -> Arguments:
@@ -145,9 +184,9 @@ def _pairs(callbacks: Iterable[object], saved: Exported) -> list[tuple[str, int,
     """Pair first with first and second with second, in the order of class names."""
     pairs = []
     for name, group in sorted(_by_name(callbacks).items()):
-        entries = saved.states.get(name, [])
-        entries = entries if isinstance(entries, list) else [entries]
-        for index, (callback, entry) in enumerate(zip(group, entries, strict=False)):
+        for index, (callback, entry) in enumerate(
+            zip(group, _entries(saved.states, name), strict=False)
+        ):
             pairs.append((name, index, callback, unpack(entry, saved.arrays)))
     return pairs
 
@@ -157,23 +196,16 @@ def _at(arguments: Arguments, name: str, index: int) -> dict[str, Any] | None:
     return group[index] if index < len(group) else None
 
 
-def warn_of_unrestored(
-    callbacks: Iterable[object], states: Mapping[str, Any], changed: Arguments
-) -> None:
-    """Say so if a callback does not export again what it has just been given."""
-    now = export(callbacks, TrainerControl()).states
-    for name in sorted(now.keys() & states.keys() - {CONTROL_NAME}):
-        entries = (now[name], states[name])
-        if any(changed.get(name, ())) or any(isinstance(entry, list) for entry in entries):
-            continue
-        new, old = (_without_keys(entry.get("attributes", {})) for entry in entries)
-        if lost := sorted(strict_json.differing(old, new).keys() & new.keys()):
-            logger.warning(
-                f"{name} did not take back its saved {', '.join(lost)}, so this resume is not "
-                'exact. The keys of "attributes" must be the names of its attributes.'
-            )
-
-
-def _without_keys(attributes: dict[str, Any]) -> dict[str, Any]:
-    """Leave out large arrays, whose keys depend on which other callbacks there are."""
-    return {name: v for name, v in attributes.items() if b'"$array"' not in strict_json.encode(v)}
+def unrestored(callbacks: Iterable[object], saved: Exported, changed: Arguments) -> list[str]:
+    """Say where a callback does not export again what it has just been given."""
+    mismatches: list[str] = []
+    read = Unpacker(saved.arrays).unpack
+    for name, group in _by_name(callbacks).items():
+        for index, (callback, entry) in enumerate(
+            zip(group, _entries(saved.states, name), strict=False)
+        ):
+            if not _at(changed, name, index):
+                now = state_of(callback).get("attributes", {})
+                before = {key: v for key, v in entry.get("attributes", {}).items() if key in now}
+                mismatches += digests.differences(before, read, now, name)
+    return mismatches

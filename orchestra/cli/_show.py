@@ -69,6 +69,9 @@ def _show_one(summary: Summary) -> None:
     say_field("checkpoints", summary.checkpoints or ["none"])
     if summary.data_wait_share is not None:
         say_field("data wait", [f"{summary.data_wait_share:.0%} of the loop's time"])
+    for attempt in summary.attempts:
+        if attempt.check:
+            say_field(f"attempt {attempt.number}", [attempt.check])
     say()
     heading = ("attempt", "started", "took", "from", "steps", "lost", "outcome")
     say_table([heading, *map(_attempt_row, summary.attempts)])

@@ -23,8 +23,10 @@ def raw_bytes(array: Any) -> memoryview:
         import torch
 
         array = array.to_local() if is_sharded(array) else array
-        dense = array.detach().cpu().to_dense().resolve_conj().contiguous()
-        array = dense.view(-1).as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
+        array = array.int_repr() if array.is_quantized else array.detach()
+        dense = array.cpu().to_dense().resolve_conj().resolve_neg().contiguous()
+        flat = dense.view(-1).as_strided((dense.numel(),), (1,)).view(torch.uint8)
+        array = np.from_dlpack(flat)  # numpy() would forbid resizing the tensor from then on
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
@@ -39,6 +41,23 @@ def from_raw_bytes(data: bytes, dtype: str, shape: list[int]) -> Any:
     if not data:
         return torch.empty(shape, dtype=element)
     return torch.from_numpy(flat).view(element).reshape(shape)
+
+
+def memory_order(array: Any) -> list[int] | None:
+    """Return the axes from the outermost in memory, as for `channels_last`; None for C order."""
+    if not is_tensor(array):
+        return list(reversed(range(array.ndim))) if np.isfortran(array) else None
+    if is_sharded(array) or array.is_sparse or array.is_contiguous():
+        return None
+    order = list(sys.modules["torch"].empty_like(array, device="meta").dim_order())
+    return None if order == sorted(order) else order
+
+
+def in_memory_order(array: Any, order: list[int]) -> Any:
+    """Undo `memory_order`."""
+    if not is_tensor(array):
+        return np.asfortranarray(array)
+    return array.permute(order).contiguous().permute(np.argsort(order).tolist())
 
 
 def is_unmaterialized(value: Any) -> bool:
@@ -112,7 +131,7 @@ def _feed(digest: xxhash.xxh3_64, value: Any, depth: int) -> None:
     elif isinstance(value, np.ndarray) and value.dtype.hasobject:
         _feed(digest, value.tolist(), depth)
     elif isinstance(value, np.ndarray | np.generic) or (
-        is_tensor(value) and not is_unmaterialized(value)
+        is_tensor(value) and not (is_unmaterialized(value) or value.is_meta or value.is_nested)
     ):
         digest.update(f"{dtype_name(value)}{tuple(value.shape)}".encode())
         digest.update(raw_bytes(value))

@@ -22,8 +22,10 @@ from orchestra.codec.arrays import (
     fingerprint,
     from_raw_bytes,
     has_added_dtype,
+    in_memory_order,
     jax_from_numpy,
     jax_to_numpy,
+    memory_order,
     numpy_dtype,
     raw_bytes,
 )
@@ -125,6 +127,8 @@ class Packer:
         entry: dict[str, Any] = {"dtype": dtype_name(array), "shape": list(array.shape)}
         if tensor and array.device.type != "cpu":
             entry["device"] = array.device.type
+        if order := memory_order(array):
+            entry["order"] = order
         if is_added:
             array = array.view(f"u{array.itemsize}")  # safetensors reads few of those dtypes
         is_small = array.nbytes <= self._inline_bytes and not is_sharded(array)
@@ -205,6 +209,8 @@ def _unpack_array(entry: dict[str, Any], arrays: Mapping[str, Any]) -> Any:
             f"This state refers to an array of shape {entry['shape']} that only its checkpoint "
             "folder holds. Restore it with train(resume_from_checkpoint=...)."
         )
+    if "order" in entry:
+        array = in_memory_order(array, entry["order"])
     if entry.get("device") == "cuda":
         import torch
 

@@ -60,7 +60,7 @@ _FLAGS = (
     "fsdp",
 )
 _DURATIONS = ("save_every_seconds", "time_limit_seconds")
-OPERATIONAL_ARGUMENTS = ("save_async", *_DURATIONS, "ddp_timeout")
+OPERATIONAL_ARGUMENTS = ("save_async", *_DURATIONS, "ddp_timeout", "on_divergence")
 """These say how a run is carried out, so a change of one is no part of its history."""
 _OPTIONAL_FLAGS = ("greater_is_better", "restore_callback_states_from_checkpoint")
 
@@ -132,6 +132,7 @@ class TrainingArguments:
     metric_for_best_model: str | None = None
     greater_is_better: bool | None = None
 
+    on_divergence: str = "warn"
     ignore_data_skip: bool = False
     restore_callback_states_from_checkpoint: bool | None = None
 
@@ -245,6 +246,10 @@ class TrainingArguments:
             )
         if self.eval_accumulation_steps is not None:
             checks.whole("eval_accumulation_steps", self.eval_accumulation_steps, 1)
+        if self.on_divergence not in ("warn", "raise"):
+            raise ValueError(
+                f"on_divergence must be 'warn' or 'raise', not {self.on_divergence!r}."
+            )
         if self.bf16 and self.fp16:
             raise ValueError("bf16 and fp16 are both set. Choose one.")
 

@@ -9,6 +9,7 @@ from orchestra.dataset._feedback.knob import KnobSchedule
 from orchestra.dataset._feedback.pacing import Pace
 from orchestra.dataset._global_rng import ROW_BLOCK, GlobalRng, NoGlobalRng
 from orchestra.dataset._order import SourceOrder
+from orchestra.dataset._own_rng import OwnGenerators
 from orchestra.dataset._positions import (
     SOURCE_STRIDE,
     TAG_STRIDE,
@@ -17,6 +18,7 @@ from orchestra.dataset._positions import (
     source_positions,
 )
 from orchestra.dataset._share import Share
+from orchestra.dataset._skip_log import SkipLog
 from orchestra.dataset._tuning.worker_settings import Buffer, WorkerSettings
 from orchestra.errors import PipelineError
 
@@ -56,6 +58,12 @@ class Context:
         self.sources: list[SourceOrder] = []
         self.stream_heads: dict[int, str] = {}
         """For ranks to compare: the fingerprint of each stream's first row."""
+        self.skip_logs: list[SkipLog] = []
+        self.own_generators: list[OwnGenerators] = []
+        self.saved_keys: dict[str, dict[str, str]] | None = None
+        """For a restore: the keys of the user's generators, by stage."""
+        self.is_seeded = True
+        """False if the seed was drawn for this iterator."""
         self._counts: Counter[str] = Counter()
 
     def add_source(self, order: SourceOrder) -> int:
@@ -75,14 +83,36 @@ class Context:
     def name_source(self) -> str:
         return "source" if len(self.sources) <= 1 else f"source {len(self.sources)}"
 
-    def global_rng(self, stage: str, *, batched: bool = False, frozen: bool = False) -> GlobalRng:
+    def global_rng(
+        self, stage: str, holder: Any = None, *, batched: bool = False, frozen: bool = False
+    ) -> GlobalRng:
+        """The generators that the *holder* of the stage's code reaches are seeded too."""
         if not self._seeds_globals:
             return NoGlobalRng()
         self.runs_user_code = True
         if frozen:
             return GlobalRng(None, "frozen", ROW_BLOCK)
         name = "/".join(map(str, (stage, *self.shard)))
-        return GlobalRng(self.seed, name, 1 if batched else ROW_BLOCK)
+        own = None if holder is None else self.own_rng(stage, holder)
+        return GlobalRng(self.seed, name, 1 if batched else ROW_BLOCK, own)
+
+    def own_rng(
+        self, stage: str, holder: Any, *, frozen: bool = False, ignored: Sequence[Any] = ()
+    ) -> OwnGenerators:
+        own = OwnGenerators(holder, stage, ignored)
+        if self.saved_keys is not None:
+            own.use(self.saved_keys.get(stage, {}))
+        elif frozen and self._seeds_globals:
+            own.use(own.new_keys(0, (), ()))
+        elif self._seeds_globals:
+            seed = self.seed if self.is_seeded else None
+            own.use(own.new_keys(seed, self.shard, self.own_generators))
+        self.own_generators.append(own)
+        return own
+
+    def skip_log(self) -> SkipLog:
+        self.skip_logs.append(SkipLog(len(self.skip_logs)))
+        return self.skip_logs[-1]
 
     def origins(self, positions: Sequence[Position]) -> Sequence[Origin]:
         """Return what each row's `rng` depends on. A batch's is that of its first row."""

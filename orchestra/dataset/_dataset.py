@@ -416,7 +416,8 @@ class Dataset:
                 "This pipeline shards shuffled rows, and has no seed, so its shards will overlap. "
                 "Call ds.config.set_seed() with the same seed for each."
             )
-        return Executor(self._plan, config._iterator_seed(), bus, in_background=in_background)
+        seed, is_seeded = config._iterator_seed(), config._seed is not None
+        return Executor(self._plan, seed, bus, in_background=in_background, is_seeded=is_seeded)
 
 
 def _check_per_batch_map(function: Callable[..., Any], inputs: tuple[str, ...] | None) -> None:

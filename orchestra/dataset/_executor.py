@@ -11,6 +11,7 @@ from orchestra.dataset._context import Context
 from orchestra.dataset._feedback.knob import KnobUse
 from orchestra.dataset._feedback.session import Feedback
 from orchestra.dataset._global_rng import preserve_rng
+from orchestra.dataset._listing import Listing
 from orchestra.dataset._optimizer import optimized
 from orchestra.dataset._order import SourceOrder
 from orchestra.dataset._plan import Node
@@ -18,11 +19,15 @@ from orchestra.dataset._positions import TAG_STRIDE, skips_in, source_positions
 from orchestra.dataset._rows import Rows
 from orchestra.dataset._share import Share
 from orchestra.dataset._sharing import shares
+from orchestra.dataset._skip_log import forget_passed
 from orchestra.dataset._tuning.telemetry import Telemetry
 from orchestra.errors import PipelineError, ResumeError
 from orchestra.support import checks, logger
 
-_STATE_VERSION = 1
+_STATE_VERSION = 2
+"""Only a state with `generators` needs it. The others are written as format 1."""
+_SKIPS_UNCOUNTED = 1024
+_STRAYS_NAMED = 4
 
 
 class Executor:
@@ -39,6 +44,7 @@ class Executor:
         *,
         is_helper: bool = False,
         in_background: bool = False,
+        is_seeded: bool = True,
         other_knobs: Sequence[KnobUse] = (),
         share: Share | None = None,
     ) -> None:
@@ -54,6 +60,10 @@ class Executor:
         self._optimized = optimized(plan)
         self._shares = shares(self._optimized, share) if share else {}
         self._seeds_globals = not in_background
+        self._is_seeded = is_seeded
+        self._files: list[dict[str, Any]] | None = None
+        self._strays: set[tuple[str, str]] = set()
+        self._skips_until_forgetting = _SKIPS_UNCOUNTED
         self.feedback = Feedback(
             self._optimized, bus, seeds_globals=self._seeds_globals, other_knobs=other_knobs
         )
@@ -79,6 +89,16 @@ class Executor:
     def stream_heads(self) -> dict[int, str]:
         return self._context.stream_heads
 
+    @property
+    def generator_keys(self) -> dict[str, dict[str, str]]:
+        """What the draws of the user's own generators depend on, by stage and path."""
+        return {own.stage: dict(own.keys) for own in self._context.own_generators if own.keys}
+
+    @generator_keys.setter
+    def generator_keys(self, keys: dict[str, dict[str, str]]) -> None:
+        for own in self._context.own_generators:
+            own.use(keys.get(own.stage, {}))
+
     def next_row(self, *, is_used: bool = True) -> Rows | None:
         """Return the next row, or None at the end of an epoch, after which the next one begins."""
         if self._failed or not self._in_epoch:
@@ -89,6 +109,9 @@ class Executor:
             return None
         if self._context.may_skip_rows:
             self._report(skips_in(row.positions))
+            if self._skips_until_forgetting <= 0:  # or a run that never saves would keep them all
+                forget_passed(logs := self._context.skip_logs, self._cursor.state())
+                self._skips_until_forgetting = _SKIPS_UNCOUNTED + sum(len(g.rows) for g in logs)
         if self._bus is not None and is_used:
             self._bus.publish(_delivered(row))
         return row
@@ -123,22 +146,43 @@ class Executor:
                 "This iterator failed in the middle of a row, so it has no place to save. "
                 "Use a state that was taken before the error."
             )
+        self._warn_of_strays()
+        stages = self._stages_state() if self._has_place() else None
+        forget_passed(self._context.skip_logs, stages)
+        if self._files is None:
+            self._files = [each.summary() for each in self._listings()]
+        optional = {
+            "files": self._files,
+            "generators": self.generator_keys,
+            "skipped": [log.state() for log in self._context.skip_logs],
+        }
         return {
-            "version": _STATE_VERSION,
+            "version": _STATE_VERSION if optional["generators"] else 1,
             "seed": self.seed,
             "plan": copy.deepcopy(self._description),
             "epoch": self.epoch,
             "in_epoch": self._in_epoch,
             "pass": self._pass,
-            "stages": self._stages_state() if self._has_place() else None,
+            "stages": stages,
+            **{name: copy.deepcopy(value) for name, value in optional.items() if value},
             **self.feedback.state(),
         }
+
+    def changed_file(self, state: dict[str, Any]) -> str | None:
+        """Name a file that is not as it was when the state was saved."""
+        listings, saved = self._listings(), state.get("files", ())
+        pairs = zip(listings, saved, strict=True) if len(listings) == len(saved) else ()
+        return next(filter(None, (listing.difference(each) for listing, each in pairs)), None)
 
     def restore(self, state: dict[str, Any]) -> None:
         """Go to a saved place, and take on its seed. The caller has compared the plans."""
         self.close()
-        self._open(state["seed"])
+        self._open(state["seed"], state.get("generators", {}))
         self._failed = True
+        for log in self._context.skip_logs:
+            log.is_whole = log.number < len(state.get("skipped", ()))
+            if log.is_whole:
+                log.restore(state["skipped"][log.number])
         if state["stages"] is not None:
             self._context.reads_ahead = False
             with self._preserving_rng():
@@ -204,17 +248,32 @@ class Executor:
         self.close()
         self._telemetry.release()
 
-    def _open(self, seed: int) -> None:
+    def _open(self, seed: int, keys: dict[str, dict[str, str]] | None = None) -> None:
         context = Context(seed, self.feedback.knobs, seeds_globals=self._seeds_globals)
-        context.shares = self._shares
+        context.shares, context.saved_keys, context.is_seeded = self._shares, keys, self._is_seeded
         self.feedback.join(context)
         self._telemetry.before_opening(context)
         self._context, self._cursor = context, self._optimized.open_measured(context)
         self._telemetry.after_opening(context)
         self._is_watched = self.feedback.has_knobs or self._telemetry.is_on()
         self._preserve_rng = preserve_rng() if self._context.runs_user_code else None
-        self._pass = None
+        self._pass = self._files = None
         self._in_epoch = self._failed = False
+
+    def _listings(self) -> list[Listing]:
+        return list(filter(None, (stage.listing() for stage in self.plan.walk())))
+
+    def _warn_of_strays(self) -> None:
+        found = {(own.stage, p) for own in self._context.own_generators for p in own.strays()}
+        if new := sorted(found - self._strays):
+            self._strays |= found
+            named = ", ".join(f"{path} in {stage}" for stage, path in new[:_STRAYS_NAMED])
+            logger.warning(
+                f"A resume will draw other numbers from the generator {named}. Orchestra cannot "
+                "key one that is made after the pipeline starts, used by threads, on a GPU, or in "
+                "a run that an older release began. Make it in __init__, or draw from a "
+                "keyword-only `rng` parameter instead."
+            )
 
     def _stages_state(self) -> dict[str, Any]:
         self._context.is_saving = True
@@ -244,6 +303,8 @@ class Executor:
         with self._losing_place_on_error():
             self.feedback.begin_epoch(self.epoch)
         self._cursor.begin(self.epoch)
+        forget_passed(self._context.skip_logs, None)
+        self._files = None  # a script may write them anew for each epoch
         self._pass, self._in_epoch = self.epoch, True
         self._publish(events.DataEpochBegan(index=self.epoch))
 
@@ -259,6 +320,7 @@ class Executor:
 
     def _report(self, skips: Iterable[events.RowSkipped]) -> None:
         for skip in skips:
+            self._skips_until_forgetting -= 1
             if not self._has_warned:
                 self._has_warned = True
                 logger.warning(

@@ -7,14 +7,18 @@ row draws then depends neither on the batch size nor on the model's own draws.
 
 import random
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import numpy as np
 
 from orchestra.codec.packing import pack, unpack
+from orchestra.dataset._own_rng import OwnGenerators
 from orchestra.rng import GLOBAL_TWISTER, Pcg, Twister, TwisterState, public_state, twister_state
 from orchestra.rng.rng_keys import derive
+
+T = TypeVar("T")
 
 ROW_BLOCK = 64
 """How many rows share one seeding. Results depend on it. A batch is a block of its own."""
@@ -50,13 +54,16 @@ class preserve_rng:
 
 
 class GlobalRng:
-    """The global generators of one stage. Use it inside a `preserve_rng`.
+    """The global generators of one stage, and its code's *own*. Use it inside a `preserve_rng`.
 
     Without a *seed*, they are the same in every pass and run.
     """
 
-    def __init__(self, seed: int | None, stage: str, block: int) -> None:
+    def __init__(
+        self, seed: int | None, stage: str, block: int, own: OwnGenerators | None = None
+    ) -> None:
         self.block = block
+        self.own = own
         self._name = (seed or 0, "globals", stage)
         self._is_frozen = seed is None
         self.reports = False
@@ -69,18 +76,42 @@ class GlobalRng:
 
     def begin(self, pass_index: int) -> None:
         self._pass, self._parked = pass_index, {}
+        if self.own:
+            self.own.restore({})
 
     def seed_call(self, pass_index: int, number: int) -> None:
         """Seed the generators for a call that is a block of its own, so nothing is parked."""
         self._pass = pass_index
         self._seed(number)
 
+    @contextmanager
+    def aside(self, pass_index: int) -> Iterator[None]:
+        """For user code that runs outside a request: seed them as for the pass's first row."""
+        with preserve_rng():
+            self.seed_call(pass_index, 0)
+            yield
+
+    def call(
+        self, pass_index: int, number: int, work: Callable[..., T], /, *given: Any, **named: Any
+    ) -> T:
+        """Do *work* as a block of its own."""
+        self.seed_call(pass_index, number)
+        if (own := self.own) and own.keys:
+            own.restore({})
+            with own.at(pass_index, number):
+                result = work(*given, **named)
+        else:
+            result = work(*given, **named)
+        if own and not own.has_looked:
+            own.look()
+        return result
+
     def spans(self, offset: int, count: int) -> Iterator[tuple[int, int]]:
         """Split *count* rows from *offset* at block ends, with the generators set for each part.
 
         The parts are `(start, stop)`, counted from *offset*.
         """
-        start = 0
+        start, own = 0, self.own
         while start < count:
             block_index, into_block = divmod(offset + start, self.block)
             if into_block and self._parked:
@@ -88,11 +119,48 @@ class GlobalRng:
             else:
                 self._seed(block_index)
             stop = min(count, start + self.block - into_block)
-            yield start, stop
+            self._last_block = block_index
+            if own and (own.keys or not own.has_looked):
+                yield from self._own_spans(own, start, stop, is_first=not into_block)
+            else:
+                yield start, stop
             start = stop
-        self._last_block = (offset + count - 1) // self.block
         is_needed = (offset + count) % self.block or (self.reports and self.block > 1)
         self._parked = self._park() if is_needed else {}
+
+    def _own_spans(
+        self, own: OwnGenerators, start: int, stop: int, *, is_first: bool
+    ) -> Iterator[tuple[int, int]]:
+        if is_first:
+            own.restore({})
+        with own.at(self._pass, self._last_block):
+            if not own.has_looked:
+                yield start, (start := start + 1)
+                own.look()
+            if start < stop:
+                yield start, stop
+
+    def has_drawn(self, block_index: int) -> bool:
+        """Tell whether the generators have moved since they were seeded for this block."""
+        fresh = self._fresh(block_index)
+        return not all(_same(state, fresh[name]) for name, state in self._park().items())
+
+    def drawn_so_far(self) -> dict[str, Any]:
+        """Inside a span: return what its later rows need of the earlier."""
+        if self.block == 1:
+            return {}
+        self._parked = self._park()
+        if self.own:
+            self.own.park()
+        return self.drawn()
+
+    def go_on_from(self, drawn: dict[str, Any]) -> None:
+        """Inside a span: go to where `drawn_so_far` was called."""
+        self._load(drawn)
+        if self._parked:
+            self._unpark()
+        if self.own:
+            self.own.unpark()
 
     def state(self, offset: int) -> dict[str, Any]:
         """Return what the row at *offset* needs of the rows before it; usually nothing."""
@@ -100,6 +168,10 @@ class GlobalRng:
 
     def drawn(self) -> dict[str, Any]:
         """Return the generators that the latest block has drawn from."""
+        own = self.own.state() if self.own and self.own.keys and self.block > 1 else {}
+        return {**self._drawn_globals(), **({"own": own} if own else {})}
+
+    def _drawn_globals(self) -> dict[str, Any]:
         if not self._parked:
             return {}
         fresh = self._fresh(self._last_block)
@@ -117,7 +189,12 @@ class GlobalRng:
 
     def restore(self, pass_index: int, state: dict[str, Any], offset: int) -> None:
         self._pass, self._last_block = pass_index, offset // self.block
-        drawn = unpack(state) if offset % self.block else {}
+        self._load(state if offset % self.block else {})
+
+    def _load(self, state: dict[str, Any]) -> None:
+        if self.own:
+            self.own.restore(state.get("own", {}))
+        drawn = unpack({name: each for name, each in state.items() if name != "own"})
         if "python" in drawn:
             version, words, gaussian = drawn["python"]
             (checked := random.Random(0)).setstate((version, tuple(words.tolist()), gaussian))
@@ -183,6 +260,16 @@ class NoGlobalRng(GlobalRng):
 
     def _seed(self, block_index: int) -> None:
         pass
+
+    @contextmanager
+    def aside(self, pass_index: int) -> Iterator[None]:
+        yield
+
+    def has_drawn(self, block_index: int) -> bool:
+        return False
+
+    def drawn_so_far(self) -> dict[str, Any]:
+        return {}
 
 
 def _same(one: Any, other: Any) -> bool:

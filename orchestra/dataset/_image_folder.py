@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from orchestra.dataset._dataset import Dataset, OnError, Workers
+from orchestra.dataset._listing import Listing
 from orchestra.dataset._sources import builtin_items_plan
 from orchestra.dataset.vision import Decode
 from orchestra.support import checks, logger
@@ -21,6 +23,7 @@ _EXTENSIONS = (
 # Photographs that Decode cannot read. Unlike stray files, they are not left out in silence.
 _UNREADABLE = (".heic", ".heif", ".jxl")
 _ARCHIVE_LITTER = "__MACOSX"
+_MOST_COMPARED = 512
 
 
 class ImageFolderDataset(Dataset):
@@ -93,6 +96,11 @@ class _ImageFiles:
         checksum.update(self._bounds.tobytes())
         checksum.update(self._labels.tobytes())
         return {"files": len(self), "names_and_labels": checksum.hexdigest()}
+
+    def listing(self, *, by_name: bool) -> Listing:
+        root = os.path.join(os.fsdecode(self._root), "")
+        names = [os.fsdecode(self._names[a:b]) for a, b in pairwise(self._bounds.tolist())]
+        return Listing([root + name for name in names], names, 0 if by_name else _MOST_COMPARED)
 
     def _path(self, row: int) -> bytes:
         return os.path.join(self._root, self._names[self._bounds[row] : self._bounds[row + 1]])

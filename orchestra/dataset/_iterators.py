@@ -50,8 +50,9 @@ class _Iterator(ABC, Generic[T]):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from the place where `state_dict` was called, on an iterator of the same plan."""
-        saved_plan = check_state(state)["plan"]
-        if difference := plan_difference(saved_plan, self._executor.plan.describe()):
+        saved_plan, executor = check_state(state)["plan"], self._executor
+        changed_file = executor.changed_file(state)
+        if difference := changed_file or plan_difference(saved_plan, executor.plan.describe()):
             raise ResumeError(
                 f"Cannot load this iterator state: {difference}, so the saved place would repeat "
                 "or skip rows. Build the pipeline as it was, or start it afresh without the state."

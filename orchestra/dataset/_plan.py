@@ -14,6 +14,7 @@ import attrs
 from orchestra.dataset._context import Context
 from orchestra.dataset._feedback.callbacks import DSCallback
 from orchestra.dataset._feedback.knob import KnobUse
+from orchestra.dataset._listing import Listing
 from orchestra.dataset._rows import NO_ROWS, Rows
 from orchestra.events import RowSkipped
 
@@ -41,6 +42,10 @@ class Node(ABC):
     def settings(self) -> dict[str, Any]:
         """Return, as plain data, what decides this stage's rows. A resume compares it."""
         return {}
+
+    def listing(self) -> Listing | None:
+        """Return the files that this stage itself reads. A resume compares them."""
+        return None
 
     def inputs(self) -> tuple["Node", ...]:
         return ()

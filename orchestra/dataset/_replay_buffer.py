@@ -18,7 +18,7 @@ from orchestra.codec.packing import pack, unpack
 from orchestra.dataset._context import Context
 from orchestra.dataset._feedback.knob import Values
 from orchestra.dataset._plan import Cursor, Node
-from orchestra.dataset._positions import plain_position, position_from
+from orchestra.dataset._positions import first_position, plain_position, position_from
 from orchestra.dataset._rows import NO_ROWS, Rows, values
 from orchestra.errors import ResumeError, UnstorableError
 
@@ -49,6 +49,7 @@ class ReplayBuffer:
         self.ended = False
         self._landmarks: list[tuple[int, dict[str, Any]]] = []
         self._last_row: str | None = None
+        self._last_position = 0
         self._knob_log = _KnobLog()
         self._stored: dict[int, Any] = {}
         """The packed rows that a restore brought back. No landmark leads to those."""
@@ -70,6 +71,7 @@ class ReplayBuffer:
         self.names = rows.names
         self.count = offsets.stop
         entries = list(zip(offsets, rows.positions, *map(values, rows.columns), strict=True))
+        self._last_position = first_position(entries[-1][1])
         if self._is_replayed:
             self._last_row = fingerprint(entries[-1][2:])
         return entries
@@ -99,6 +101,7 @@ class ReplayBuffer:
             "read": self.count,
             "ended": self.ended,
             "last_row": self._last_row,
+            "positions": self._positions(entries),
             "from": start,
             "input": state,
             **({"knobs": self._knob_log.since(start)} if self._has_knobs else {}),
@@ -129,10 +132,28 @@ class ReplayBuffer:
             raise stream_changed(
                 f"{self.count} rows had been read, and the last of them now differs"
             )
+        held = [found[offset] for offset in state["held"]]
+        if "positions" in state:
+            self._last_position = self._last_position if last else int(state["positions"][0], 16)
+            if self._positions(held) != state["positions"]:
+                raise ResumeError(
+                    "Cannot resume: the rows that were held back have to be made again, but other "
+                    "rows now come in their places. A filter must keep the same rows every time. "
+                    "Mend that, or start the epoch's data afresh (under a Trainer, with "
+                    "ignore_data_skip=True)."
+                )
         self.ended = state["ended"]
         for count in self._as_before(1 if self.ended and not self._must_store_rows else 0):
             self._take(count)  # finding the end reads the rows that an earlier stage drops
-        return [found[offset] for offset in state["held"]]
+        return held
+
+    def _positions(self, held: list[Entry]) -> list[str]:
+        """Return what shows that a replay has come to the same source rows."""
+        try:
+            total = sum(map(itemgetter(1), held))
+        except TypeError:  # some have notes, or are made of several rows
+            total = sum(first_position(entry[1]) for entry in held)
+        return [hex(self._last_position), hex(total)]
 
     def _as_before(self, count: int) -> Iterator[int]:
         """Split the next *count* rows into runs, each under the knob values that it had."""

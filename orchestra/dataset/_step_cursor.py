@@ -8,12 +8,14 @@ from orchestra.dataset import _steps
 from orchestra.dataset._context import Context
 from orchestra.dataset._feedback.pacing import Pace, Pacer
 from orchestra.dataset._plan import Cursor, OperationCursor, discard
+from orchestra.dataset._positions import Position
 from orchestra.dataset._rows import NO_ROWS, Rows, joined
+from orchestra.dataset._skip_log import SkipLog
 from orchestra.dataset._skips import Skips
 from orchestra.dataset._steps import Outcome, Step, Task
 from orchestra.dataset._tuning.worker_settings import WorkerSettings
 from orchestra.dataset._workers.dispatch import Chunk, Dispatcher, Request
-from orchestra.errors import PipelineError
+from orchestra.errors import PipelineError, ResumeError
 from orchestra.events import RowSkipped
 
 
@@ -41,6 +43,10 @@ class StepCursor(OperationCursor):
         self._dispatcher: Dispatcher | None = None
         self._names: tuple[str, ...] = ()
         context.may_skip_rows |= steps[-1].skips_errors
+        self._log = context.skip_log() if steps[-1].skips_errors else None
+        for step in steps if settings and settings.is_pure and settings.threads else ():
+            if step.own:
+                step.own.use({})  # threads would race for them
         self._reset(0)
 
     def begin(self, pass_index: int) -> None:
@@ -174,6 +180,9 @@ class StepCursor(OperationCursor):
         chunk, outcome = received
         self._before_ready = self._state_over(chunk.input_state, rng_states)
         self._error = chunk.error
+        for step, strays in zip(self._steps, outcome.strays, strict=False):
+            if step.own:
+                step.own.reported |= strays
         self._ready = self._accept(chunk.task.rows, outcome)
         self._ready_count = len(self._ready)
         for step, state in zip(self._steps, outcome.rng_states, strict=False):
@@ -200,11 +209,16 @@ class StepCursor(OperationCursor):
     def _task(self, rows: Rows, offset: int) -> Task:
         origins = self._context.origins(rows.positions) if self._wants_rng and rows else ()
         measures_cpu = self._settings is not None and self._settings.wants_sample()
-        return Task(rows, self._pass, offset, origins, self._context.knobs.values, measures_cpu)
+        task = Task(rows, self._pass, offset, origins, self._context.knobs.values, measures_cpu)
+        if self._log:
+            task.skipped = self._log.among(self._pass, offset, len(rows))
+        return task
 
     def _accept(self, given: Rows, outcome: Outcome) -> Rows:
         """Count a task's rows as read, and return its output with their positions."""
         positions, name_rows = given.positions, self._context.name_rows
+        if self._log:
+            self._note_skips(self._log, positions, outcome)
         self._offset += len(positions)
         if self._pacer:
             self._pacer.count(len(positions))
@@ -223,6 +237,22 @@ class StepCursor(OperationCursor):
             }
             positions = self._skips.survivors(positions, dropped)
         return self._in_first_order(Rows(outcome.rows.names, outcome.rows.columns, positions))
+
+    def _note_skips(self, log: SkipLog, positions: Sequence[Position], outcome: Outcome) -> None:
+        for index, draws in outcome.draws.items():
+            place, error = (self._pass, self._offset + index), outcome.dropped[index] or ""
+            is_replay = place < log.reached if log.is_cached else not self._context.reads_ahead
+            if is_replay and log.is_whole and place not in log.rows:
+                raise ResumeError(
+                    f"Cannot resume: {self._steps[-1].title} has to make "
+                    f"{self._context.name_rows(positions[index])} again, which was good before the "
+                    f"save and now fails with {error.rstrip('.')}. Skipping it would repeat or "
+                    "lose other rows. Try again, mend it, or start the epoch's data afresh (under "
+                    "a Trainer, with ignore_data_skip=True)."
+                )
+            log.rows[place] = error, draws
+        if log.is_cached:
+            log.reached = max(log.reached, (self._pass, self._offset + len(positions)))
 
     def _in_first_order(self, rows: Rows) -> Rows:
         """Each worker orders its columns like the first dict that it happens to see."""
@@ -248,4 +278,6 @@ class StepCursor(OperationCursor):
                 "draws": rng_states[index] if rng_states else own,
                 "input": state,
             }
+        if self._log:
+            state["log"] = [self._log.number, self._pass]
         return {**state, "skips": self._skips.state()} if self._may_drop else state

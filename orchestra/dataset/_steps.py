@@ -13,8 +13,10 @@ from orchestra.dataset._context import Origin, describe
 from orchestra.dataset._feedback.hooks import HookFailed, MapHooks
 from orchestra.dataset._feedback.knob import Values
 from orchestra.dataset._global_rng import GlobalRng
+from orchestra.dataset._own_rng import OwnGenerators
 from orchestra.dataset._rows import NO_ROWS, Rows, blank, joined
 from orchestra.dataset._share import Share
+from orchestra.dataset._skip_log import Skipped
 from orchestra.dataset._tuning.worker_settings import Timing
 from orchestra.rng import rng_keys
 
@@ -42,6 +44,10 @@ class Step(ABC):
     hooks: MapHooks | None = None
     """A step that has these runs only inline."""
     share: Share | None = None
+
+    @property
+    def own(self) -> OwnGenerators | None:
+        return self.global_rng.own if self.global_rng else None
 
     def shared(self, share: Share | None) -> "Step":
         """Have this step make only the rows of one rank."""
@@ -76,6 +82,8 @@ class Task:
     measures_cpu: bool
     rng_states: list[dict[str, Any]] | None = None
     """For a worker process: the state of each step's global generators before these rows."""
+    skipped: dict[int, Skipped] = attrs.Factory(dict)
+    """By index: the rows that the last step skipped before a resume, and has to skip again."""
 
 
 @attrs.define
@@ -93,6 +101,10 @@ class Outcome:
     rows: Rows
     dropped: dict[int, str | None] = attrs.Factory(dict)
     """By index in the task: the error that a row was skipped for, or None if it was filtered."""
+    draws: dict[int, dict[str, Any]] = attrs.Factory(dict)
+    """By index: what had been drawn in a skipped row's block, with that row."""
+    strays: list[set[str]] = attrs.Factory(list)
+    """From a worker process, now and then: each step's generators that are not keyed."""
     failure: Failure | None = None
     rng_states: list[dict[str, Any]] = attrs.Factory(list)
     timing: Timing = attrs.Factory(Timing)
@@ -175,7 +187,7 @@ def _apply(
     rows, count = outcome.rows, len(outcome.rows.positions)
     rngs = rng_keys.generators(step.rng_name, task.origins) if step.rng_name else None
     shortcut = None if progress or step.hooks or step.skips_errors else step.shortcut(task, rows)
-    call_rows = shortcut or _row_by_row(step, task, outcome, progress, first)
+    call_rows = shortcut or _row_by_row(step, task, outcome, progress, global_rng, first)
     results: list[Any] = []
     for start, stop in global_rng.spans(task.offset, count) if global_rng else [(0, count)]:
         try:
@@ -196,21 +208,35 @@ def _failure(step: int, row: int, error: Exception) -> Failure:
 
 
 def _row_by_row(
-    step: Step, task: Task, outcome: Outcome, progress: Progress | None, first: int
+    step: Step,
+    task: Task,
+    outcome: Outcome,
+    progress: Progress | None,
+    global_rng: GlobalRng | None,
+    first: int,
 ) -> CallRows:
     call = step.hooks.around(step.call) if step.hooks else step.call
     arguments, dropped = step.arguments(task, outcome.rows), outcome.dropped
+    skipped = task.skipped if step.skips_errors else {}
 
     def call_rows(start: int, stop: int, rngs: Iterator[Any] | None, results: list[Any]) -> None:
         for index in range(start, stop):
             if progress:
                 progress[1] = first + index
+            if skipped and index in skipped:
+                dropped[index], outcome.draws[index] = skipped[index]
+                if rngs:
+                    next(rngs)
+                if global_rng:
+                    global_rng.go_on_from(outcome.draws[index])
+                continue
             try:
                 result = call(arguments[index], next(rngs) if rngs else None)
             except Exception as error:
                 if not step.skips_errors or isinstance(error, HookFailed | MemoryError):
                     raise
                 dropped[index] = describe(error)
+                outcome.draws[index] = global_rng.drawn_so_far() if global_rng else {}
                 continue
             if result is DROP:
                 dropped[index] = None

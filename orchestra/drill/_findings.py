@@ -50,7 +50,7 @@ BATCH_VARIES = Finding(
 )
 BATCH_REMEMBERS = Finding(
     Part.BATCH,
-    "A transform or a source remembers something, such as a counter or a generator of its own.",
+    "A transform or a source remembers something, such as a counter.",
     f"{_USE_RNG} Send it what changes over time through a ds.Knob.",
 )
 OTHER_DRAWS = Finding(
@@ -85,7 +85,7 @@ MODEL_VARIES = Finding(
 )
 MODEL_REMEMBERS = Finding(
     Part.WEIGHTS,
-    "The model or the optimiser has state that no checkpoint holds, such as its own generator.",
+    "The model or the optimiser has state that no checkpoint holds, such as a global.",
     "Draw from the step's `rng` or the global generators, and keep state in parameters or buffers.",
 )
 OTHER_RATE = Finding(

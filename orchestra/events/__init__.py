@@ -18,8 +18,10 @@ from orchestra.events._operational import (
     CheckpointCommitted,
     CheckpointDeleted,
     Forked,
+    ResumeChecked,
     SourcesDescribed,
     StateRestored,
+    SurroundingsChanged,
 )
 from orchestra.events._telemetry import PipelineProfiled, StageTuned, TelemetryEvent, TimeSpent
 from orchestra.events._training import (
@@ -89,6 +91,7 @@ __all__ = [
     "Predicted",
     "PredictionStepped",
     "Replanned",
+    "ResumeChecked",
     "RolledBack",
     "RowSkipped",
     "SaveBegan",
@@ -102,6 +105,7 @@ __all__ = [
     "StepRejected",
     "Subscription",
     "SubstepEnded",
+    "SurroundingsChanged",
     "TelemetryEvent",
     "TimeSpent",
     "TrainBegan",

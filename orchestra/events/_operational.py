@@ -1,6 +1,6 @@
 """How a run was carried out. None of this is part of its history."""
 
-from typing import Any
+from typing import Any, Literal
 
 from orchestra.events._base import Event, builtin
 
@@ -29,6 +29,29 @@ class AttemptEnded(Event):
 
     error: str | None
     interruption: str | None = None
+
+
+@builtin("run.resume_checked", operational=True)
+class ResumeChecked(Event):
+    """An attempt has compared the steps that it took again with those of the earlier attempts.
+
+    If it "diverged", that was at *step*, and *reason* is what differed: "rows", "batch", "learning
+    rate", "loss", "weights" or "loaded state". If it is "unchecked", *reason* says why. One that
+    *departs* from the earlier attempts, on purpose or not, is no measure for later ones.
+    """
+
+    outcome: Literal["matched", "diverged", "unchecked"]
+    matched_steps: int
+    step: int | None
+    reason: str | None
+    departs: bool
+
+
+@builtin("run.surroundings_changed", operational=True)
+class SurroundingsChanged(Event):
+    """A resume has found other versions or the like. *changes* has `[old, new]` by name."""
+
+    changes: dict[str, list[Any]]
 
 
 @builtin("run.state_restored", operational=True)

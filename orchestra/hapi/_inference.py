@@ -72,8 +72,9 @@ def _numbered(
     evaluator: Evaluator, batches: Batches
 ) -> Generator[tuple[int, Any, int], None, None]:
     step = -1
-    for step, (batch, rows) in enumerate(Feed(batches).epoch()):
+    for step, (batch, rows) in enumerate((feed := Feed(batches)).epoch()):
         yield step, batch, rows
         evaluator.end_batches(step)
+    evaluator.note_data("eval", feed)
     if step < 0:
         raise ValueError("The data is empty: it gave no batch. Check its source.")

@@ -14,7 +14,6 @@ from orchestra.hapi import _data, _files, _inference, _session
 from orchestra.hapi._callback import CallbackList
 from orchestra.hapi._configuring import config_callbacks
 from orchestra.hapi._fit_adapter import FitAdapter
-from orchestra.hapi._loss_state import exportables_of
 from orchestra.hapi._networks import Network, network_for
 from orchestra.hapi._scoring import Scorer, checked_metrics
 from orchestra.hapi._session import CountingArguments, Folder
@@ -78,6 +77,7 @@ class Model:
         save_async: bool = False,
         save_every_seconds: float | None = None,
         time_limit_seconds: float | None = None,
+        on_divergence: str = "warn",
     ) -> None:
         """Train for *epochs*, and evaluate after every *eval_freq* of them.
 
@@ -94,6 +94,7 @@ class Model:
             save_async=save_async,
             save_every_seconds=save_every_seconds,
             time_limit_seconds=time_limit_seconds,
+            on_divergence=on_divergence,
             seed=seed,
             num_train_epochs=checks.whole("epochs", epochs, 1),
             per_device_train_batch_size=checks.whole("batch_size", batch_size, 1),
@@ -127,7 +128,7 @@ class Model:
         )
         adapter = FitAdapter(self, listed, network, scorer, eval_freq if evaluated else None)
         evaluator = _session.evaluator_for(self.network, args, [adapter, *loop_style])
-        companions = [*listed, *self._metrics, *exportables_of(self._loss)]
+        companions = [*listed, *self._metrics]
 
         def evaluate() -> dict[str, Any]:
             if evaluated:
@@ -138,6 +139,7 @@ class Model:
         adapter.loop = self._fitting = _session.loop_for(
             evaluator,
             companions,
+            self._loss,
             batches,
             self._optimizer,
             resume_from_checkpoint,
@@ -163,6 +165,7 @@ class Model:
         save_async: bool = False,
         save_every_seconds: float | None = None,
         time_limit_seconds: float | None = None,
+        on_divergence: str = "warn",
     ) -> None:
         """Run *epoch* epochs of a pipeline, one step for each of its rows, with `RunCallback`s.
 
@@ -187,6 +190,7 @@ class Model:
             save_async=save_async,
             save_every_seconds=save_every_seconds,
             time_limit_seconds=time_limit_seconds,
+            on_divergence=on_divergence,
             seed=seed,
             num_train_epochs=checks.whole("epoch", epoch, 1),
             logging_steps=_TRAIN_LOG_STEPS,
@@ -198,7 +202,8 @@ class Model:
         evaluator = _session.evaluator_for(self.network, args, loop_style)
         loop = _session.loop_for(
             evaluator,
-            [*exportables_of(self._loss)],
+            [],
+            self._loss,
             batches,
             self._optimizer,
             resume_from_checkpoint,

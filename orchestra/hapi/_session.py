@@ -10,6 +10,7 @@ from orchestra.core import OPERATIONAL_ARGUMENTS, RunArguments, TrainingArgument
 from orchestra.dataset import Dataset
 from orchestra.dataset.internal import Node, StreamSource
 from orchestra.distributed import ProcessGroup
+from orchestra.hapi._loss_state import exportables_of
 from orchestra.hapi._networks import Network, fields_of
 from orchestra.lifecycle import CallbackStates, ResumeRequest
 from orchestra.support import checks, launcher
@@ -30,7 +31,7 @@ def arguments_for(
         checks.whole("save_steps", save_steps, 1)
     given = {"resume_from_checkpoint": resume, "save_steps": save_steps, **others}
     for name in ("resume_from_checkpoint", "save_steps", *OPERATIONAL_ARGUMENTS):
-        if output_dir is None and given.get(name):
+        if output_dir is None and given.get(name) and name != "on_divergence":
             raise ValueError(
                 f"{name} needs a folder for the journal and checkpoints. Give output_dir."
             )
@@ -58,6 +59,7 @@ def evaluator_for(module: Any, args: TrainingArguments, callbacks: Sequence[Any]
 def loop_for(
     evaluator: Evaluator,
     companions: list[object],
+    loss: Any,
     batches: Batches,
     optimizer: Any,
     resume: ResumeRequest,
@@ -77,7 +79,7 @@ def loop_for(
     }
     optimizers = (Idle() if optimizer is None else optimizer, Idle())
     model = TrainedModel(batches._backend, hooks, optimizers, -1, resuming=bool(resume))
-    callbacks = CallbackStates(hooks, companions)
+    callbacks = CallbackStates(hooks, [*companions, *exportables_of(loss)])
     has_folder = args.save_strategy != "no"
     return Loop(
         evaluator,
@@ -87,6 +89,7 @@ def loop_for(
         plan=plan,
         resume=resume,
         eval_data=[eval_data],
+        roots={"loss": loss},
         has_folder=has_folder,
     )
 

@@ -10,6 +10,7 @@ from orchestra.journal._segment_reader import Segment
 from orchestra.journal._segments import JOURNAL_NAME, Bookmark, interpreting, segment_path
 from orchestra.journal._shapes import check_snapshot
 from orchestra.journal._step_line import Batch, StepLine
+from orchestra.journal._tails import Tails
 from orchestra.journal._writer import JournalWriter, Opening
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "Segment",
     "Step",
     "StepLine",
+    "Tails",
     "check_snapshot",
     "fields_of",
     "file_names",

@@ -4,6 +4,7 @@ import io
 import json
 from collections import defaultdict
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Annotated, Any
 
 import msgspec
@@ -11,7 +12,7 @@ import msgspec
 from orchestra import events
 from orchestra.codec import strict_json
 from orchestra.disk.untrusted import Count
-from orchestra.events.internal import STEP_LINE_KIND
+from orchestra.events.internal import STEP_LINE_KIND, mark_as_timing
 from orchestra.journal._lines import check_seals, event_from, unseal
 from orchestra.journal._shapes import check_event, shape_of
 from orchestra.journal._step_line import StepLine, Time
@@ -36,6 +37,9 @@ class EventLine(msgspec.Struct, gc=False):
         check_event(self.kind, self.version, self.data)
 
     def events(self) -> list[events.Event]:
+        if self.kind == events.AttemptStarted.kind:  # it comes before the logs that it is about
+            with suppress(TypeError):
+                mark_as_timing(*self.data["environment"].get("timing_keys", ()))
         return [event_from(self.kind, self.version, self.data)]
 
 

@@ -23,6 +23,8 @@ class Step(msgspec.Struct, gc=False):
     segment: int
     seq: int
     batches: list[Batch]
+    batch_digest: int | None
+    weights_digest: int | None
 
 
 class History(NamedTuple):
@@ -78,4 +80,13 @@ def _steps_in(blocks: Iterable[tuple[int, list[StepLine]]]) -> Iterator[Step]:
             if BEGIN in data.order:  # a step's batches are all fetched before it begins
                 in_step, fetched = fetched, []
             if (number := line.ended_step) is not None:
-                yield Step(number, data.loss, data.learning_rate, segment, line.seq, in_step)
+                yield Step(
+                    number,
+                    data.loss,
+                    data.learning_rate,
+                    segment,
+                    line.seq,
+                    in_step,
+                    data.batch_digest,
+                    data.weights_digest,
+                )

@@ -54,6 +54,7 @@ _FIELD_TYPES: dict[tuple[type, str], Any] = {
     (events.BestImproved, "value"): float | bool,
     (events.Logged, "source"): str,
     (events.KnobSet, "from_batch"): Count,
+    (events.ResumeChecked, "step"): Count | None,
     # It repeats the state's fields, to which callbacks write.
     **{(events.TrainResumed, name): Any for name in events.TrainBegan.__annotations__},
 }

@@ -40,7 +40,7 @@ class Batch(Struct, array_like=True, forbid_unknown_fields=True, gc=False):
     positions: tuple[_Position, ...] | None = None
 
 
-class StepPart(Struct, gc=False):
+class StepPart(Struct, gc=False, omit_defaults=True):
     step: Count | None
     order: str
     batches: list[Batch]
@@ -48,6 +48,8 @@ class StepPart(Struct, gc=False):
     loss: float | None = _UNLESS_ENDED
     learning_rate: float | None = _UNLESS_ENDED
     grad_norm: float | None = _UNLESS_ENDED
+    batch_digest: Count | None = None
+    weights_digest: Count | None = None
 
 
 class StepLine(Struct, gc=False):

@@ -36,6 +36,9 @@ class Opening:
 class JournalWriter:
     """Numbers events and writes them. Each line goes straight to the operating system."""
 
+    digests: tuple[int | None, int | None] = None, None
+    """Those of the batches and of the weights, for the line of the step that ends next."""
+
     def __init__(self, run_folder: Path, opening: Opening) -> None:
         taken = [*segment_numbers(run_folder), *(span.segment for span in opening.follows)]
         self.attempt = max([*taken, *_endings.known(run_folder)], default=0) + 1
@@ -134,7 +137,9 @@ class JournalWriter:
     def _end_step(self, event: events.StepEnded) -> None:
         loss, rate, norm = event.loss, event.learning_rate, event.grad_norm
         order = self._order + (END if self._update_is_recorded else UPDATE + END)
-        data = StepPart(event.step, order, self._batches, event.epoch, loss, rate, norm)
+        data = StepPart(
+            event.step, order, self._batches, event.epoch, loss, rate, norm, *self.digests
+        )
         self._order, self._batches, self._step = "", [], None
         if self._awaited:
             self._write_awaited()

@@ -2,6 +2,7 @@
 
 from orchestra.lifecycle._best import judge, watched_value
 from orchestra.lifecycle._builtin_parts import CallbackStates, set_seed
+from orchestra.lifecycle._found_state import Found
 from orchestra.lifecycle._live_run import LiveRun
 from orchestra.lifecycle._own_loop.loop import OwnLoop
 from orchestra.lifecycle._part import Draft, Driver, Part
@@ -17,6 +18,7 @@ __all__ = [
     "CallbackStates",
     "Draft",
     "Driver",
+    "Found",
     "Interruption",
     "LiveRun",
     "OwnLoop",

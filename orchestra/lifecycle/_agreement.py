@@ -25,7 +25,7 @@ def agree(
 ) -> tuple[Due, bool]:
     """One small collective. Return the most that is due, and whether all have logged alike."""
     flags = [bool(getattr(hooks.control, name)) for name in _FLAGS]
-    compared = [has_logged, *driver.digests()]
+    compared = [has_logged, *driver.agreed_numbers()]
     # A maximum of a number and of its negative shows whether it is the same everywhere.
     sections: list[Sequence[int]] = [
         compared,

@@ -14,6 +14,7 @@ from orchestra.distributed import ProcessGroup
 from orchestra.lifecycle._part import Draft, Part
 from orchestra.lifecycle._resume import Resume
 from orchestra.rng import global_rng
+from orchestra.support import logger
 
 
 def set_seed(seed: int) -> None:
@@ -83,6 +84,7 @@ class CallbackStates(Part):
         self._changed: callback_states.Arguments = {}
         self._arrays: dict[str, Any] | None = None
         self._announced: Exported | None = None
+        self._problems: set[str] = set()
 
     def exportables(self) -> list[object]:
         return [*self._hooks.handler.callbacks, *self._companions]
@@ -98,6 +100,10 @@ class CallbackStates(Part):
 
     def export(self, *, for_next_save: bool = False) -> Exported:
         exported = callback_states.export(self.exportables(), self._hooks.control)
+        for problem in exported.problems:
+            if problem not in self._problems:
+                self._problems.add(problem)
+                logger.warning(problem)
         self._announced = exported if for_next_save else self._announced
         return exported
 
@@ -117,6 +123,7 @@ class CallbackStates(Part):
             self._changed = callback_states.changed_arguments(
                 saved["callback_arguments"], self._arguments
             )
+            resume.declared += [name for name, each in self._changed.items() if any(each)]
         self._load(resume, saved)
 
     def reload(self, resume: Resume) -> None:
@@ -126,9 +133,14 @@ class CallbackStates(Part):
             self._load(resume, saved)
             vars(control).update(flags_of(hooks.control))
             hooks.set_control(control)
-            callback_states.warn_of_unrestored(
-                self.exportables(), saved["callbacks"], self._changed
-            )
+        if resume.is_exact or hooks.args.restore_callback_states_from_checkpoint:
+            # Only now, since on_train_begin often builds what a state_dict is loaded into.
+            exported = Exported(saved["callbacks"], self._arrays_of(resume))
+            resume.mismatches += callback_states.load_state_dicts(self.exportables(), exported)
+            if resume.is_exact:
+                resume.mismatches += callback_states.unrestored(
+                    self.exportables(), exported, self._changed
+                )
 
     def warn_of_unmatched(self, resume: Resume) -> None:
         if resume.is_exact or self._hooks.args.restore_callback_states_from_checkpoint:
@@ -152,9 +164,16 @@ class CallbackStates(Part):
         if self._arrays is None:  # a resume warns later, once its begin hooks have run
             callback_states.warn_of_unmatched(self.exportables(), saved.states)
 
-    def _load(self, resume: Resume, saved: dict[str, Any]) -> None:
+    @staticmethod
+    def _arrays_of(resume: Resume) -> dict[str, Any]:
         has_file = not resume.own_file and resume.checkpoint.has("callbacks")
-        self._arrays = resume.checkpoint.read("callbacks") if has_file else saved.get("arrays", {})
+        arrays: dict[str, Any] = (
+            resume.checkpoint.read("callbacks") if has_file else resume.of_rank().get("arrays", {})
+        )
+        return arrays
+
+    def _load(self, resume: Resume, saved: dict[str, Any]) -> None:
+        self._arrays = self._arrays_of(resume)
         # A resume- save exports the callbacks anew, which the state is not to show.
         state = vars(self._hooks.fold.state)
         folded, state["stateful_callbacks"] = state["stateful_callbacks"], saved["callbacks"]

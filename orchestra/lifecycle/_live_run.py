@@ -30,6 +30,8 @@ from orchestra.lifecycle import _folder, _provenance, _start
 from orchestra.lifecycle._agreement import Due, agree
 from orchestra.lifecycle._best import best_folder
 from orchestra.lifecycle._builtin_parts import CallbackStates, FoldedState, GlobalGenerators
+from orchestra.lifecycle._check import SelfCheck
+from orchestra.lifecycle._found_state import Suspects
 from orchestra.lifecycle._own_loop.arguments import set_up
 from orchestra.lifecycle._own_loop.loop import OwnLoop
 from orchestra.lifecycle._part import Draft, Driver, Pending
@@ -39,6 +41,7 @@ from orchestra.lifecycle._signals import TIME_LIMIT, Interruption, Signals
 from orchestra.lifecycle._start import AUTO, ResumeRequest, Start
 from orchestra.lifecycle._stopwatch import Stopwatch
 from orchestra.rng import global_rng
+from orchestra.state import digests
 from orchestra.support import logger, sandbox
 
 
@@ -198,6 +201,9 @@ class LiveRun:
         self._has_timers = bool(self.args.time_limit_seconds or self.args.save_every_seconds)
         generators = GlobalGenerators(ranks, self.args.seed)
         self._parts = [self._folded, *driver.parts(self._callbacks, generators)]
+        self._parts.append(
+            Suspects(self._callbacks.exportables(), driver.apart, self.args.output_dir)
+        )
         self._callbacks.protected = lambda: self._weights().values()
         stack.enter_context(self._callbacks.training())
         folder = ranks.from_leader(Path(self.args.output_dir).absolute)
@@ -235,6 +241,8 @@ class LiveRun:
                     is_rollback=is_rollback,
                 )
                 for part in self._parts:
+                    part.before_loading()
+                for part in self._parts:
                     part.load(self._resume)
             if not is_rollback:
                 stopped = " A callback had stopped the run, so it takes no more."
@@ -265,27 +273,43 @@ class LiveRun:
             Saves(hooks, self._ranks, store, journal, start.opening.run, self._parts)
         )
         self._segment.callback(self.bus.subscribe(events.RowSkipped, self._after_skip).remove)
+        self._environment = _provenance.environment()
+        self._check = enter(
+            SelfCheck(hooks, self._ranks, self._driver, journal, self._digest_weights)
+        )
+        self._check.begin(store.folder, start.opening, self._resume, self._arguments)
         if (resume := self._resume) is None:
-            self.bus.publish(events.TrainBegan(**self._driver.plan()))
+            self._begin(events.TrainBegan(**self._driver.plan()))
             self._check_storable()
             return
+        if "world_size" not in resume.changes and not resume.is_rollback:  # or the threads follow
+            self._check.compare_surroundings(
+                resume.record.get("environment", {}), self._environment
+            )
         resume.publish_changes(hooks, plan := self._driver.plan())
         if resume.is_exact:
             self._folded.before_repeats = hooks.fold.snapshot()
             enter(self._muting).enter_context(journal.muted())
         if not resume.is_rollback:
-            self.bus.publish(
-                events.TrainResumed(**{name: getattr(self.state, name) for name in plan})
-            )
+            self._begin(events.TrainResumed(**{name: getattr(self.state, name) for name in plan}))
             return
         # Others' on_train_begin is not repeated in one process, since it may install things.
         for callback in hooks.handler.callbacks:
             if getattr(callback, "_shows_history", False):
                 callback.on_train_begin(self.args, self.state, self.control)
 
+    def _begin(self, event: events.TrainBegan) -> None:
+        self.bus.publish(event)
+        for part in self._parts:
+            part.after_begin_hooks()
+
     def _undo_repeats(self) -> None:
         """Undo what has run a second time: the begin hooks, and the start of a user's loop."""
         assert self._resume
+        self._resume.mismatches.clear()
+        has_repeats = isinstance(self._driver, OwnLoop) or self._hooks.has_begin_listeners()
+        for part in self._parts if self._resume.is_exact and has_repeats else ():
+            part.before_loading()
         for part in self._parts:
             part.reload(self._resume)
         self._watcher.watch_all()
@@ -296,6 +320,7 @@ class LiveRun:
         assert resume
         self._muting.close()
         self._undo_repeats()
+        self._check.compare_loaded(resume.mismatches)
         resume.settle_flags(self._hooks)
         self._check_storable()
         self._callbacks.warn_of_unmatched(resume)
@@ -325,6 +350,8 @@ class LiveRun:
     def _act(self) -> None:
         """Log, evaluate and save, as the control says. Each runs hooks, which may replace it."""
         hooks = self._hooks
+        if self._has_folder and self._check.until:
+            self._check.after_step()
         # A log needs no other rank, so it comes first, and its hooks' flags travel with the rest.
         has_logged = hooks.control.should_log and self._driver.log()
         if not self._agree(has_logged=bool(has_logged)):
@@ -376,6 +403,10 @@ class LiveRun:
 
     def _save(self) -> None:
         self._saves.wait()
+        if isinstance(self._driver, OwnLoop) and self._driver.would_spoil_best():
+            self._hooks.set_flags(should_save=False)
+            self._saves.for_resume(self._draft(), in_background=self.args.save_async)
+            return
         step, best = self.state.global_step, self._saves.best_name()
         states = self._callbacks.export(for_next_save=True).states
         self.bus.publish(
@@ -387,7 +418,12 @@ class LiveRun:
         if pending != "evaluation":
             self._stopwatch.report()
         draft = Draft(self._ranks, self.state.global_step, self._journal.bookmark(), pending)
-        draft.record |= {"stop_requested": self._stop_is_requested(), "arguments": self._arguments}
+        draft.record |= {
+            "stop_requested": self._stop_is_requested(),
+            "arguments": self._arguments,
+            "environment": self._environment,
+        }
+        self._check.save(draft)
         for part in self._parts:
             part.save(draft)
         draft.close()
@@ -405,6 +441,11 @@ class LiveRun:
 
     def _weights(self) -> dict[str, Any]:
         return {name: array for part in self._parts for name, array in part.weights().items()}
+
+    def _digest_weights(self) -> int:
+        return digests.of_weights(
+            {k: v for part in self._parts for k, v in part.digested().items()}
+        )
 
     # Stopping
 
@@ -429,6 +470,7 @@ class LiveRun:
             )
 
     def _stop(self, signal_number: int, outcome: str) -> NoReturn:
+        self._check.conclude()
         for callback in self._hooks.handler.callbacks:
             if isinstance(callback, ProgressCallback):
                 callback._close_bars()
@@ -459,6 +501,7 @@ class LiveRun:
     def _end(self) -> None:
         """Load the best model if that was asked for, and close the history."""
         if self._has_folder:
+            self._check.conclude()
             self._saves.wait()
             if self.args.load_best_model_at_end and (
                 path := best_folder(self._hooks.fold, self._store.folder)

@@ -1,7 +1,7 @@
 """What a run is made of: the parts that it saves, and the loop that drives it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Literal
@@ -76,6 +76,12 @@ class Part(ABC):
         if resume.is_exact:
             self.load(resume)
 
+    def after_begin_hooks(self) -> None:  # noqa: B027
+        """`on_train_begin` has run, in a new run or in a resumed one."""
+
+    def before_loading(self) -> None:  # noqa: B027
+        """This comes before any part's `load`, and before its `reload` in an exact resume."""
+
     def check_storable(self) -> None:  # noqa: B027
         """Raise what `save` would."""
 
@@ -89,6 +95,10 @@ class Part(ABC):
         """Return the live arrays that are trained."""
         return {}
 
+    def digested(self) -> dict[str, Any]:
+        """Return what of `weights` the journal has digests of. It is the same in every attempt."""
+        return self.weights()
+
 
 class Driver(AbstractContextManager[object]):
     """The loop that takes a run's steps: the Trainer's, or the user's own.
@@ -99,10 +109,16 @@ class Driver(AbstractContextManager[object]):
     format = 1
     """The earliest that holds its journal."""
     may_roll_back = False
+    apart: Collection[Any] = ()
+    """The objects that are no callback's own state, although one may hold them."""
 
     @abstractmethod
     def step_batches(self) -> list[Any]:
         """Return those of the step under way, or of the latest."""
+
+    @abstractmethod
+    def batch_digest(self) -> int | None:
+        """Return that of the step's batches, as they were before the step could change them."""
 
     @abstractmethod
     def data_plans(self) -> list[Node]: ...
@@ -127,9 +143,9 @@ class Driver(AbstractContextManager[object]):
     def evaluate(self) -> None: ...
 
     @abstractmethod
-    def digests(self) -> list[int]:
+    def agreed_numbers(self) -> list[int]:
         """Return numbers that should be the same on all ranks."""
 
     @abstractmethod
     def reconcile(self, are_alike: list[bool]) -> None:
-        """Mend or refuse whichever of the `digests` differ."""
+        """Mend or refuse whichever of the `agreed_numbers` differ."""

@@ -16,6 +16,7 @@ from orchestra.core import TrainingArguments
 from orchestra.dataset.internal import SourceOrder
 from orchestra.distributed import ProcessGroup
 from orchestra.errors import UnstorableError
+from orchestra.events.internal import timing_keys
 from orchestra.journal import file_names
 from orchestra.lifecycle._start import Start
 from orchestra.support import logger
@@ -48,18 +49,57 @@ def attempt_started(
         resumed_from=start.checkpoint.path.name if start.checkpoint else None,
         initial_weights=weights,
         arguments=arguments,
-        environment=_environment(),
+        environment=environment(),
     )
 
 
-def _environment() -> dict[str, Any]:
-    """Return the versions on which an exact resume depends, the script's own included."""
+def environment() -> dict[str, Any]:
+    """Return the versions and settings on which an exact resume depends."""
     loaded = {name: sys.modules.get(name) for name in _LIBRARIES}
     versions = {name: str(module.__version__) for name, module in loaded.items() if module}
     python = {"python": platform.python_version(), "machine": platform.machine()}
     script = getattr(sys.modules.get("__main__"), "__file__", None)
     commit = _commit(Path(script).resolve().parent if script else Path.cwd())
-    return {"orchestra": __version__, **versions, **python, "git_commit": commit}
+    timings = {"timing_keys": sorted(timing_keys)} if timing_keys else {}
+    settings = _torch_settings(torch) if (torch := loaded["torch"]) else {}
+    return {
+        "orchestra": __version__,
+        **versions,
+        **python,
+        **settings,
+        **timings,
+        "git_commit": commit,
+    }
+
+
+def _torch_settings(torch: Any) -> dict[str, Any]:
+    uses_cuda = torch.cuda.is_initialized()
+    cuda = (
+        {
+            "cuda": torch.version.cuda,
+            "gpu": torch.cuda.get_device_name(),
+            "cudnn": torch.backends.cudnn.version(),
+            "cudnn_benchmark": torch.backends.cudnn.benchmark,
+            "cudnn_deterministic": torch.backends.cudnn.deterministic,
+        }
+        if uses_cuda
+        else {}
+    )
+    return {
+        "torch_threads": torch.get_num_threads(),
+        "cpu_capability": torch.backends.cpu.get_cpu_capability(),
+        "deterministic_algorithms": torch.are_deterministic_algorithms_enabled(),
+        "float32_matmul_precision": _matmul_precision(torch),
+        "device": "cuda" if uses_cuda else "cpu",
+        **cuda,
+    }
+
+
+def _matmul_precision(torch: Any) -> str:
+    try:
+        return str(torch.get_float32_matmul_precision())
+    except RuntimeError:  # the script has set it for each backend, in the newer way
+        return str(torch.backends.cuda.matmul.fp32_precision)
 
 
 def sources_described(

@@ -1,5 +1,6 @@
 """`Resume`: the checkpoint that a run goes on from, and what has changed since it was saved."""
 
+from collections.abc import Collection
 from typing import Any
 
 from orchestra import events
@@ -15,6 +16,10 @@ _LENGTHS = ("max_steps", "num_train_epochs", "train_batch_size")
 
 def rank_file(rank: int) -> str:
     return f"rank-{rank:05d}"
+
+
+def own_file(rank: int, name: str) -> str:
+    return f"{rank_file(rank)}-{name}" if rank else name
 
 
 class Resume:
@@ -49,6 +54,22 @@ class Resume:
         """Whether the best model so far was chosen by another metric."""
         self.own_file = rank_file(rank) if 0 < rank < self.record.get("ranks", 1) else None
         """None for rank 0, and for a rank that the run did not have, which follows it."""
+        self.declared: list[str] = []
+        """What else the user has changed in the open, which the parts add as they load."""
+        self.found: list[str] = []
+        """The paths of the state that was found to have changed, and has been restored."""
+        self.ignored: list[str] = []
+        """The changed arguments that have no effect."""
+        self.mismatches: list[str] = []
+        """Where the parts have found their loaded state to differ from the saved."""
+
+    def declared_change(self, harmless: Collection[str]) -> str | None:
+        """Say why the steps after the checkpoint need not be those of earlier attempts."""
+        if changed := [name for name in self.changes if name not in harmless] + self.declared:
+            return f"{', '.join(changed)} changed"
+        if self.is_rollback:
+            return "a rollback"
+        return None if self.is_exact else "restore_callback_states_from_checkpoint is set"
 
     def of_rank(self) -> dict[str, Any]:
         """Return a new copy of what this rank had in `Draft.of_rank`."""

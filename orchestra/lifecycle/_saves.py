@@ -9,7 +9,7 @@ from time import monotonic
 from typing import Self
 
 from orchestra import events
-from orchestra.callbacks import HookAdapter
+from orchestra.callbacks import HookAdapter, callback_states
 from orchestra.checkpoint import (
     Checkpoint,
     CheckpointStore,
@@ -19,7 +19,6 @@ from orchestra.checkpoint import (
     commit,
     resume_name,
 )
-from orchestra.core import is_exportable
 from orchestra.distributed import ProcessGroup
 from orchestra.journal import JournalWriter
 from orchestra.lifecycle._late_hook import LateOnSave
@@ -160,7 +159,9 @@ class Saves:
 
     def _in_background(self) -> bool:
         """What an exportable callback does in `on_save` is state, so it cannot come later."""
-        has_to_wait = any(map(is_exportable, self._hooks.handler._overriding("on_save")))
+        has_to_wait = any(
+            map(callback_states.has_state, self._hooks.handler._overriding("on_save"))
+        )
         return self._hooks.args.save_async and not self._ranks.maxima([has_to_wait])[0]
 
     def _sequel(self, *, is_late: bool) -> Callable[[], None]:

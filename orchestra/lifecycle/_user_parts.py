@@ -8,7 +8,7 @@ from orchestra.checkpoint import Checkpoint, Contents
 from orchestra.codec.arrays import fingerprint
 from orchestra.errors import DamagedCheckpointError, ResumeError
 from orchestra.lifecycle._part import Draft, Part
-from orchestra.lifecycle._resume import Resume, rank_file
+from orchestra.lifecycle._resume import Resume, own_file
 from orchestra.state import Parts
 
 _NAME = "parts"
@@ -24,7 +24,7 @@ class UserParts(Part):
                 f"but got {parts!r:.80}."
             )
         self._names = list(parts)
-        self._rank = rank
+        self._rank, self._file = rank, own_file(rank, _NAME)
         self.live = Parts(parts, saved_elsewhere)
 
     def __bool__(self) -> bool:
@@ -48,9 +48,16 @@ class UserParts(Part):
             draft.later(add)
 
     def load(self, resume: Resume) -> None:
-        self.load_best(resume.checkpoint)
+        self._mismatches = self._restore(resume.checkpoint)
+
+    def reload(self, resume: Resume) -> None:
+        super().reload(resume)
+        resume.mismatches += self._mismatches
 
     def load_best(self, checkpoint: Checkpoint) -> None:
+        self._restore(checkpoint)
+
+    def _restore(self, checkpoint: Checkpoint) -> list[str]:
         file = self._file if checkpoint.has(self._file) else _NAME
         packed = checkpoint.packed(file) if checkpoint.has(file) else {}
         if packed.keys() != set(self._names):
@@ -60,7 +67,7 @@ class UserParts(Part):
             )
         with checkpoint.arrays(file) as own, checkpoint.arrays(_NAME) as leaders:
             try:
-                self.live.restore(packed, ChainMap(own, leaders))  # type: ignore[arg-type]
+                return self.live.restore(packed, ChainMap(own, leaders))  # type: ignore[arg-type]
             except DamagedCheckpointError:
                 raise
             except ValueError as error:
@@ -72,6 +79,5 @@ class UserParts(Part):
     def weights(self) -> dict[str, Any]:
         return {f"{_NAME}.{key}": array for key, array in self.live.pack()[1].items()}
 
-    @property
-    def _file(self) -> str:
-        return f"{rank_file(self._rank)}-{_NAME}" if self._rank else _NAME
+    def digested(self) -> dict[str, Any]:
+        return self.live.weights()

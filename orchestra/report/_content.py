@@ -146,6 +146,7 @@ def _attempt(attempt: Attempt) -> Plain:
         "lastStep": attempt.last_step,
         "lostSteps": attempt.lost_steps,
         "outcome": attempt.outcome,
+        "check": clipped(attempt.check),
         "error": attempt.error and clipped(attempt.error),
     }
 

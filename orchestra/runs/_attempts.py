@@ -23,6 +23,8 @@ class Attempt:
     """Those that a later attempt had to take again."""
     resumed_from: str | None
     outcome: Status
+    check: str
+    """What its resume found, such as "matched 12 steps"; empty for a run's first attempt."""
     error: str | None
     interruption: str | None
     seconds: float | None
@@ -37,7 +39,13 @@ class AttemptLog:
 
     KINDS = tuple(
         cls.kind
-        for cls in (events.AttemptStarted, events.AttemptEnded, events.Forked, events.TimeSpent)
+        for cls in (
+            events.AttemptStarted,
+            events.AttemptEnded,
+            events.Forked,
+            events.TimeSpent,
+            events.ResumeChecked,
+        )
     )
 
     def __init__(self, *, is_live: bool) -> None:
@@ -83,6 +91,7 @@ def _attempt_of(segment: Segment, lines: dict[str, EventLine]) -> Attempt:
         lost_steps=last_step - kept_step,
         resumed_from=start.data["resumed_from"],
         outcome=_outcome(ended),
+        check=_check(data.get(events.ResumeChecked.kind), start.data),
         error=ended.get("error"),
         interruption=ended.get("interruption"),
         seconds=timed.get("seconds"),
@@ -90,6 +99,17 @@ def _attempt_of(segment: Segment, lines: dict[str, EventLine]) -> Attempt:
         arguments=start.data["arguments"],
         environment=start.data["environment"],
     )
+
+
+def _check(checked: dict[str, Any] | None, start: dict[str, Any]) -> str:
+    match checked:
+        case {"outcome": "matched", "matched_steps": count}:
+            return f"matched {count} step{'s' * (count != 1)}"
+        case {"outcome": "diverged", "step": step, "reason": reason}:
+            return f"diverged at step {step}: {reason}"
+        case {"reason": reason}:
+            return f"unchecked: {reason}"
+    return "unchecked: it has no verdict" if start["resumed_from"] or start["attempt"] > 1 else ""
 
 
 def _outcome(ended: dict[str, Any]) -> Status:

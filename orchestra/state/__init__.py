@@ -1,15 +1,33 @@
 """Internal: takes the state out of live objects, and puts it back in place."""
 
-from orchestra.state._exporting import arguments_of, assign, state_of
-from orchestra.state._kinds import load_optimizer, overwritten
+from orchestra.state._exporting import arguments_of, assign, state_of, stray_attributes
+from orchestra.state._found import FoundState
+from orchestra.state._kinds import (
+    first_settings,
+    kind_of,
+    load_optimizer,
+    overwritten,
+    warn_of_edited_settings,
+)
 from orchestra.state._parts import Parts
+from orchestra.state._search import Changes, Search
+from orchestra.state._slots import mark_as_cache
 
 __all__ = [
+    "Changes",
+    "FoundState",
     "Parts",
+    "Search",
     "arguments_of",
     "assign",
+    "digests",
+    "first_settings",
+    "kind_of",
     "load_optimizer",
+    "mark_as_cache",
     "overwritten",
     "state_of",
+    "stray_attributes",
     "torch_modules",
+    "warn_of_edited_settings",
 ]

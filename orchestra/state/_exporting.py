@@ -7,6 +7,7 @@ from orchestra.codec import strict_json
 from orchestra.codec.packing import pack, unpack
 from orchestra.core import ExportableState, is_exportable_base
 from orchestra.errors import UnstorableError
+from orchestra.state._kinds import kind_of
 from orchestra.state._refilling import Refiller
 
 
@@ -47,6 +48,23 @@ def assign(callback: ExportableState, state: dict[str, Any], weights: Collection
     refiller = Refiller([*weights, *(v for name, v in current.items() if name not in values)])
     for name, value in values.items():
         setattr(callback, name, refiller.refilled(current.get(name), value))
+
+
+def stray_attributes(callback: ExportableState, state: dict[str, Any]) -> list[str]:
+    """Name the exported "attributes" that assigning would not put back where they came from."""
+    attributes = {} if _has_own_from_state(callback) else state.get("attributes", {})
+    stray = [
+        key
+        for key, value in attributes.items()
+        if not hasattr(callback, key)
+        or (isinstance(value, dict) and kind_of(vars(callback).get(key)))
+    ]
+    return [
+        f"{type(callback).__name__} exports {key!r}, but has no attribute of that name which holds "
+        "that value, so a resume will not restore it. Give the callback state_dict() and "
+        "load_state_dict() in place of ExportableState, or a property with a setter."
+        for key in stray
+    ]
 
 
 def _has_own_from_state(callback: ExportableState) -> bool:

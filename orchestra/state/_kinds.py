@@ -1,14 +1,20 @@
 """The kinds of live object that a part may be, each with its saving and its loading."""
 
 import sys
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from orchestra.codec import is_sharded, is_tensor
+from orchestra.codec import is_sharded, is_tensor, strict_json, to_plain
 from orchestra.codec.arrays import is_unmaterialized
+from orchestra.errors import UnstorableError
 from orchestra.rng import generators
+from orchestra.state import digests
+from orchestra.support import logger
+
+FIRST_SETTINGS = "_orchestra_first_settings"
 
 Read = Callable[[Any], Any]
 """Unpacks a piece of a saved state. Reading piece by piece keeps little in memory at once."""
@@ -26,6 +32,10 @@ class Stateful:
     def load(self, packed: Any, read: Read) -> None:
         self.value.load_state_dict(read(packed))
 
+    def differences(self, packed: Any, read: Read, path: str) -> Iterator[str]:
+        """Say where it is not what has been loaded into it."""
+        yield from digests.differences(packed, read, self.save(), path)
+
 
 class Generator(Stateful):
     def save(self) -> Any:
@@ -41,6 +51,9 @@ class Array(Stateful):
     def save(self) -> Any:
         return {"values": self.value, "gradient": _gradient_of(self.value)}
 
+    def differences(self, packed: Any, read: Read, path: str) -> Iterator[str]:
+        yield from digests.differences(packed["values"], read, self.value, path)
+
     def load(self, packed: Any, read: Read) -> None:
         array, saved = self.value, read(packed["values"])
         if (array.shape, array.dtype) != (saved.shape, saved.dtype):
@@ -54,18 +67,20 @@ class Module(Stateful):
     """Its gradients are state too, since a loop may add to them over several steps."""
 
     def __init__(self, value: Any) -> None:
-        from orchestra.state.torch_modules import ModelSettings, unwrapped
+        from orchestra.state.torch_modules import unwrapped
 
         super().__init__(unwrapped(value))
-        self._settings = ModelSettings(self.value)
 
     def save(self) -> Any:
         gradients = {name: _gradient_of(each) for name, each in self.value.named_parameters()}
         return {
             "weights": dict(self.value.state_dict()),
             "gradients": {name: each for name, each in gradients.items() if each is not None},
-            "settings": self._settings.changes(),
         }
+
+    def differences(self, packed: Any, read: Read, path: str) -> Iterator[str]:
+        saved = {name: each for name, each in packed["weights"].items() if each is not None}
+        yield from digests.differences(saved, read, self.value.state_dict(), path)
 
     def load(self, packed: Any, read: Read) -> None:
         state, saved = self.value.state_dict(), packed["weights"]
@@ -75,34 +90,47 @@ class Module(Stateful):
             if each is not None or name not in state:  # None for a lazy one that has no shape yet
                 state[name] = overwritten(state.get(name), read(each))
         self.value.load_state_dict(state)
-        self._settings.restore(read(packed["settings"]))
         for name, parameter in self.value.named_parameters():
             _set_gradient(parameter, read(packed["gradients"].get(name)))
 
 
 class Optimizer(Stateful):
-    """It also saves those of its parameters whose ids no other part *holds*."""
+    """It also saves those of its parameters whose ids are *loose*, since no other part has them."""
 
-    holds: Container[int] = ()
+    loose: Container[int] = ()
+    is_first = True
+    """Or else the loop has built it, and its first settings are not known."""
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(value)
+        first_settings(value)
+
+    def parameters(self) -> list[Any]:
+        return [each for group in self.value.param_groups for each in group["params"]]
 
     def save(self) -> Any:
-        loose = {str(n): Array(p).save() for n, p in self._numbered() if id(p) not in self.holds}
-        has_stepped = getattr(self._inner(), "_opt_called", False)
-        return {"state": self.value.state_dict(), "parameters": loose, "has_stepped": has_stepped}
+        own = enumerate(self.parameters())
+        return {
+            "state": self.value.state_dict(),
+            "parameters": {str(n): Array(p).save() for n, p in own if id(p) in self.loose},
+            "has_stepped": getattr(self._inner(), "_opt_called", False),
+            "first_settings": first_settings(self.value) if self.is_first else [],
+        }
+
+    def differences(self, packed: Any, read: Read, path: str) -> Iterator[str]:
+        yield from digests.differences(packed["state"], read, self.value.state_dict(), path)
 
     def load(self, packed: Any, read: Read) -> None:
-        load_optimizer(self.value, lambda: self.value.load_state_dict(read(packed["state"])))
+        load_optimizer(self.value, lambda: read(packed["state"]), self.value.load_state_dict)
+        warn_of_edited_settings(self.value, read(packed["first_settings"]))
         # Or a scheduler whose first step comes right after the resume would warn of a wrong order.
         self._inner()._opt_called = packed["has_stepped"]
-        for number, parameter in self._numbered():
+        for number, parameter in enumerate(self.parameters()):
             if saved := packed["parameters"].get(str(number)):
                 Array(parameter).load(saved, read)
 
     def _inner(self) -> Any:
         return getattr(self.value, "optimizer", self.value)  # Accelerate's wrapper has one
-
-    def _numbered(self) -> list[tuple[int, Any]]:
-        return list(enumerate(p for group in self.value.param_groups for p in group["params"]))
 
 
 class Accelerator(Stateful):
@@ -131,8 +159,10 @@ def kind_of(value: object) -> type[Stateful] | None:
         return Accelerator
     if generators.is_generator(value):
         return Generator
-    has_methods = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
-    return Stateful if has_methods and not isinstance(value, type) else None
+    with suppress(Exception):  # a config's __getattr__ may raise anything, or return None
+        has_methods = callable(value.state_dict) and callable(value.load_state_dict)  # type: ignore[attr-defined]
+        return Stateful if has_methods and not isinstance(value, type) else None
+    return None
 
 
 def overwritten(current: Any, saved: Any) -> Any:
@@ -149,12 +179,49 @@ def overwritten(current: Any, saved: Any) -> Any:
     return current
 
 
-def load_optimizer(optimizer: Any, load: Callable[[], None]) -> None:
-    """Call *load*, with the old state out of its way, and keep the dicts of the groups."""
+def first_settings(optimizer: Any) -> list[dict[str, Any]]:
+    """Return the settings of its groups as the script gave them, before any run changed those."""
+    if FIRST_SETTINGS not in (attributes := getattr(optimizer, "__dict__", {})):
+        attributes[FIRST_SETTINGS] = list(map(_settings_of, getattr(optimizer, "param_groups", ())))
+    settings: list[dict[str, Any]] = attributes[FIRST_SETTINGS]
+    return settings
+
+
+def warn_of_edited_settings(optimizer: Any, saved: list[dict[str, Any]]) -> None:
+    edits = {
+        f"{name} from {before[name]} to {value}": None
+        for before, now in zip(saved, first_settings(optimizer), strict=False)
+        for name, value in strict_json.differing(now, before).items()
+        if name in before
+    }
+    if edits:
+        getattr(optimizer, "__dict__", {})[FIRST_SETTINGS] = saved  # what the run goes on with
+        logger.warning(
+            f"The script has changed its {type(optimizer).__name__}'s {', '.join(edits)}, which "
+            "has no effect: a resume goes on with the saved settings. To change one, write to "
+            "param_groups in a step, or start a new run."
+        )
+
+
+def load_optimizer(
+    optimizer: Any,
+    read: Callable[[], Any],
+    load: Callable[[Any], None],
+    *,
+    keeps_dtypes: bool = True,
+) -> None:
+    """Load the state that `read()` returns, with the old one out of its way.
+
+    The groups stay the same dicts. None says that nothing is to be loaded.
+    """
     groups, torch = optimizer.param_groups, sys.modules.get("torch")
-    if torch and isinstance(optimizer, torch.optim.Optimizer):
+    if is_of_torch := torch and isinstance(optimizer, torch.optim.Optimizer):
         optimizer.state.clear()
-    load()
+    if (saved := read()) is None:
+        return
+    load(saved)
+    if is_of_torch and keeps_dtypes:
+        _undo_casts(optimizer, saved)
     loaded = optimizer.param_groups
     # Loading makes new groups, but the script or a callback may have kept one of the old.
     for old, new in zip(groups, loaded, strict=False):
@@ -162,6 +229,29 @@ def load_optimizer(optimizer: Any, load: Callable[[], None]) -> None:
             old.clear()
             old.update(new)
     loaded[: len(groups)] = groups[: len(loaded)]
+
+
+def _settings_of(group: dict[str, Any]) -> dict[str, Any]:
+    settings = {}
+    for name in group.keys() - {"params", "param_names", "initial_lr"}:
+        with suppress(UnstorableError):
+            # A scheduler has already replaced the rate.
+            settings[name] = to_plain(group.get("initial_lr" * (name == "lr"), group[name]), name)
+    return dict(sorted(settings.items()))
+
+
+def _undo_casts(optimizer: Any, saved: dict[str, Any]) -> None:
+    """torch gives all state its parameter's dtype, which rounds off float32 copies and counters."""
+    numbers = (number for group in saved.get("param_groups", ()) for number in group["params"])
+    parameters = (each for group in optimizer.param_groups for each in group["params"])
+    for number, parameter in zip(numbers, parameters, strict=False):
+        loaded = optimizer.state.get(parameter, {})
+        for name, value in saved.get("state", {}).get(number, {}).items():
+            now = loaded.get(name)
+            if is_tensor(value) and is_tensor(now) and is_sharded(now) == is_sharded(value):
+                loaded[name] = value.to(now.device) if now.dtype != value.dtype else now
+            elif isinstance(value, str) and name in loaded:
+                loaded[name] = value
 
 
 def _fits(current: Any, saved: Any) -> bool:

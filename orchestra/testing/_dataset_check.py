@@ -160,7 +160,7 @@ def _inexact(
             f"Read it under the seed {reader.seed}, {_on(before)}, up to {stop}",
             f"Load its state into a new one, and go on {_on(after)}",
         ],
-        "Something remembers its earlier calls, such as a counter or a generator of its own. Draw "
+        "Something remembers its earlier calls, such as a counter. Draw "
         "from a keyword-only rng parameter, and keep other state in an exportable DSCallback or "
         "a stream's state_dict().",
     )

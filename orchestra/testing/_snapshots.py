@@ -22,7 +22,7 @@ import numpy as np
 from orchestra.codec import is_jax_array, is_tensor
 from orchestra.codec.arrays import fingerprint
 from orchestra.dataset import Knob
-from orchestra.events.internal import TIMING_SUFFIXES
+from orchestra.events.internal import is_timing
 
 Snapshot = Any
 """A scalar, one of the classes below, a list of snapshots, or a dict of them by `.x` or `[x]`."""
@@ -117,7 +117,7 @@ class Camera:
         return {
             f"[{key!r}]": self.take(item)
             for key, item in itertools.islice(mapping.items(), *_last_of(mapping))
-            if not (isinstance(key, str) and key.endswith(TIMING_SUFFIXES))
+            if not (isinstance(key, str) and is_timing(key))
         }
 
     def _fields(self, value: Any) -> Mapping[str, Any] | None:

@@ -25,6 +25,7 @@ from orchestra.dataset.internal import (
     only_values,
     source_node,
 )
+from orchestra.state import digests
 from orchestra.training._collating import padding_or_stacking, stack_rows
 
 SizedBatch = tuple[Any, int]
@@ -85,6 +86,8 @@ class Feed:
     """One reading of `Batches`, epoch after epoch. The one that trains has the *bus*."""
 
     _share: Share | None = None
+    digest = 0
+    """Of the batches since it was last cleared, while they were still on the host."""
     last_round = 1
     """How many batches all ranks together got with the latest one that `epoch` yielded."""
 
@@ -114,6 +117,7 @@ class Feed:
         while len(taken) < count and executor.epoch == epoch:
             if (row := executor.next_row()) is not None:
                 batch, size = self._unwrap(row)
+                self.digest = digests.chained(self.digest, batch)
                 taken.append((self._prepare(batch), size))
         return taken
 
@@ -124,7 +128,7 @@ class Feed:
         labels = None if None in counts else [count or 0 for count in counts]
         return Weights.of(sizes, sum(sizes), labels, sum(labels or ()))
 
-    def digests(self) -> list[int]:
+    def agreed_numbers(self) -> list[int]:
         """Return what shows whether several ranks read alike; see `Driver`."""
         return []
 

@@ -37,8 +37,10 @@ class DataPlace(Part):
                 "Choose another output_dir."
             )
         saved = check_state(resume.record["data"])
-        difference = self._difference(resume.record["data_identity"])
+        identity = resume.record["data_identity"]
+        difference = executor.changed_file(saved) or self._difference(identity)
         if self._hooks.args.ignore_data_skip and (difference or not resume.is_rollback):
+            resume.declared.append("the place in the data")
             index = fold.progress.epoch_index
             self._restarts_epoch = saved["epoch"] == index and fold.state.epoch < index + 1
             executor.go_to_epoch(index if self._restarts_epoch else index + 1)
@@ -69,6 +71,8 @@ class DataPlace(Part):
 
     def check_ranks_match(self, ranks: ProcessGroup, plan: dict[str, Any]) -> None:
         identity, leaders_plan = ranks.from_leader(lambda: (self._identity, plan))
+        executor = self._feed.executor  # only rank 0's keys are saved
+        executor.generator_keys = ranks.from_leader(lambda: executor.generator_keys)
 
         def check() -> None:
             found = (self._difference(identity) or "").replace("it was saved with", "rank 0 has")

@@ -16,7 +16,8 @@ from orchestra.distributed import ProcessGroup
 from orchestra.errors import UnstorableError
 from orchestra.lifecycle import LiveRun, speed_metrics
 from orchestra.rng import global_rng
-from orchestra.training._batches import Batches
+from orchestra.training._batches import Batches, Feed
+from orchestra.training._evaluated_data import EvaluatedData
 from orchestra.training._rank_feed import feed_of
 
 
@@ -50,6 +51,7 @@ class Evaluator:
         self.hooks, self.ranks = hooks, ranks
         self.is_overridden = False
         """Whether evaluations run inside an override, which may have swapped the weights."""
+        self.data = EvaluatedData(ranks)
         self._depth = 0
         self._leaves: LiveRun | None = None
         """The run whose signals end the evaluation under way."""
@@ -114,6 +116,10 @@ class Evaluator:
             self._leaves = None
             edits.remove()
 
+    def note_data(self, prefix: str, feed: Feed) -> None:
+        if self._depth == 1:  # or it is a hook's own evaluation
+            self.data.note(prefix, feed)
+
     def end_batches(self, first: int, count: int = 1) -> None:
         for index in range(first, first + count):
             self.hooks.bus.publish(events.PredictionStepped(index=index))
@@ -137,7 +143,11 @@ def _run(
 ) -> PredictionOutput:
     started = time.perf_counter()
     keeps_outputs = predicting or compute_metrics is not None
-    own = _own_results(evaluator, batches, predicting=predicting, keeps_outputs=keeps_outputs)
+    own = _own_results(
+        evaluator, feed := feed_of(batches), predicting=predicting, keeps_outputs=keeps_outputs
+    )
+    if not predicting:
+        evaluator.note_data(prefix, feed)
     # The batches were dealt out in turn, so this is the order of one process.
     dealt = [
         each
@@ -165,10 +175,10 @@ def _run(
 
 
 def _own_results(
-    evaluator: Evaluator, batches: Batches, *, predicting: bool, keeps_outputs: bool
+    evaluator: Evaluator, feed: Feed, *, predicting: bool, keeps_outputs: bool
 ) -> list[tuple[BatchResult, int]]:
     """Return what the model made of each of this rank's batches, and their sizes."""
-    backend, feed, index = batches._backend, feed_of(batches), 0
+    backend, index = feed.batches._backend, 0
     results: list[tuple[BatchResult, int]] = []
     pending = []
     with closing(feed.epoch()) as epoch:

@@ -7,7 +7,7 @@ import numpy as np
 
 from orchestra.codec import is_tensor
 from orchestra.core import TrainingArguments, unsupported
-from orchestra.support import checks, logger
+from orchestra.support import checks
 
 
 def check(args: object, optimizers: object) -> None:
@@ -40,15 +40,6 @@ def check_prefix(prefix: object) -> None:
         raise TypeError(
             f"metric_key_prefix must be a string, but got {prefix!r}. There is no ignore_keys: "
             "choose the outputs in preprocess_logits_for_metrics."
-        )
-
-
-def warn_of_private_generator(collator: object) -> None:
-    is_transformers = type(collator).__module__.startswith("transformers.")
-    if is_transformers and getattr(collator, "seed", None) is not None:
-        logger.warning(
-            f"{type(collator).__name__} has a seed, and so a generator that no checkpoint holds. "
-            "Leave its seed out, and a resume will mask the same tokens."
         )
 
 

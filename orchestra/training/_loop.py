@@ -1,6 +1,6 @@
 """The one loop of the Trainer and of hapi. It builds a run's parts, and drives its `LiveRun`."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from numbers import Real
@@ -8,6 +8,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from orchestra import events
+from orchestra.backends import JaxModel, NumpyModel
 from orchestra.callbacks import RunStyleAdapter
 from orchestra.core import RunArguments, RunCallback, batches_a_step, is_at_limit
 from orchestra.dataset.internal import Node, warn_of_hopeless_waits
@@ -15,6 +16,7 @@ from orchestra.errors import PipelineError
 from orchestra.lifecycle import (
     CallbackStates,
     Driver,
+    Found,
     LiveRun,
     Part,
     ResumeRequest,
@@ -25,6 +27,7 @@ from orchestra.lifecycle import (
     watched_value,
 )
 from orchestra.rng import global_rng
+from orchestra.state import FoundState, Search, mark_as_cache
 from orchestra.support import logger
 from orchestra.training._batches import Batches, SizedBatch
 from orchestra.training._data import DataPlace, Feedback
@@ -33,6 +36,9 @@ from orchestra.training._guard import Guard, Rollback, guard_of
 from orchestra.training._model import TrainedModel
 from orchestra.training._rank_feed import feed_of
 from orchestra.training._step import Step
+
+for kind in (NumpyModel, JaxModel):
+    mark_as_cache(kind, "params")  # they are saved as its weights
 
 
 class TrainOutput(NamedTuple):
@@ -57,10 +63,15 @@ class Loop(Driver):
         *,
         plan: dict[str, Any],
         resume: ResumeRequest,
-        eval_data: Iterable[Any] = (),
+        eval_data: Sequence[Any] = (),
         parts: Mapping[str, Any] | None = None,
+        roots: Mapping[str, Any] | None = None,
+        found: FoundState | None = None,
         has_folder: bool = True,
     ) -> None:
+        """Changed state is searched for in the model and the *roots*, or goes on from *found*."""
+        self._roots, self.found = roots or {}, found
+        self._datasets = [batches.dataset, *eval_data]
         hooks = self.hooks = evaluator.hooks
         self._evaluator, self._ranks, self._model, self._plan = (
             evaluator,
@@ -71,6 +82,7 @@ class Loop(Driver):
         self._fold, self._publish = hooks.fold, hooks.bus.publish
         self._user_parts = UserParts(parts or {}, self._ranks.rank, model.parameters())
         self.feed = feed_of(batches, hooks.bus, eval_data)
+        evaluator.data.reset(eval_data)
         self._place = DataPlace(self.feed, hooks)
         self.run = LiveRun._driven_by(
             self, hooks, self._ranks, callbacks, resume, has_folder=has_folder
@@ -178,6 +190,7 @@ class Loop(Driver):
         asked_at = perf_counter()
         if self.step.guard:
             self.step.guard.before_fetch()
+        self.feed.digest = 0
         batches = self.feed.take(epoch, self.step.accumulation)
         self.run._stopwatch.note_wait(asked_at, for_step=bool(batches))
         return batches
@@ -217,7 +230,26 @@ class Loop(Driver):
 
     def parts(self, callbacks: Part, generators: Part) -> list[Part]:
         feedback = Feedback(self.feed, self._run_style)
-        return [self._place, self._model, self._user_parts, callbacks, generators, feedback]
+        trained = [self._model, self._user_parts, self._found_part()]
+        return [self._place, *trained, self._evaluator.data, callbacks, generators, feedback]
+
+    def _found_part(self) -> Found:
+        model, live, args = self.hooks.handler.model, self._user_parts.live, self.hooks.args
+        updaters = {"optimizer": self._model.optimizer, "scheduler": self._model.scheduler}
+        saved = [model, *updaters.values(), *live.everything()]
+        if isinstance(model, NumpyModel | JaxModel):
+            saved.append(model.params)
+        self.apart = [*saved, *self._datasets, *self._model.parameters()]
+        if self.found is None:
+            roots = {
+                "model": model,
+                **{k: v for k, v in updaters.items() if not v.__module__.startswith("orchestra.")},
+                **self._roots,
+                **live.objects(),
+            }
+            apart = [*self.hooks.handler.callbacks, *self._datasets]
+            self.found = FoundState(Search(roots, saved, apart, args.output_dir))
+        return Found(self.found, args, self._ranks)
 
     def __enter__(self) -> None:
         self._began_at = perf_counter()
@@ -253,6 +285,7 @@ class Loop(Driver):
 
     def evaluate(self) -> None:
         self._model.measured_norm()  # which frees the gradients
+        self._evaluator.data.forget_latest()
         # Holding the user's parts as they were before each evaluation would take a copy of them.
         is_leavable = self.run._has_folder and not self._user_parts
         leavably = partial(self._evaluator.leavably, self._evaluate, self.run, saves=True)
@@ -260,6 +293,8 @@ class Loop(Driver):
         if self._ranks.size > 1:  # an override may have added values that differ from rank to rank
             sendable = {name: v if isinstance(v, Real) else repr(v) for name, v in metrics.items()}
             metrics = self._ranks.from_leader(lambda: sendable)
+        if self.run._has_folder:
+            self._evaluator.data.compare(self.run)
         value = watched_value(self.hooks.args, metrics)
         self._model.after_evaluation(value)
         judge(self.hooks, value)
@@ -267,11 +302,14 @@ class Loop(Driver):
     def step_batches(self) -> list[Any]:
         return [batch for batch, _ in self.step.batches]
 
+    def batch_digest(self) -> int:
+        return self.feed.digest
+
     def data_plans(self) -> list[Node]:
         return [self.feed.executor.plan]
 
-    def digests(self) -> list[int]:
-        return self.feed.digests()
+    def agreed_numbers(self) -> list[int]:
+        return self.feed.agreed_numbers()
 
     def reconcile(self, are_alike: list[bool]) -> None:
         self.feed.reconcile(are_alike)

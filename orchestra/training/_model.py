@@ -3,28 +3,40 @@
 import sys
 import warnings
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from orchestra.backends import Backend, PlateauSchedule, RateSchedule, optimizer_settings
 from orchestra.callbacks import HookAdapter
 from orchestra.checkpoint import EXTRA_STATE, Checkpoint, Contents, pack_state, whole
 from orchestra.codec import Number, is_tensor
 from orchestra.codec.arrays import is_unmaterialized
+from orchestra.codec.packing import Unpacker
 from orchestra.core import PLATEAU, Curve, TrainingArguments, settings_for
 from orchestra.errors import ResumeError
 from orchestra.lifecycle import Draft, Part, Resume
-from orchestra.state import load_optimizer, overwritten
+from orchestra.state import (
+    digests,
+    first_settings,
+    load_optimizer,
+    overwritten,
+    warn_of_edited_settings,
+)
 from orchestra.support import logger
 from orchestra.training import _exporting
 
 _NAMES_SHOWN = 5
+_OF_SCHEDULES = ("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "warmup_ratio")
 _SETTING_OF_ARGUMENT = {
     "adam_beta1": "betas",
     "adam_beta2": "betas",
     "adam_epsilon": "eps",
     "weight_decay": "weight_decay",
 }
+_OF_OPTIMIZERS = ("optim", "learning_rate", *_SETTING_OF_ARGUMENT)
 
 
 class TrainedModel(Part):
@@ -46,10 +58,17 @@ class TrainedModel(Part):
         self.gradient_norm: Number | None = 0.0
         """The latest step's, before clipping; or None while measuring it is put off."""
         self._optimizer_waits = False
+        self._mismatches: list[str] = []
         self._is_default = optimizer is None
         self.optimizer = (
             backend.default_optimizer(args) if optimizer is None else backend.adopt(optimizer)
         )
+        if not self._is_default:
+            first_settings(self.optimizer)  # before a schedule writes to them
+        self._ignored = [
+            *_OF_OPTIMIZERS * (not self._is_default),
+            *_OF_SCHEDULES * (scheduler is not None),
+        ]
         backend.begin_training(self.optimizer, args.seed, resuming=resuming)
         self.scheduler = (
             _schedule(self.optimizer, args, max_steps) if scheduler is None else scheduler
@@ -85,18 +104,24 @@ class TrainedModel(Part):
     def weights(self) -> dict[str, Any]:
         return self.backend.weights()
 
+    def digested(self) -> dict[str, Any]:
+        return self.backend._trained_weights()
+
     def parameters(self) -> list[Any]:
         model, torch = self._hooks.handler.model, sys.modules.get("torch")
         return list(model.parameters()) if torch and isinstance(model, torch.nn.Module) else []
 
     def save(self, draft: Draft) -> None:
         draft.record |= {"kinds": self._kinds(), "gradient_norm": self.measured_norm()}
+        if not self._is_default:
+            draft.record["first_settings"] = first_settings(self.optimizer)
         draft.common |= Contents.of("optimizer", state := self._state())
         draft.of_rank["model"] = state["model"]
         put_buffers_back = self.backend.hold_buffers() if draft.is_held else lambda: None
 
         def add_weights() -> None:
             put_buffers_back()
+            self.backend._find_changed_weights()
             draft.common |= Contents.of_weights(self.weights())
 
         draft.later(add_weights)
@@ -116,7 +141,22 @@ class TrainedModel(Part):
                     f"this one is a {kind}. Use the same kind, or load only the weights from its "
                     "model.safetensors and start a new run."
                 )
-        self._load_weights(resume.checkpoint)
+        if ignored := [name for name in self._ignored if resume.changes.pop(name, None)]:
+            resume.ignored += ignored
+            logger.warning(
+                f"The change of {', '.join(ignored)} has no effect, since the Trainer was given "
+                "an optimiser or a scheduler of its own."
+            )
+        if not self._is_default:
+            warn_of_edited_settings(self.optimizer, resume.record.get("first_settings", []))
+        self._mismatches = []
+        names = self._load_weights(resume.checkpoint)
+        if resume.is_rollback:  # a new process would have built the frozen weights anew
+            self.backend._find_changed_weights()
+            self._mismatches += [
+                f"the weight {name} was thawed or changed later, and stays so"
+                for name in sorted(self.weights().keys() - names)
+            ]
         self._load_optimizer(resume, after_hooks=after_hooks)
         self.backend.clear_gradients()
         self.gradient_norm = resume.record["gradient_norm"]
@@ -126,8 +166,10 @@ class TrainedModel(Part):
             self.load(resume, after_hooks=True)
         elif self._optimizer_waits:
             self._load_optimizer(resume, after_hooks=True)
+        resume.mismatches += self._mismatches
 
     def load_best(self, checkpoint: Checkpoint) -> None:
+        self.backend._find_changed_weights()
         if kept := sorted(self.weights().keys() - self._load_weights(checkpoint)):
             logger.warning(
                 f"{checkpoint.path.name} lacks {kept[0]} and any other weight that was thawed "
@@ -150,43 +192,74 @@ class TrainedModel(Part):
         with checkpoint.arrays("model", self._place) as saved:
             shapes = saved.shapes | {name: getattr(v, "shape", ()) for name, v in extra.items()}
             current = self.backend.weights_like(shapes)
-            if difference := _weights_difference(shapes, current):
+            if difference := _weights_difference(shapes, current, self._buffer_names()):
                 raise ResumeError(
                     f"Cannot load {checkpoint.path} into this model: {difference}. Build the model "
                     "as it was, or start a new run by leaving out resume_from_checkpoint."
                 )
-            self.backend.load_weights({n: overwritten(current[n], saved[n]) for n in saved} | extra)
+            weights, expected = dict(extra), {}
+            for name in saved:
+                expected[name] = digests.traits(weights.setdefault(name, saved[name]))
+                weights[name] = overwritten(current[name], weights[name])
+        self.backend.load_weights(weights)
+        loaded = self.backend.weights_like(shapes)
+        for name, traits in expected.items():
+            if is_tensor(loaded[name]) or isinstance(loaded[name], np.ndarray):
+                stored = {key: v for key, v in traits.items() if key in ("dtype", "values")}
+                if found := digests.difference(stored, digests.traits(loaded[name])):
+                    self._mismatches.append(f"the weight {name} {found}")
         return set(shapes)
 
+    def _buffer_names(self) -> set[str]:
+        """A module may resize those as it loads them, as torch's observers do."""
+        buffers: Any = getattr(self._hooks.handler.model, "named_buffers", list)()
+        return {name.removeprefix("_orig_mod.") for name, _ in buffers}
+
     def _load_optimizer(self, resume: Resume, *, after_hooks: bool) -> None:
+        checkpoint, backend, optimizer = resume.checkpoint, self.backend, self.optimizer
         saved: dict[str, Any] = {}
 
-        def load() -> None:
-            saved.update(resume.checkpoint.read("optimizer", self._place))
-            self.backend.restore(resume.of_rank()["model"] if resume.own_file else saved["model"])
-            groups, count = (
-                self.optimizer.param_groups,
-                len(saved["optimizer"].get("param_groups", ())),
-            )
+        def read() -> Any:
+            saved.update(checkpoint.read("optimizer", self._place))
+            backend.restore(resume.of_rank()["model"] if resume.own_file else saved["model"])
+            count = len(saved["optimizer"].get("param_groups", ()))
             if resume.is_rollback and count:
-                del groups[count:]
+                del optimizer.param_groups[count:]
             # A group that a begin hook added is about to be added again, which torch would refuse.
-            self._optimizer_waits = len(groups) < count and not after_hooks
-            if not self._optimizer_waits:
-                self.backend.add_missing_groups(saved["model"])
-                self.backend._restore_optimizer(self.optimizer, saved["optimizer"])
+            self._optimizer_waits = len(optimizer.param_groups) < count and not after_hooks
+            if self._optimizer_waits:
+                return None
+            backend._regroup(saved["model"], may_shorten=after_hooks or resume.is_rollback)
+            backend.add_missing_groups(saved["model"])
+            return saved["optimizer"]
 
         try:
-            load_optimizer(self.optimizer, load)
-            if not self._optimizer_waits:
-                self._load_schedule(saved["scheduler"], set(resume.changes))
+            load_optimizer(
+                optimizer,
+                read,
+                partial(backend._restore_optimizer, optimizer),
+                keeps_dtypes=not self._mismatches,
+            )
+            if self._optimizer_waits:
+                return
+            self._compare(checkpoint, "optimizer", optimizer)
+            self._load_schedule(saved["scheduler"], set(resume.changes))
         except ResumeError:
             raise
         except ValueError as error:
             raise ResumeError(
-                f"Cannot load the optimiser state of {resume.checkpoint.path}: {error}. "
+                f"Cannot load the optimiser state of {checkpoint.path}: {error}. "
                 "Build the optimiser with the parameter groups that it had when the run began."
             ) from error
+        if not isinstance(self.scheduler, RateSchedule):  # that one follows the arguments
+            self._compare(checkpoint, "scheduler", self.scheduler)
+
+    def _compare(self, checkpoint: Checkpoint, role: str, loaded: Any) -> None:
+        packed = checkpoint.packed("optimizer")[role]
+        with checkpoint.arrays("optimizer", self._place) as arrays:
+            self._mismatches += digests.differences(
+                packed, Unpacker(arrays).unpack, loaded.state_dict(), role
+            )
 
     def _load_schedule(self, schedule: dict[str, Any], changed_arguments: set[str]) -> None:
         """The arguments that the user has changed take effect."""
@@ -222,7 +295,9 @@ def _schedule(optimizer: Any, args: TrainingArguments, max_steps: int) -> Any:
     )
 
 
-def _weights_difference(saved: Mapping[str, Any], current: dict[str, Any]) -> str | None:
+def _weights_difference(
+    saved: Mapping[str, Any], current: dict[str, Any], buffers: set[str]
+) -> str | None:
     """*saved* has the shapes."""
     for names, verdict in [
         (current.keys() - saved.keys(), "it lacks"),
@@ -232,7 +307,7 @@ def _weights_difference(saved: Mapping[str, Any], current: dict[str, Any]) -> st
             more = " and more" * (len(names) > _NAMES_SHOWN)
             return f"{verdict} {', '.join(sorted(names)[:_NAMES_SHOWN])}{more}"
     for name, shape in saved.items():
-        if is_unmaterialized(current[name]):
+        if is_unmaterialized(current[name]) or name in buffers:
             continue
         old, new = tuple(shape), tuple(getattr(current[name], "shape", ()))
         if old != new:

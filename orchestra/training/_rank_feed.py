@@ -9,6 +9,7 @@ from orchestra.backends import Ranks
 from orchestra.codec.arrays import fingerprint
 from orchestra.dataset.internal import Share, source_positions, source_samples, unshared_work
 from orchestra.errors import RankError
+from orchestra.state import digests
 from orchestra.support import logger
 from orchestra.training._batches import Batches, Feed, SizedBatch, Weights
 
@@ -63,6 +64,8 @@ class RankFeed(Feed):
         knows_sizes = self.batches.batch_size is not None
         self._step_rows = sum(len(row.positions[0]) for row in dealt) if knows_sizes else None
         made = list(map(self._unwrap, dealt[process_group.rank :: process_group.size]))
+        for batch, _ in made:
+            self.digest = digests.chained(self.digest, batch)
         filler = made[-1][0] if made else None
         if self._ranks.needs_fillers and 0 < len(dealt) < process_group.size:
             filler = process_group.from_leader(lambda: filler)
@@ -84,7 +87,7 @@ class RankFeed(Feed):
         )
         return Weights.of(sizes, rows, None if uncounted else labels, all_labels, ranks)
 
-    def digests(self) -> list[int]:
+    def agreed_numbers(self) -> list[int]:
         news = self.executor.feedback.knobs.news
         return [self._place, int(fingerprint(news)[:15], 16) if news else 0]
 

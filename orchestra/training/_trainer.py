@@ -25,6 +25,7 @@ from orchestra.core import (
 )
 from orchestra.distributed import ProcessGroup
 from orchestra.lifecycle import CallbackStates, ResumeRequest
+from orchestra.state import FoundState, mark_as_cache
 from orchestra.support import printable, sandbox
 from orchestra.training import _exporting, _inputs, _planning
 from orchestra.training._batches import Batches, Batching, batches_of, ready_batches
@@ -79,6 +80,7 @@ class Trainer(StepMethods):
         self.compute_metrics = compute_metrics
         self._given_optimizers = optimizers
         self._further_parts = parts
+        self._found_state: FoundState | None = None
         self._is_training = False
         self._model_backend = trainer_backend_for(model, backend, args)
         self._trainer_ranks = (
@@ -131,7 +133,7 @@ class Trainer(StepMethods):
     def model(self, model: Any) -> None:
         self._refuse_while_training("replace the model")
         self._model_backend = trainer_backend_for(model, self._backend_name, self.args)
-        self.callback_handler.model = model
+        self.callback_handler.model, self._found_state = model, None
 
     @property
     def bus(self) -> events.EventBus:
@@ -186,7 +188,6 @@ class Trainer(StepMethods):
         """
         self._refuse_while_training("call train()")
         self._check_setup()
-        _inputs.warn_of_private_generator(self.data_collator)
         hooks, handler = self._hook_adapter, self.callback_handler
         batches = ready_batches(self.get_train_dataloader(), self.args.seed, self._model_backend)
         plan = _planning.plan_run(self.args, batches)
@@ -208,6 +209,13 @@ class Trainer(StepMethods):
             resume=resume_from_checkpoint,
             eval_data=self._evaluation_sets(),
             parts=self._further_parts,
+            roots={
+                "compute_loss_func": self.compute_loss_func,
+                "data_collator": self.data_collator,
+                "trainer": self,
+            },
+            # Objects that have trained here have moved on from how the user's code builds them.
+            found=self._found_state if resume_from_checkpoint else None,
         )
         hooks.fold.reset(self.args.output_dir)
         hooks.set_control(self.control)
@@ -219,7 +227,9 @@ class Trainer(StepMethods):
                 self.evaluate, self._run_arguments(batches), lambda each: each[0], float
             )
         finally:
-            self._is_training = False
+            self._is_training, self._found_state = False, loop.found
+            if loop.found:
+                loop.found.search.pause()
 
     def evaluate(self, eval_dataset: Any = None, metric_key_prefix: str = "eval") -> dict[str, Any]:
         """Evaluate the model, log the metrics, and return them.
@@ -372,3 +382,12 @@ class Trainer(StepMethods):
     def _refuse_while_training(self, action: str) -> None:
         if self._is_training:
             raise RuntimeError(f"Cannot {action} while this Trainer trains. Wait until it ends.")
+
+
+# The search for changed state is after a subclass's attributes.
+mark_as_cache(
+    Trainer,
+    *("compute_loss_func", "compute_metrics", "preprocess_logits_for_metrics", "data_collator"),
+    *("train_dataset", "eval_dataset", "_given_optimizers", "_further_parts", "_is_training"),
+    "_model_backend",
+)

@@ -333,11 +333,11 @@ def test_a_dataloader_resumes_bit_for_bit(shuffle, batch_size):
 
 def test_a_dataloader_whose_order_cannot_be_repeated_is_refused_on_resume():
     class Shuffling:
-        def __init__(self):
-            self.rng = np.random.default_rng(0)
+        passes = 0
 
         def __iter__(self):
-            return iter(self.rng.permutation(len(ROWS)).tolist())
+            self.passes += 1
+            return iter(np.random.default_rng(self.passes).permutation(len(ROWS)).tolist())
 
     def make():
         loader = DataLoader(ROWS, batch_size=2, sampler=Shuffling())

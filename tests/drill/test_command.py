@@ -184,11 +184,11 @@ def test_each_call_of_train_is_killed_and_compared():
 
 def test_a_difference_that_makes_the_resume_fail_is_named():
     command = python("""
-        import train
+        import os, train
 
         trainer = train.build()
         trainer.train_dataset = train.ds.GeneratorDataset(
-            lambda: ((train.private.random(2), 1.0) for _ in range(200)), ["x", "labels"]
+            lambda: ((train.np.full(2, 1 / os.getpid()), 1.0) for _ in range(200)), ["x", "labels"]
         )
         trainer.train("auto")
     """)

@@ -21,6 +21,7 @@ class Scale(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.ones(1))
         self.calls = []
+        orchestra.mark_as_cache(self, "calls")
 
     def forward(self, x):
         self.calls.append((self.training, torch.is_grad_enabled()))
@@ -83,6 +84,7 @@ class Recorder(hapi.Callback):
 
     def __init__(self):
         self.calls = []
+        orchestra.mark_as_cache(self, "calls")
 
     def record(self, hook, *given):
         self.calls.append((hook, *copy.deepcopy(given)))
@@ -102,6 +104,7 @@ class RunRecorder(hapi.RunCallback):
 
     def __init__(self):
         self.calls = []
+        orchestra.mark_as_cache(self, "calls")
 
     def record(self, hook, context):
         given = context.original_args()

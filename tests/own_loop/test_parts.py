@@ -189,7 +189,7 @@ def test_an_optimiser_brings_its_own_parameters_and_a_schedule_goes_on(schedule)
     assert train("broken") == train("whole")
 
 
-def test_an_optimiser_that_each_epoch_builds_anew_goes_on():
+def test_an_optimiser_that_each_epoch_builds_anew_goes_on(warnings_logged):
     def train(folder, *callbacks):
         weight = torch.ones(2, requires_grad=True)
         parts = {"weight": weight, "optimizer": torch.optim.Adam([weight])}
@@ -204,6 +204,7 @@ def test_an_optimiser_that_each_epoch_builds_anew_goes_on():
     with pytest.raises(Crash):
         train("broken", CrashAt(5))
     assert train("broken") == train("whole")
+    assert warnings_logged() == []
 
 
 dtypes = st.sampled_from(["?", "u1", "i8", "u8", "f2", "f4", "f8", "c8", "U2", "m8[s]"])
@@ -278,7 +279,7 @@ def test_a_large_buffer_is_as_small_as_a_pickle_and_stays_out_of_the_journal(is_
     [
         ({"best": 0.5}, r"parts\['best'\] is a float, which cannot be restored in place. Give it"),
         ({"env": object()}, r"parts\['env'\] is a object.*state_dict"),
-        ({"a": {"b": [1, {2}]}}, r"parts\['a'\]\['b'\]\[1\]: it is a set.*state_dict"),
+        ({"a": {"b": [1, slice(2)]}}, r"parts\['a'\]\['b'\]\[1\]: it is a slice.*state_dict"),
         ({"a": [0] * 300 + [print]}, r"parts\['a'\]: it is a builtin"),
         ({"a": np.array([None])}, r"parts\['a'\].*dtype object"),
         ({"a": np.ma.masked_array([1], [True])}, r"parts\['a'\].*MaskedArray"),

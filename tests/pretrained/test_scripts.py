@@ -138,14 +138,33 @@ def test_their_parser_fills_our_arguments():
     )
 
 
-def test_a_collator_with_a_generator_of_its_own_is_warned_of(warnings_logged):
-    collator = transformers.DataCollatorForLanguageModeling(parts.tokenizer(), seed=1)
-    rows = [{"input_ids": row["input_ids"]} for row in parts.sentences(4)]
-    trainer_for(
-        parts.bert(transformers.BertForMaskedLM), rows, trainer={"data_collator": collator}
-    ).train()
-    [warning] = warnings_logged()
-    assert "Leave its seed out" in warning
+def test_a_collator_with_a_seed_masks_alike_under_workers_and_after_a_resume(warnings_logged):
+    rows = [{"input_ids": row["input_ids"]} for row in parts.sentences(16)]
+
+    def losses(folder, seed=1, workers=0, resume=None):
+        collator = transformers.DataCollatorForLanguageModeling(
+            parts.tokenizer(), mlm_probability=0.5, seed=seed
+        )
+        before = dict(vars(collator))
+        orchestra.set_seed(0)
+        args = orchestra.TrainingArguments(
+            folder,
+            max_steps=6,
+            per_device_train_batch_size=4,
+            save_steps=2,
+            logging_steps=1,
+            dataloader_num_workers=workers,
+        )
+        model = parts.bert(transformers.BertForMaskedLM)
+        trainer = orchestra.Trainer(model, args, data_collator=collator, train_dataset=rows)
+        trainer.train(resume_from_checkpoint=resume)
+        assert vars(collator) == before
+        return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+    unbroken = losses("a")
+    assert losses("a", workers=2, resume="a/checkpoint-2") == unbroken
+    assert losses("b", seed=2) != unbroken
+    assert not [text for text in warnings_logged() if "generator" in text]
 
 
 def test_their_class_names_our_built_in_callback():

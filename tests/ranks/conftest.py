@@ -48,6 +48,7 @@ def two(launch):
         "printing",
         "refusals",
         "judging",
+        "checks",
     ]
     others = ["slow_and_full_disks", "interruptions", "elastic_start", "pretrained"]
     return launch("two", ranks(2), [*ON_ANY_NUMBER, *own, *others])

@@ -226,6 +226,36 @@ def judging():
     return [built.state.best_global_step, torch.rand(()).item(), os.listdir("judging/final")]
 
 
+class Normalising(Net):
+    """Its running scale differs from rank to rank, and is in no `state_dict`."""
+
+    scale = 1.0
+
+    def forward(self, x, labels):
+        self.scale = 0.5 * self.scale + x.abs().mean()
+        return super().forward(x / self.scale, labels)
+
+
+def checks():
+    def train(folder, mode, data=None, callbacks=()):
+        arguments = {"max_steps": 5, "save_steps": 2, "on_divergence": "raise", **MODES[mode]}
+        built = trainer(folder, Normalising, data, callbacks=callbacks, **arguments)
+        with contextlib.suppress(Crash):
+            built.train("auto")
+        return built
+
+    found = {}
+    for mode in MODES:
+        train(f"checked {mode}", mode, callbacks=[CrashAt(3)])
+        try:
+            train(f"checked {mode}", mode, [row(index + 1) for index in range(25)])
+        except orchestra.errors.DivergenceError as error:
+            found[mode] = [str(error)]
+        for folder in (f"checked {mode}", f"unchecked {mode}"):
+            found[mode].append(whole_weights(train(folder, mode)))
+    return found
+
+
 def knobs():
     size, shift, seen = ds.Knob("size", 1), ds.Knob("shift", 0.0, lag=4), []
 

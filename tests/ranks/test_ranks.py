@@ -249,3 +249,15 @@ def test_an_error_on_one_rank_ends_the_others_even_without_a_launcher(tmp_path):
     output = (tmp_path / "output.txt").read_text()
     assert "a bug on one rank" in output
     assert " by peer" in output
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_every_rank_hears_of_a_divergence_and_gets_back_its_own_found_state(two, mode):
+    found = [each[mode] for each in results(two, "checks")]
+
+    assert len(found) == 2
+    for message, resumed, unbroken in found:
+        assert "at step 3, in its batch" in message
+        assert resumed == unbroken
+    checks = Run(two / f"checked {mode}").events(events.ResumeChecked)
+    assert [check.outcome for check in checks] == ["diverged", "matched"]

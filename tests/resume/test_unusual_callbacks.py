@@ -201,7 +201,8 @@ def test_an_export_under_the_wrong_name_is_warned_about(warnings_logged):
     for _ in range(2):
         make_trainer(callbacks=[Misnamed], **ARGUMENTS).train("auto")
 
-    assert "Misnamed did not take back its saved count" in warnings_logged()[0]
+    assert "Misnamed exports 'count'" in warnings_logged()[0]
+    assert "Misnamed['count'] has other values than were saved" in warnings_logged()[1]
 
 
 def test_a_state_with_nan_equals_its_fold():

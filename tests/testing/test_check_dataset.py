@@ -53,6 +53,7 @@ EXACT = {
     "callback": lambda: drifting(ExportedDrifting()),
     "waited": lambda: numbers(5).map(abs, callbacks=Waiting()),
     "file": from_a_file,
+    "own generator": lambda: adding(np.random.default_rng(0).random),
     "not finite": lambda: ds.NumpySlicesDataset([np.nan, np.inf]),
 }
 
@@ -85,11 +86,11 @@ def in_workers():
 class Reshuffling:
     """Its first pass is the same every time, and each later one depends on those before."""
 
-    def __init__(self):
-        self.generator = random.Random(0)
+    passes = 0
 
     def __iter__(self):
-        return iter(self.generator.sample(range(9), 9))
+        self.passes += 1
+        return iter(random.Random(self.passes).sample(range(9), 9))
 
 
 RERUN, RESUME = "Two unbroken reads of the pipeline differ", "A resume changes the rows"
@@ -97,7 +98,6 @@ PLANTED = "stage 3 of 5, map(planted)"
 FAULTY = {
     "clock": (lambda: adding(time.perf_counter), RERUN, PLANTED),
     "unseeded": (lambda: adding(np.random.default_rng().random), RERUN, PLANTED),
-    "seeded": (lambda: adding(np.random.default_rng(0).random), RESUME, PLANTED),
     "counter": (lambda: adding(itertools.count().__next__), RESUME, PLANTED),
     "process": (in_workers, "Workers change the rows", PLANTED),
     "callback": (lambda: drifting(Drifting()), RESUME, "stage 3 of 3, map(<lambda>)"),

@@ -7,7 +7,13 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from orchestra import TRAINER_STATE_NAME, ExportableState, NumpyModel, TrainerCallback
+from orchestra import (
+    TRAINER_STATE_NAME,
+    ExportableState,
+    NumpyModel,
+    TrainerCallback,
+    mark_as_cache,
+)
 from tests.support.toys import Crash, CrashAt, make_trainer, on, saves, scripted_metric
 
 HOOKS = (
@@ -153,6 +159,7 @@ def spy_model(batches):
         batches.append(np.asarray(batch["labels"]).tolist())
         return np.mean(batch["labels"]), {"w": np.ones(1)}
 
+    mark_as_cache(loss_and_grad, "batches")
     return NumpyModel({"w": np.zeros(1)}, loss_and_grad, lambda _, batch: 10 * batch["labels"])
 
 

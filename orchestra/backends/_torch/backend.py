@@ -18,7 +18,7 @@ from orchestra.backends._torch.outputs import map_tensors, split, to_numpy
 from orchestra.backends._torch.stepping import Stepper
 from orchestra.codec import Number, weighted_sum
 from orchestra.core import TrainingArguments
-from orchestra.state.torch_modules import ModelSettings, hold_buffers
+from orchestra.state.torch_modules import hold_buffers, restore_settings
 
 _LEAVE_GRADIENTS_ALONE = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
 
@@ -34,7 +34,8 @@ class TorchBackend(Backend):
         self._kept: list[torch.Tensor | None] = []
         self._step_batches: list[tuple[Any, float]] | None = None
         self._share = 1.0
-        self._is_scaled = self._pins = False
+        self._is_scaled = self._pins = self._is_dynamic = False
+        self._compiler: Any = None
         self._configured_as: object = None
         self._custom = Customization()
         self._survey_model()
@@ -51,9 +52,12 @@ class TorchBackend(Backend):
         self._survey_model()
         if args.gradient_checkpointing:
             pretrained.enable_gradient_checkpointing(model, args.gradient_checkpointing_kwargs)
-        self._runner = self._given
-        if args.torch_compile and self._given is model:
-            self._runner = torch.compile(model, backend=args.torch_compile_backend or "inductor")  # type: ignore[assignment]
+        self._compiler = (
+            args.torch_compile
+            and self._given is model
+            and (args.torch_compile_backend or "inductor")
+        )
+        self._compile(is_dynamic=True)
         dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None
         self.label_names = signature.label_names if args.label_names is None else args.label_names
         self.stepper = Stepper(signature, custom, self._mover.device.type, dtype, self.label_names)
@@ -84,9 +88,6 @@ class TorchBackend(Backend):
                 "Build it from model.parameters(), after the model is on its device."
             )
         self._model.train()
-        # A model that has trained here before has moved on from how the user's code builds it.
-        if not (resuming and hasattr(self, "_settings")):
-            self._settings = ModelSettings(self._model)
         self._saved.base_checksum()
         self.stepper.reset_scaler()
         self.clear_gradients()
@@ -235,10 +236,13 @@ class TorchBackend(Backend):
         groups = [[names.get(id(p)) for p in g["params"]] for g in self._optimizer.param_groups]
         scaler = self.stepper.scaler and self.stepper.scaler.state_dict()
         base = self._saved.base_checksum()
-        return {**self._settings.changes(), "groups": groups, "scaler": scaler, "base": base}
+        own = {"groups": groups, "scaler": scaler, "base": base, "dynamic": self._is_dynamic}
+        return {"attributes": {}, "buffers": {}, **own}  # format 1 has those two
 
     def restore(self, snapshot: dict[str, Any]) -> None:
-        self._settings.restore(snapshot)
+        restore_settings(self._model, snapshot)
+        if self._is_dynamic and not snapshot.get("dynamic"):  # the run began with torch's default
+            self._compile(is_dynamic=None)
         self._saved.check_base(snapshot.get("base"))
         if self.stepper.scaler and snapshot.get("scaler"):
             self.stepper.scaler.load_state_dict(snapshot["scaler"])
@@ -247,6 +251,29 @@ class TorchBackend(Backend):
         parameters = dict(self._model.named_parameters())
         for names in snapshot["groups"][len(self._optimizer.param_groups) :]:
             self._optimizer.add_param_group({"params": [parameters[n] for n in names if n]})
+
+    def _find_changed_weights(self) -> None:
+        self._saved.find_changes()
+
+    def _trained_weights(self) -> dict[str, Any]:
+        return self._saved.trained()
+
+    def _regroup(self, snapshot: dict[str, Any], *, may_shorten: bool) -> None:
+        """Give each group the parameters that callbacks had added to it by the snapshot."""
+        parameters = dict(self._model.named_parameters())
+        names = {id(parameter): name for name, parameter in parameters.items()}
+        for group, saved in zip(self._optimizer.param_groups, snapshot["groups"], strict=False):
+            own = [names.get(id(each)) for each in group["params"]]
+            if own == saved[: len(own)] and all(name in parameters for name in saved[len(own) :]):
+                group["params"] += [parameters[name] for name in saved[len(own) :]]
+            elif may_shorten and own[: len(saved)] == saved:
+                del group["params"][len(saved) :]
+
+    def _compile(self, *, is_dynamic: bool | None) -> None:
+        """By default kernels change once a second shape is seen, which a resume forgets."""
+        self._is_dynamic, self._runner = bool(self._compiler and is_dynamic), self._given
+        if self._compiler:
+            self._runner = torch.compile(self._model, backend=self._compiler, dynamic=is_dynamic)  # type: ignore[assignment]
 
     def _survey_model(self) -> None:
         self._parameters = list(self._model.parameters())

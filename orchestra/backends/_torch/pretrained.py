@@ -75,7 +75,8 @@ class SavedWeights:
     def __init__(self, model: Any) -> None:
         self._model = model
         parameters = model.named_parameters(remove_duplicate=False) if has_adapters(model) else ()
-        self._frozen = {name: (p, p._version) for name, p in parameters if not p.requires_grad}
+        self._frozen = {name: p for name, p in parameters if not p.requires_grad}
+        self._digests: dict[str, str] = {}
         self._always_saved = (
             None if not self._frozen else set(model.state_dict()) - set(self._frozen)
         )
@@ -85,11 +86,7 @@ class SavedWeights:
         """With *also*, return those that any checkpoint has, and these names."""
         state = dict(self._model.state_dict())
         if self._always_saved is not None:
-            self._frozen = {
-                name: (parameter, version)
-                for name, (parameter, version) in self._frozen.items()
-                if not parameter.requires_grad and parameter._version == version
-            }
+            self._frozen = {name: p for name, p in self._frozen.items() if not p.requires_grad}
             if also is not None:
                 return {n: v for n, v in state.items() if n in self._always_saved or n in also}
             return {name: value for name, value in state.items() if name not in self._frozen}
@@ -100,10 +97,25 @@ class SavedWeights:
                 del state[name]
         return state
 
+    def trained(self) -> dict[str, Any]:
+        if self._always_saved is None:
+            return self.chosen()
+        return self.chosen({name for name, p in self._model.named_parameters() if p.requires_grad})
+
+    def find_changes(self) -> None:
+        """By content, since merging an adapter writes to `.data`, which leaves no other trace."""
+        now = dict(self._model.named_parameters(remove_duplicate=False)) if self._frozen else {}
+        self._frozen = {
+            name: now[name]
+            for name in self._frozen.keys() & now.keys()
+            if name not in self._digests or fingerprint(now[name]) == self._digests[name]
+        }
+
     def base_checksum(self) -> str | None:
         """Return that of the frozen weights, as of the first call."""
         if self._base_checksum is None and self._always_saved is not None:
-            frozen = {name: p for name, (p, _) in self._frozen.items() if not p.is_meta}
+            frozen = {name: p for name, p in self._frozen.items() if not p.is_meta}
+            self._digests = {name: fingerprint(parameter) for name, parameter in frozen.items()}
             self._base_checksum = fingerprint(frozen)
         return self._base_checksum
 

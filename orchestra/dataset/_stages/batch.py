@@ -84,7 +84,9 @@ class BatchCursor(OperationCursor):
         self._stage = context.name_stage("batch")
         self.stacker = Stacker(context, self._stage, node.pad_values)
         if callable(node.batch_size):
-            self._size_rng = context.global_rng(f"{self._stage} size", batched=True)
+            self._size_rng = context.global_rng(
+                f"{self._stage} size", node.batch_size, batched=True
+            )
         self._pass = self._number = 0
         self._salvaged = NO_ROWS
 
@@ -146,9 +148,9 @@ class BatchCursor(OperationCursor):
         return self.stacker.stack(rows)
 
     def _ask_size(self, ask: Callable[[BatchInfo], int], first: Rows) -> int:
-        self._size_rng.seed_call(self._pass, self._number)
+        info = BatchInfo(self._pass, self._number)
         try:
-            size: object = ask(BatchInfo(self._pass, self._number))
+            size: object = self._size_rng.call(self._pass, self._number, ask, info)
         except Exception as error:
             title = f"The batch_size of {self._stage}"
             raise self._context.failure(title, first.positions, error) from error

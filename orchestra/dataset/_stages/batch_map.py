@@ -41,7 +41,7 @@ class MappedBatch(Batch):
         stacker = groups.stacker
         step = _MapGroup(
             title=f"The per_batch_map of {stacker.stage}",
-            global_rng=context.global_rng(stacker.stage, batched=True),
+            global_rng=context.global_rng(stacker.stage, self.function, batched=True),
             rng_name=(context.seed, "rng", stacker.stage) if takes_rng(self.function) else None,
             function=self.function,
             input_columns=self.input_columns,

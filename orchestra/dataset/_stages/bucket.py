@@ -58,7 +58,9 @@ class _BucketCursor(OperationCursor):
         self._node = node
         self._replay = ReplayBuffer(node.input, self._input, context, sum(node.batch_sizes))
         self._stacker = Stacker(context, context.name_stage("bucket"), node.pad_values)
-        self._global_rng = node.measure and context.global_rng(self._stacker.stage, batched=True)
+        self._global_rng = node.measure and context.global_rng(
+            self._stacker.stage, node.measure, batched=True
+        )
         self._buckets: list[list[Entry]] = [[] for _ in node.batch_sizes]
         self._pass = 0
 
@@ -101,10 +103,11 @@ class _BucketCursor(OperationCursor):
         node, stage = self._node, self._stacker.stage
         offset, position, *arrays = entry
         measured = [arrays[i] for i in column_indices(stage, node.columns, self._replay.names)]
-        if self._global_rng:
-            self._global_rng.seed_call(self._pass, offset)
         try:
-            length = node.measure(*measured) if node.measure else len(measured[0])
+            if node.measure and self._global_rng:
+                length = self._global_rng.call(self._pass, offset, node.measure, *measured)
+            else:
+                length = len(measured[0])
             index = bisect_right(node.boundaries, length)
             if node.pad_to_boundary and index == len(node.boundaries):
                 raise ValueError(f"its length {length} is not below the last boundary.")

@@ -23,6 +23,7 @@ class _Store:
     count: int = 0
     is_whole: bool = False
     trailing_skips: list[RowSkipped] = attrs.Factory(list)
+    skip_logs: list[dict[str, Any]] = attrs.Factory(list)
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -51,10 +52,17 @@ class Cache(Operation):
 class _CacheCursor(OperationCursor):
     def __init__(self, node: Cache, context: Context) -> None:
         self._node, self._key = node, context.opened_so_far()
-        seed, context.seed = context.seed, _CACHE_SEED
+        outer = context.seed, context.is_seeded
+        context.seed, context.is_seeded = _CACHE_SEED, True
+        earlier = len(context.skip_logs)
         super().__init__(node.input.open_measured(context), context)
-        context.seed = seed
+        context.seed, context.is_seeded = outer
         self._store = node.whole.get(self._key) or _Store()
+        self._logs = context.skip_logs[earlier:]
+        for log in self._logs:
+            log.is_cached = True
+        for log, state in zip(self._logs, self._store.skip_logs, strict=False):
+            log.restore(state)
         self._has_begun = False
         self._pass = self._offset = 0
 
@@ -106,5 +114,6 @@ class _CacheCursor(OperationCursor):
             self._fill(1)  # a consumer that knows the size may never ask for the end
         elif len(rows) < count:
             store.is_whole, store.trailing_skips = True, self._input.trailing_skips()
+            store.skip_logs = [log.state() for log in self._logs]
             self._node.whole[self._key] = store
             self._input.close()

@@ -37,7 +37,7 @@ class Collate(Batch):
         groups = _ItemsCursor(self, context)
         step = _CollateStep(
             title=_TITLE,
-            global_rng=context.global_rng("collator", batched=True),
+            global_rng=context.global_rng("collator", self.collator, batched=True),
             rng_name=(context.seed, "rng", "collator") if takes_rng(self.collator) else None,
             collator=self.collator,
         ).shared(context.shares.get(id(self)))
@@ -62,7 +62,9 @@ class _CollateCursor(BatchCursor):
         super().__init__(node, context)
         self._wants_rng = takes_rng(node.collator)
         self._global_rng = (
-            context.global_rng("collator", batched=True) if node.is_user_code else None
+            context.global_rng("collator", node.collator, batched=True)
+            if node.is_user_code
+            else None
         )
 
     def _assemble(self, rows: Rows) -> Rows:
@@ -70,10 +72,12 @@ class _CollateCursor(BatchCursor):
         if self._wants_rng:
             [origin] = self._context.origins([rows.positions])
             keywords["rng"] = rng_keys.generator(self._context.seed, "rng", "collator", *origin)
-        if self._global_rng:
-            self._global_rng.seed_call(self._pass, self._number)
+        collate = self._node.collator
         try:
-            batch = self._node.collator(items, **keywords)
+            if self._global_rng:
+                batch = self._global_rng.call(self._pass, self._number, collate, items, **keywords)
+            else:
+                batch = collate(items, **keywords)
         except Exception as error:
             raise self._context.failure(_TITLE, rows.positions, error) from error
         return Rows(COLLATED_NAMES, [[batch], [len(rows)]], [rows.positions])

@@ -9,6 +9,7 @@ import attrs
 from orchestra.codec.arrays import fingerprint
 from orchestra.dataset import _validation
 from orchestra.dataset._context import Context
+from orchestra.dataset._listing import Listing
 from orchestra.dataset._order import FILE_STRIDE, FileNames, SourceOrder
 from orchestra.dataset._permutation import Permutation
 from orchestra.dataset._plan import Cursor, Node
@@ -67,6 +68,10 @@ class FileSource(Node):
             "shuffle": self.shuffle,
             **self.reader.settings(),
         }
+
+    def listing(self) -> Listing:
+        names = [path.name for path in self.paths]
+        return Listing(list(map(str, self.paths)), names, len(names))
 
     def is_shuffled(self) -> bool:
         return self.shuffle

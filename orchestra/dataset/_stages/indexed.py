@@ -10,6 +10,7 @@ import numpy as np
 
 from orchestra.dataset._context import Context
 from orchestra.dataset._items import OPAQUE_NAMES, ItemReader, Layout
+from orchestra.dataset._listing import Listing
 from orchestra.dataset._order import FileNames, SourceOrder, Subset, as_ints
 from orchestra.dataset._permutation import Indices
 from orchestra.dataset._plan import Cursor, Node
@@ -120,7 +121,7 @@ class ItemSource(IndexedSource, RowWork):
     parallelism: Parallelism = INLINE
     skips_errors: bool = False
     is_ours: bool = False
-    """Whether *items* is one of Orchestra's, with `name_row` and `settings`."""
+    """Whether *items* is one of Orchestra's, with `name_row`, `settings` and `listing`."""
 
     def length(self) -> int:
         return len(self.items)
@@ -130,6 +131,10 @@ class ItemSource(IndexedSource, RowWork):
 
     def settings(self) -> dict[str, Any]:
         return {**super().settings(), **(self.items.settings() if self.is_ours else {})}
+
+    def listing(self) -> Listing | None:
+        # Where bad files are skipped, mending one must not stand in the way of a resume.
+        return self.items.listing(by_name=self.skips_errors) if self.is_ours else None
 
     def may_drop(self) -> bool:
         return self.skips_errors
@@ -147,7 +152,9 @@ class ItemSource(IndexedSource, RowWork):
     def step(self, context: Context) -> Step:
         return _Load(
             title="The source",
-            global_rng=None if self.is_builtin() else context.global_rng(context.name_source()),
+            global_rng=None
+            if self.is_builtin()
+            else context.global_rng(context.name_source(), self.items),
             skips_errors=self.skips_errors,
             items=self.items,
             reader=ItemReader(self.layout),

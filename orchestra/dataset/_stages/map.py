@@ -53,7 +53,7 @@ class _FunctionStage(Operation, RowWork):
             "title": f"{stage} ({function_names(self.functions)})",
             "global_rng": None
             if self.is_builtin()
-            else context.global_rng(stage, batched=self.is_batched()),
+            else context.global_rng(stage, self.functions, batched=self.is_batched()),
             "rng_name": (context.seed, "rng", stage) if any(wants for _, wants in calls) else None,
             "skips_errors": self.skips_errors,
             "calls": calls,

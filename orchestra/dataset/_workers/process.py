@@ -1,6 +1,7 @@
 """A worker process, from both sides."""
 
 import gc
+import itertools
 import mmap
 import multiprocessing
 import os
@@ -151,13 +152,16 @@ def _work(connection: Any, steps: Sequence[Step] | bytes, progress: Progress) ->
         torch.set_num_threads(1)  # a forked copy of its thread pool would hang
     with suppress(EOFError, ConnectionError), preserve_rng():
         channel = Channel.accept(connection)
-        while True:
-            _answer(channel, loaded, progress)
+        for tasks in itertools.count(1):
+            # A search of the user's objects is too dear for every task.
+            _answer(channel, loaded, progress, searches=tasks > 1 and tasks.bit_count() == 1)
 
 
-def _answer(channel: Channel, steps: Sequence[Step], progress: Progress) -> None:
+def _answer(channel: Channel, steps: Sequence[Step], progress: Progress, *, searches: bool) -> None:
     try:
         outcome = _steps.run_from_state(steps, channel.receive(), progress)
+        if searches:
+            outcome.strays = [step.own.strays() if step.own else set() for step in steps]
         if outcome.failure:
             outcome.failure.error = _portable(outcome.failure.error)
         channel.send(outcome)

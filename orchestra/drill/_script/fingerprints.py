@@ -1,4 +1,4 @@
-"""Reads what goes into a step, without changing any of it."""
+"""Takes a resume's digests at every step, and reads the variables that may explain a difference."""
 
 import json
 import sys
@@ -18,6 +18,7 @@ from orchestra.codec.arrays import fingerprint
 from orchestra.drill._records import Inputs
 from orchestra.lifecycle import LiveRun, UserParts
 from orchestra.rng import generators, global_rng
+from orchestra.state import digests
 
 # An attribute may hold a whole dataset, and is read at every step.
 _ITEMS_READ = 16
@@ -31,7 +32,7 @@ def inputs_of(run: LiveRun, step: int, batches: list[Any], package: str | None) 
     weights, parts = weights_of(run)
     return Inputs(
         step=step,
-        batch=fingerprint(batches),
+        batch=str(digests.of_batch(batches)),
         random={name: fingerprint(state) for name, state in global_rng.capture().items()},
         weights=weights,
         parts=parts,
@@ -51,14 +52,14 @@ def weights_of(run: LiveRun) -> tuple[str, dict[str, str]]:
     named: dict[str, str] = {}
     for part in run._parts:
         if not isinstance(part, UserParts):
-            arrays |= part.weights()
+            arrays |= part.digested()
             continue
         packed, left = part.live.pack()
         for name, plain in packed.items():
             own = {key: left.pop(key) for key in list(left) if f"{key}.".startswith(f"{name}.")}
             named[name] = fingerprint([json.dumps(plain, sort_keys=True), own])
         arrays |= left
-    return fingerprint([arrays, named]), named
+    return str(digests.of_weights(arrays | named)), named
 
 
 def calling_package() -> str:
@@ -91,7 +92,12 @@ def _loop_variables(run: LiveRun, package: str) -> dict[str, str]:
             seen = {name: frame.f_globals[name] for name in named} | dict(frame.f_locals)
             attributes = getattr(seen.pop("self", None), "__dict__", {})
             variables = seen | {f"self.{name}": v for name, v in attributes.items()} | variables
-    objects = (each for p in run._parts if isinstance(p, UserParts) for each in p.live.objects())
+    objects = (
+        each
+        for p in run._parts
+        if isinstance(p, UserParts)
+        for each in list(p.live.objects().values())
+    )
     # Callbacks are read apart, and loading changes the private attributes of torch's objects.
     skipped = {*map(id, run._callbacks.exportables()), *map(id, filter(_is_torchs, objects))}
     prints = {}

@@ -20,7 +20,7 @@ from orchestra.distributed import ProcessGroup
 from orchestra.support import checks, logger
 
 _NAMES = (
-    *("max_steps", "seed", "full_determinism", "ddp_timeout"),
+    *("max_steps", "seed", "full_determinism", "ddp_timeout", "on_divergence"),
     *("logging_strategy", "logging_steps", "logging_first_step"),
     *("disable_tqdm", "report_to", "run_name"),
     *("save_strategy", "save_steps", "save_total_limit", "save_async"),

@@ -6,6 +6,7 @@ An epoch may begin with `order = torch.randperm(n)`, for one, and the rest of it
 from typing import Any
 
 from orchestra.codec.arrays import fingerprint
+from orchestra.lifecycle._own_loop.orders import Orders
 from orchestra.rng import generators, global_rng
 from orchestra.support import logger
 
@@ -17,7 +18,8 @@ _STRETCHES_KEPT = 16
 class RepeatedDraws:
     """A *stretch* is the code from the start of a block, or the end of a loop, to the next loop."""
 
-    def __init__(self, own: dict[str, Any]) -> None:
+    def __init__(self, own: dict[str, Any], orders: Orders) -> None:
+        self._orders = orders
         self._own = own
         """The generators among the parts."""
         self._starts: dict[str, dict[str, Any]] = {}
@@ -30,6 +32,9 @@ class RepeatedDraws:
     def begin(self, stretch: str) -> None:
         if self.is_catching_up:
             self._rewind(stretch)
+            self._orders.rewind(stretch)
+        else:
+            self._orders.begin()
         self._under_way = stretch, self._states()
 
     def end(self, at_loop: str | None = None) -> None:
@@ -47,6 +52,7 @@ class RepeatedDraws:
                     "keep that among the parts."
                 )
             return
+        self._orders.end(stretch)
         if at_loop:
             self._ends[at_loop] = now
         if drawn:
@@ -64,15 +70,15 @@ class RepeatedDraws:
             self._starts[_LOOP] = self._own_states()
 
     def forget(self, prefix: str) -> None:
-        for known in (self._starts, self._ends):
+        for known in (self._starts, self._ends, self._orders.shuffled):
             for name in [name for name in known if name.startswith(prefix)]:
                 del known[name]
 
     def state(self) -> list[Any]:
-        return [self._starts, self._ends]
+        return [self._starts, self._ends, self._orders.shuffled]
 
     def restore(self, state: list[Any]) -> None:
-        (self._starts, self._ends), self.is_catching_up = state, True
+        (self._starts, self._ends, self._orders.shuffled), self.is_catching_up = state, True
 
     def _states(self) -> dict[str, Any]:
         return {_GLOBAL: global_rng.capture(), **self._own_states()}

@@ -102,6 +102,8 @@ class OwnFeed:
         self, executor: Executor, saved: dict[str, Any] | None, *, is_resumed: bool
     ) -> None:
         difference = saved and plan_difference(check_state(saved)["plan"], executor.plan.describe())
+        if saved and is_resumed:
+            difference = executor.changed_file(saved) or difference
         if saved and not difference:
             executor.restore(saved)
         elif is_resumed:

@@ -54,6 +54,47 @@ class LastingIterators:
             )
 
 
+class Layouts:
+    """A resume loads into the modules and optimisers as the script builds them before the block."""
+
+    def __init__(self, objects: dict[str, Any]) -> None:
+        self._first = {path: _layout_of(each) for path, each in objects.items()}
+
+    def check(self, current: dict[str, Any]) -> None:
+        for path in sorted(self._first.keys() & current.keys()):
+            first, now = self._first[path], _layout_of(current[path])
+            if changed := [
+                name
+                for name in {**first, **now}
+                if name not in first or name not in now or first[name] not in (None, now[name])
+            ]:
+                del self._first[path]
+                logger.warning(
+                    f"{path} has changed its layout, in {changed[0]}, so a resume cannot load this "
+                    "save into it as the script first builds it. Give it its last layout before "
+                    "the block: put frozen parameters into the optimiser too, and call "
+                    "prune.identity on what is pruned later. Or begin a new run at the change."
+                )
+
+
+def _layout_of(part: Any) -> dict[str, Any]:
+    """None stands for any shape: a lazy parameter has none yet, and a buffer's may be loaded."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(part, torch.optim.Optimizer):
+        return {f"group {n}": len(group["params"]) for n, group in enumerate(part.param_groups)}
+    if not (torch and isinstance(part, torch.nn.Module)):
+        return {}
+    from orchestra.state.torch_modules import unwrapped
+
+    def shape(each: Any) -> Any:
+        is_fixed = isinstance(each, torch.nn.Parameter) and not torch.nn.parameter.is_lazy(each)
+        return tuple(each.shape) if is_fixed else None
+
+    module = unwrapped(part)
+    parameters = dict(module.named_parameters())
+    return {name: shape(parameters.get(name)) for name in module.state_dict()}
+
+
 def _iterators_in(data: Any, depth: int = 3) -> Iterator[Any]:
     is_iterator = issubclass(type(data), Iterator) and not hasattr(data, "state_dict")
     if is_iterator:

@@ -7,24 +7,32 @@ the generators give the draws that they gave at that point before. There all par
 
 import gc
 import weakref
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, nullcontext, suppress
 from itertools import islice
+from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 import attrs
+import numpy as np
 
 from orchestra import events
 from orchestra.callbacks import HookAdapter
-from orchestra.checkpoint import Contents
+from orchestra.checkpoint import Contents, checkpoint_name
+from orchestra.codec import is_tensor
 from orchestra.codec.arrays import fingerprint
 from orchestra.dataset.internal import Node
 from orchestra.distributed import ProcessGroup
 from orchestra.errors import PipelineError, RankError, ResumeError
+from orchestra.lifecycle._check import listed
+from orchestra.lifecycle._found_state import Found
 from orchestra.lifecycle._own_loop.draws import RepeatedDraws
 from orchestra.lifecycle._own_loop.feed import OwnFeed
-from orchestra.lifecycle._own_loop.hazards import warn_of_hidden_state
+from orchestra.lifecycle._own_loop.hazards import Layouts, warn_of_hidden_state
+from orchestra.lifecycle._own_loop.held_data import HeldData
+from orchestra.lifecycle._own_loop.orders import Orders
 from orchestra.lifecycle._own_loop.steps import OwnSteps
 from orchestra.lifecycle._part import Draft, Driver, Part
 from orchestra.lifecycle._provenance import sources_described
@@ -33,6 +41,7 @@ from orchestra.lifecycle._signals import Interruption
 from orchestra.lifecycle._stopwatch import speed_metrics
 from orchestra.lifecycle._user_parts import UserParts
 from orchestra.rng import global_rng, rng_keys
+from orchestra.state import FoundState, Search
 from orchestra.support import checks, logger
 
 if TYPE_CHECKING:
@@ -79,10 +88,14 @@ class OwnLoop(Driver, Part):
         self._feeds: dict[int, OwnFeed] = {}
         self._feed: OwnFeed | None = None
         """That of the loop under way."""
+        self._held: dict[int, HeldData] = {}
         self._sources: events.SourcesDescribed | None = None
         self._is_open = self._is_saved = self._has_left = self._has_looked = False
         self._is_in_epochs = False
         """Whether the script is in the body of a loop over `epochs`."""
+        self._left_open: set[int] = set()
+        """The loops over epochs whose iterator may have outlived a `break`, since a name held it.
+        The loops over steps that followed have counted as part of that epoch."""
         self._step_count: int | None = None
 
     # What the user calls
@@ -117,6 +130,8 @@ class OwnLoop(Driver, Part):
         number = self._place.loop + 1
         self._draws.end(None if self._target and number < self._target.loop else "loop")
         self._end_epoch()
+        if self._is_in_epochs:
+            self._left_open.add(self._place.loop)
         self._is_in_epochs = False
         place = self._place = Place(
             loop=number, length=count, is_implicit=is_implicit, is_planned=not number
@@ -170,7 +185,7 @@ class OwnLoop(Driver, Part):
         self._require_open()
         if self._is_in_epochs:
             yield from self._inner_loop(data, group, count)
-        else:
+        elif not (self._target and self._place.loop in self._left_open):
             for _ in self._epochs(self._implicit_epochs(count), is_implicit=True):
                 yield from self._inner_loop(data, group, count)
 
@@ -192,6 +207,8 @@ class OwnLoop(Driver, Part):
             return
         place.steps, place.may_go_on = place.steps if target or place.is_implicit else 0, False
         place.is_planned &= number == 0
+        if target and self._run._resume and _is_plain_sequence(data):
+            self._user_parts.load(self._run._resume)  # it may be a part, which was shuffled again
         self._draws.begin_loop()
         self._step_count = count
         items = (
@@ -201,6 +218,8 @@ class OwnLoop(Driver, Part):
         )
         if target:
             self._arrive()
+        held = self._held.setdefault(number, HeldData())
+        held.open(data, is_resumed=bool(target))
         left = place.length - place.epochs
         is_known = place.is_planned and self._step_count is not None
         self._replan(self._step - place.steps + (self._step_count or 0) * left if is_known else -1)
@@ -212,6 +231,8 @@ class OwnLoop(Driver, Part):
             self._run._stopwatch.note_wait(asked_at, for_step=item is not _END)
             if item is _END:
                 break
+            if held.wrong is not None:
+                self._object_to(held)
             self._is_saved = False
             if data is None:
                 self._steps.begin(None, [])
@@ -244,7 +265,7 @@ class OwnLoop(Driver, Part):
             self._hooks.bus,
             epoch=epoch,
             is_resumed=bool(self._target),
-            parts=self._user_parts.live.objects(),
+            parts=list(self._user_parts.live.objects().values()),
         )
         self._feed, self._hooks.handler.train_dataloader = feed, data
         size = executor.plan.size()
@@ -266,6 +287,7 @@ class OwnLoop(Driver, Part):
             self._end_step()
         if self._feed:
             self._feed.leave(self._fold.progress.epoch_index)
+            self._held[self._place.inner].leave()
         self._feed = None
 
     def _end_epoch(self) -> None:
@@ -287,6 +309,7 @@ class OwnLoop(Driver, Part):
             self._hooks.set_flags(should_evaluate=True)
         self._run._act()
         self._steps.evaluations.clear()
+        self._steps.has_improved = False
         self._settle_stop()
         if goes_on and not self._stops():
             self._run._between_steps()
@@ -334,6 +357,19 @@ class OwnLoop(Driver, Part):
         self._run._go_on()
         self._settle_stop()
         self._run._before_steps()
+
+    def _object_to(self, held: HeldData) -> None:
+        """Loading the parts again does not mend data that was made from them."""
+        wrong, held.wrong = list(held.wrong or ()), None
+        if paths := sorted(set().union(*self._ranks.from_each(lambda: wrong))):
+            self._run._check.changed(
+                {"training_data": ["as saved", "other"]},
+                "This resume is not exact, since the DataLoader has other data than at the save: "
+                f"{listed(paths)}. It has been edited, or the code that ran again has made it from "
+                "the parts as they were saved. Keep such data in arrays among the parts, and fill "
+                "those in place.",
+                waits=True,
+            )
 
     def _catch_up_with_end(self) -> None:
         """The save is from the block's end, so what follows the last loop is a repeat too."""
@@ -418,10 +454,16 @@ class OwnLoop(Driver, Part):
 
     def parts(self, callbacks: Part, generators: Part) -> list[Part]:
         self._user_parts = UserParts(self._given, self._ranks.rank)
-        self._draws = RepeatedDraws(self._user_parts.live.generators())
-        warn_of_hidden_state(self._user_parts.live.objects(), self._ranks)
-        self._steps.offer_to_hooks(self._given, self._user_parts.live.objects())
-        return [self, self._user_parts, callbacks, generators]
+        self._draws = RepeatedDraws(self._user_parts.live.generators(), Orders(self._given))
+        warn_of_hidden_state(list(self._user_parts.live.objects().values()), self._ranks)
+        self._steps.offer_to_hooks(self._given, list(self._user_parts.live.objects().values()))
+        live = self._user_parts.live
+        self._layouts = Layouts(live.objects())
+        self.apart = live.everything()
+        args = self._hooks.args
+        search = Search(live.objects(), self.apart, self._hooks.handler.callbacks, args.output_dir)
+        found = Found(FoundState(search), args, self._ranks)
+        return [self, self._user_parts, found, callbacks, generators]
 
     def __enter__(self) -> None:
         if not self._target:
@@ -444,6 +486,7 @@ class OwnLoop(Driver, Part):
             if error:
                 return
             self._finish()
+        self._steps.warn_of_unheard_evaluations()
         self._run._stopwatch.report()
         speed = speed_metrics("train", self._began_at, 0, self._step - first_step)
         del speed["train_samples_per_second"]
@@ -465,6 +508,9 @@ class OwnLoop(Driver, Part):
                 raise Interruption("a block without a loop")  # it only wanted the parts loaded
         elif self._fold.progress.in_epoch:  # by a break, which a rerun must not go past
             self._place.is_finished, self._is_saved = True, False
+            # A function that held the iterator may have returned by now.
+            if self._is_in_epochs or self._place.inner > 0:
+                self._left_open.add(self._place.loop)
         is_broken_off = self._place.is_finished and not target
         self._end_epoch()
         if not self._place.is_over:
@@ -483,13 +529,22 @@ class OwnLoop(Driver, Part):
     def evaluate(self) -> None:
         self._steps.evaluate()
 
+    def would_spoil_best(self) -> bool:
+        """The script may change the parts without a step, so the best step's save has to stay."""
+        best = self._fold.state.best_model_checkpoint
+        is_this_step = best is not None and Path(best).name == checkpoint_name(self._step)
+        return is_this_step and not self._steps.has_improved
+
     def step_batches(self) -> list[Any]:
         return self._steps.batches
+
+    def batch_digest(self) -> int | None:
+        return self._steps.batch_digest
 
     def data_plans(self) -> list[Node]:
         return [feed.executor.plan for feed in self._feeds.values() if feed.executor]
 
-    def digests(self) -> list[int]:
+    def agreed_numbers(self) -> list[int]:
         place = self._place
         return [abs(hash((self._step, place.loop, place.epochs, place.inner, place.is_over)))]
 
@@ -506,6 +561,7 @@ class OwnLoop(Driver, Part):
         place = self._place
         is_last = place.is_implicit and place.steps == self._step_count
         is_done = self._stops() or is_last or place.epochs >= place.length
+        self._layouts.check(self._user_parts.live.current())
         draft.format = 2
         draft.of_rank["loop"] = {
             "place": attrs.asdict(place)
@@ -513,6 +569,8 @@ class OwnLoop(Driver, Part):
             "steps": self._steps.state(),
             "draws": self._draws.state(),
             "data": {number: feed.state() for number, feed in self._feeds.items()},
+            "held": {number: held.state() for number, held in self._held.items()},
+            "left_open": sorted(self._left_open),
         }
         draft.common |= Contents.of("loop", draft.of_rank["loop"])
         self._is_saved = True
@@ -530,10 +588,17 @@ class OwnLoop(Driver, Part):
             )
         state = resume.of_rank()["loop"] if resume.own_file else resume.checkpoint.read("loop")
         self._target = self._last_place = Place(**state["place"])
+        self._left_open = set(state["left_open"])
         self._steps.restore(state["steps"])
         self._draws.restore(state["draws"])
         self._feeds = {number: OwnFeed(saved) for number, saved in state["data"].items()}
+        self._held = {number: HeldData(saved) for number, saved in state["held"].items()}
 
     def reload(self, resume: Resume) -> None:
         """Catching up changes nothing of this."""
         self._draws.is_catching_up = self._target is not None
+
+
+def _is_plain_sequence(data: Any) -> bool:
+    """Reading any other data may run code that needs the parts as the epoch's start left them."""
+    return isinstance(data, list | tuple | deque | np.ndarray) or is_tensor(data)

@@ -10,6 +10,8 @@ from orchestra.distributed import ProcessGroup
 from orchestra.lifecycle._best import judge, watched_value
 from orchestra.lifecycle._own_loop.hazards import warn_of_persistent_workers
 from orchestra.lifecycle._own_loop.logs import StepLogs
+from orchestra.state import digests
+from orchestra.support import logger
 
 _SIGN_OF_KEYWORD = {"model": "forward", "optimizer": "param_groups", "lr_scheduler": "get_last_lr"}
 
@@ -20,8 +22,13 @@ class OwnSteps:
         self.logs = StepLogs()
         self.evaluations: list[dict[str, Any]] = []
         """Those that wait for the end of their step or epoch."""
+        self.has_improved = False
+        """Whether one of those is a new best."""
         self.is_under_way = self._has_evaluated = False
         self.batches: list[Any] = []
+        self.batch_digest: int | None = None
+        self._parts: Mapping[str, Any] = {}
+        self._part_names: dict[str, str] = {}
         self._item: Any = None
         self._loss: Any = None
         self._rate: Any = None
@@ -29,13 +36,19 @@ class OwnSteps:
 
     def offer_to_hooks(self, parts: Mapping[str, Any], objects: list[Any]) -> None:
         """A keyword is the part of its name, or else the only one of its kind."""
+        self._parts, names = parts, {id(part): name for name, part in parts.items()}
         for keyword, sign in _SIGN_OF_KEYWORD.items():
             found = [each for each in objects if hasattr(each, sign)]
-            only = found[0] if len(found) == 1 else None
-            setattr(self._hooks.handler, keyword, parts.get(keyword, only))
+            offered = parts.get(keyword, found[0] if len(found) == 1 else None)
+            setattr(self._hooks.handler, keyword, offered)
+            if id(offered) in names:
+                self._part_names[keyword] = names[id(offered)]
 
     def begin(self, item: Any, batches: list[Any]) -> None:
         self._item, self.batches, self.is_under_way = item, batches, True
+        self.batch_digest = digests.of_batch(batches) if batches else None
+        for keyword, name in self._part_names.items():  # the loop may have built a new one
+            setattr(self._hooks.handler, keyword, self._parts.get(name))
         self._hooks.bus.publish(events.StepBegan(step=self._fold.state.global_step + 1))
         groups = getattr(self._hooks.handler.optimizer, "param_groups", None)
         self._rate = float(groups[0]["lr"]) if groups and "lr" in groups[0] else None
@@ -84,11 +97,20 @@ class OwnSteps:
         hooks = self._hooks
         for metrics in self._ranks.from_leader(lambda: self.evaluations):
             hooks.log_evaluation(metrics)
-            if (
-                judge(hooks, watched_value(hooks.args, metrics))
-                and hooks.args.save_strategy != "no"
-            ):
+            self.has_improved |= judge(hooks, watched_value(hooks.args, metrics))
+            if self.has_improved and hooks.args.save_strategy != "no":
                 hooks.set_flags(should_save=True)  # or the best step would seldom have a checkpoint
+
+    def warn_of_unheard_evaluations(self) -> None:
+        """Only the run's end shows that no `log_evaluation` follows."""
+        state = self._fold.state
+        is_awaited = self._hooks.args.metric_for_best_model and state.best_metric is None
+        names = (name for entry in state.log_history for name in entry if name.startswith("eval_"))
+        if is_awaited and not self._has_evaluated and (name := next(names, None)):
+            logger.warning(
+                f"Early stopping and the best model have had no evaluation to go by, since {name} "
+                f"was given to run.log. Use run.log_evaluation({name}=...) instead."
+            )
 
     def state(self) -> dict[str, Any]:
         return {"logs": self.logs.state(), "rate": self._rate}

@@ -112,8 +112,10 @@ function showAttempts() {
     `${whole(attempt.firstStep)} → ${whole(attempt.lastStep)}`,
     whole(attempt.lostSteps),
     [badge(attempt.outcome), attempt.error ? ` ${attempt.error}` : null],
+    attempt.check ?? "–",
   ]));
-  fill("attempts", table(["Run", "Attempt", "Started", "Time", "Steps", "Lost", "Outcome"], rows, [1, 3, 4, 5]));
+  const heads = ["Run", "Attempt", "Started", "Time", "Steps", "Lost", "Outcome", "Check"];
+  fill("attempts", table(heads, rows, [1, 3, 4, 5]));
 }
 
 function showSettings() {

@@ -50,6 +50,20 @@ def files():
     return ds.JSONLinesDataset("ids-*.jsonl")
 
 
+class Noisy:
+    def __init__(self):
+        self.rng, self.other = np.random.default_rng(0), random.Random(1)
+
+    def __call__(self, ids):
+        return ids * 100 + int(self.rng.random() * 10) * 10 + int(self.other.random() * 10)
+
+
+def refuse_some(ids):
+    if ids % 5 == 1:
+        raise ValueError("bad")
+    return ids
+
+
 PLANS = {
     "files": files,
     "stream": stream,
@@ -62,6 +76,8 @@ PLANS = {
     "zip": lambda: numbers(8).zip(numbers(8, "more").map_batches(np.negative, batch_size=3)),
     "split": lambda: stream().split([0.8, 0.2], randomize=True)[0],
     "cache": lambda: numbers(8).cache().shuffle(4),
+    "own_generators": lambda: numbers(12).map(Noisy()),
+    "skips": lambda: numbers(12).map(refuse_some, on_error="skip").shuffle(4),
 }
 
 
