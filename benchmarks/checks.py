@@ -35,22 +35,25 @@ def nothing(*_):
     return 0
 
 
-def share_of_the_loop(folder):
+def share_of_the_loop(folder, *, ready):
     """The loop of the peers' benchmark takes turns with and without the checks."""
     shares, costs = [], []
     for number in range(ROUNDS):
         loop.bare(bare := loop.Net(), folder)
-        loop.with_orchestra(checked := loop.Net(), folder / f"checked-{number}")
+        loop.with_orchestra(checked := loop.Net(), folder / f"checked-{number}", ready=ready)
         with ExitStack() as stack:
             for owner, name in AT_EACH_STEP:
                 stack.enter_context(mock.patch.object(owner, name, nothing))
-            loop.with_orchestra(unchecked := loop.Net(), folder / f"unchecked-{number}")
+            loop.with_orchestra(
+                unchecked := loop.Net(), folder / f"unchecked-{number}", ready=ready
+            )
         floor, more, less = map(loop.microseconds_a_step, (bare, checked, unchecked))
         shares.append((more - less) / (less - floor))
         costs.append(less - floor)
     low, median, high = statistics.quantiles(shares)
     print(
-        f"The digests add {median:.1%} (quartiles {low:.1%} to {high:.1%}) to the loop's own "
+        f"{'Ready tensors' if ready else 'Batches of the dataset engine'}: the digests add "
+        f"{median:.1%} (quartiles {low:.1%} to {high:.1%}) to the loop's own "
         f"{statistics.median(costs):.0f} µs a step."
     )
 
@@ -108,4 +111,5 @@ if __name__ == "__main__":
         share_of_a_fine_tune(Path(name, "whole"), with_lora=False)
         share_of_a_fine_tune(Path(name, "lora"), with_lora=True)
         torch.set_num_threads(1)
-        share_of_the_loop(Path(name))
+        share_of_the_loop(Path(name, "batched"), ready=False)
+        share_of_the_loop(Path(name, "ready"), ready=True)

@@ -1,6 +1,6 @@
 """`CallbackHandler`: the list of callbacks, and the calling of their hooks."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from orchestra.callbacks._base import HOOK_NAMES, STEP_HOOKS, TrainerCallback
@@ -14,12 +14,18 @@ from orchestra.support import logger
 CallbackOrClass = Any
 """An instance or a class of any of the callback styles, or a plugin's name."""
 
+_LIVE_KEYWORDS = (
+    *("model", "processing_class", "optimizer", "lr_scheduler"),
+    *("train_dataloader", "eval_dataloader", "bus"),
+)
 _STEP_KEYWORDS = ("batch", "loss", "outputs")
 """Fetched only for a hook that takes them: the loss can cost a wait, and the outputs memory."""
 
 
 class CallbackHandler:
     """Holds `callbacks`, a plain list in calling order, and the keywords that their hooks get."""
+
+    _live: Mapping[str, Any] = dict.fromkeys(_LIVE_KEYWORDS)
 
     def __init__(
         self,
@@ -48,6 +54,11 @@ class CallbackHandler:
                 "These callbacks include no DefaultFlowCallback, so nothing will ask for logs, "
                 "evaluations or saves, or stop at max_steps. Add one before training."
             )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in _LIVE_KEYWORDS:
+            self._live = {**self._live, name: value}
 
     def add_callback(self, callback: CallbackOrClass) -> None:
         """Append a callback, or a new instance of a callback class or of a named plugin."""
@@ -97,20 +108,16 @@ class CallbackHandler:
         for name in self._step_keywords.get(event, ()):
             if name not in kwargs:
                 kwargs[name] = self._step_value(event, name)
+        live = None
         for hook, taken in hooks:
-            keywords = {
-                "model": self.model,
-                "processing_class": self.processing_class,
-                "optimizer": self.optimizer,
-                "lr_scheduler": self.lr_scheduler,
-                "train_dataloader": self.train_dataloader,
-                "eval_dataloader": self.eval_dataloader,
-                "bus": self.bus,
-                **kwargs,
-            }
-            if taken is not None:
-                keywords = {name: keywords[name] for name in taken if name in keywords}
-            result = hook(args, state, control, **keywords)
+            if live is not self._live:  # a hook may have set one of them
+                live = self._live
+                keywords = {**live, **kwargs}
+            if taken is None:
+                result = hook(args, state, control, **keywords)
+            else:
+                named = {name: keywords[name] for name in taken if name in keywords}
+                result = hook(args, state, control, **named)
             if result is not None and result is not control:
                 control = _as_control(result, hook)
         return control

@@ -1,9 +1,10 @@
 """Digests of live data. Taking one never changes the data, and never waits for a batch's device."""
 
+import functools
 import marshal
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from orchestra.codec.arrays import fingerprint, memory_order, raw_bytes
 
 _BITS = (1 << 48) - 1  # any JSON reader keeps that many
 _STABLE = 2  # later versions of marshal's format depend on which objects are shared
-_LISTED_ELEMENTS = 256
+_LISTED_BYTES = 1024
 _WHOLE_BYTES = 1 << 18
 _SAMPLED_BLOCKS, _BLOCK_BYTES = 1 << 11, 1 << 7
 
@@ -24,26 +25,12 @@ def of_batch(batch: Any) -> int:
 
     Objects and texts count by their types, since a text is often an id or this machine's path.
     """
-    kind = type(batch)
-    if kind is np.ndarray and batch.dtype.kind not in "OUT":
-        return _sampled(batch.tobytes() if batch.nbytes <= _WHOLE_BYTES else raw_bytes(batch))
-    if kind is not dict and is_tensor(batch):
-        return _sampled(_bytes_of(batch))
-    if kind is dict or isinstance(batch, Mapping):
-        return sum(map(of_batch, batch.values())) & _BITS  # whatever the order of the keys
-    if isinstance(batch, list | tuple):
-        if all(type(each) in (int, float) for each in batch):
-            return _sampled(marshal.dumps(list(batch), _STABLE))
-        return reduce(chained, batch, 0)
-    if isinstance(batch, np.ndarray):  # its rows may be arrays of several lengths
-        return of_batch(batch.tolist())
-    is_data = isinstance(batch, int | float | bytes | np.generic) and not isinstance(batch, str)
-    return _sampled((repr(batch) if is_data else kind.__name__).encode())
+    return _reader_of(batch.__class__)(batch) & _BITS
 
 
 def chained(digest: int, batch: Any) -> int:
     """Return the digest of some batches and then this one."""
-    return (31 * digest + of_batch(batch)) & _BITS
+    return (31 * digest + _reader_of(batch.__class__)(batch)) & _BITS
 
 
 def of_weights(weights: dict[str, Any]) -> int:
@@ -90,20 +77,55 @@ def difference(saved: dict[str, Any], loaded: dict[str, Any]) -> str | None:
     return None
 
 
-def _bytes_of(tensor: Any) -> bytes | memoryview:
-    if tensor.is_cpu and not tensor.is_sparse:
-        try:
-            is_small = tensor.numel() <= _LISTED_ELEMENTS  # then a list is quicker than a view
-            return marshal.dumps(tensor.tolist(), _STABLE) if is_small else raw_bytes(tensor)
-        except RuntimeError:  # it is nested or the like
-            return b""
-    return b"" if tensor.is_nested else repr(tuple(tensor.shape)).encode()
+@functools.lru_cache(maxsize=256)
+def _reader_of(kind: type) -> Callable[[Any], int]:
+    """This runs for each column of each batch, so a type is looked at only once."""
+    tensor = getattr(sys.modules.get("torch"), "Tensor", ())
+    readers: list[tuple[Any, Callable[[Any], int]]] = [
+        (tensor, _of_tensor),
+        (np.ndarray, _of_array),
+        (Mapping, _of_columns),
+        (list | tuple, _of_items),
+        (str, lambda _: 0),
+        (int | float | bytes | np.generic, lambda value: _sampled(repr(value).encode())),
+    ]
+    others = xxh3_64_intdigest(kind.__name__.encode())
+    return next((read for base, read in readers if issubclass(kind, base)), lambda _: others)
+
+
+def _of_columns(columns: Mapping[Any, Any]) -> int:
+    total = 0  # a sum, since a dict that is built from a set has another order in each process
+    for column in columns.values():
+        total += _reader_of(column.__class__)(column)
+    return total
+
+
+def _of_items(items: Any) -> int:
+    if set(map(type, items)) <= {int, float}:
+        return _sampled(marshal.dumps(list(items), _STABLE))
+    return functools.reduce(chained, items, 0)
+
+
+def _of_array(array: Any) -> int:
+    if array.dtype.kind in "OUT":  # its rows may be arrays of several lengths
+        return of_batch(array.tolist())
+    return _sampled(array.tobytes() if array.nbytes <= _WHOLE_BYTES else raw_bytes(array))
+
+
+def _of_tensor(tensor: Any) -> int:
+    try:
+        if not tensor.is_cpu:
+            return _of_items(tensor.shape)
+        if tensor.nbytes <= _LISTED_BYTES:  # then a list is quicker than a view
+            return xxh3_64_intdigest(marshal.dumps(tensor.tolist(), _STABLE))
+        return _sampled(raw_bytes(tensor))
+    except RuntimeError:  # it is sparse or nested
+        return 0
 
 
 def _sampled(data: bytes | memoryview) -> int:
     if len(data) > _WHOLE_BYTES:
-        blocks = np.frombuffer(data, np.uint8, len(data) // _BLOCK_BYTES * _BLOCK_BYTES).reshape(
-            -1, _BLOCK_BYTES
-        )
-        data = blocks[:: len(blocks) // _SAMPLED_BLOCKS | 1].tobytes()
-    return xxh3_64_intdigest(data) & _BITS
+        count = len(data) // _BLOCK_BYTES
+        blocks = np.frombuffer(data, np.uint8, count * _BLOCK_BYTES).reshape(count, -1)
+        data = blocks[:: count // _SAMPLED_BLOCKS | 1].tobytes()
+    return xxh3_64_intdigest(data)

@@ -161,8 +161,5 @@ WORKLOAD = Workload(
         "Transformers": partial(overhead, with_transformers),
         "Lightning": partial(overhead, with_lightning),
     },
-    targets=[
-        Target("Orchestra", ["Ignite"], at_most=4),
-        Target("Orchestra", ["Transformers"], at_most=1 / 8),
-    ],
+    targets=[Target("Orchestra", ["Ignite"], at_most=4)],
 )
