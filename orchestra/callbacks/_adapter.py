@@ -5,11 +5,21 @@ from functools import partial
 from typing import Any, Literal
 
 from orchestra import events
+from orchestra.callbacks._base import STEP_HOOKS
 from orchestra.callbacks._handler import CallbackHandler
 from orchestra.codec import strict_json, to_plain
-from orchestra.core import Fold, TrainerControl, TrainingArguments, flags_of
+from orchestra.core import (
+    TO_LOG,
+    Fold,
+    TrainerControl,
+    TrainingArguments,
+    flags_of,
+    warn_of_dead_flag,
+    watched_metric,
+)
 from orchestra.distributed import ProcessGroup
 from orchestra.events.internal import Turn
+from orchestra.support import logger
 
 # For each event: its hook, and the flags that are cleared just before it.
 HOOKS: dict[type[events.Event], tuple[str, tuple[str, ...]]] = {
@@ -31,6 +41,7 @@ HOOKS: dict[type[events.Event], tuple[str, tuple[str, ...]]] = {
 }
 VALUES_KEYWORD = {"on_log": "logs", "on_evaluate": "metrics", "on_predict": "metrics"}
 
+_INSIDE_A_STEP = STEP_HOOKS[:-1]
 _HARMLESS_PACKAGES = ("orchestra.callbacks.", "orchestra.integrations.")
 
 LogSource = Literal["training", "evaluation", "summary", "user"]
@@ -58,6 +69,9 @@ class HookAdapter:
         self.log_source: LogSource = "user"
         """That of the log which is on its way."""
         self._values: dict[str, Any] | None = None
+        self._is_logging_for_on_log = False
+        self._judged_attributes: set[str] = set()
+        self._judged_keys: set[str] = set()
         self.defers_on_save = False
         """Whether `Saved` leaves its hook to the one who commits the checkpoint."""
         self.set_control(TrainerControl())
@@ -69,7 +83,7 @@ class HookAdapter:
     def set_control(self, control: TrainerControl) -> None:
         """Replace the control, without recording its flags as a callback's writes."""
         self.control = control
-        self._recorded = dict(vars(control))
+        self._remember_control()
 
     def log(self, logs: dict[str, Any], source: LogSource) -> None:
         """Add *logs* to the history. It gains the epoch, and whatever `on_log` writes to it."""
@@ -145,13 +159,14 @@ class HookAdapter:
         """Tell whether user code sees a step's loss as soon as it ends."""
         return self.handler._wants("loss") or self.bus._listeners[events.StepEnded] > 1
 
-    def _call(self, hook: str, cleared: dict[str, bool], _: events.Event) -> None:
+    def _call(self, hook: str, cleared: dict[str, bool], event: events.Event) -> None:
         if cleared:
             self.control.__dict__.update(cleared)
             self._recorded.update(cleared)
         self.control = self.handler.call_event(hook, self.args, self.fold.state, self.control)
         if self.control.__dict__ != self._recorded:
             self._record_control(hook)
+            self._log_own_values(hook, event)
 
     def _on_save(self, hook: str, cleared: dict[str, bool], event: Any) -> None:
         if self.defers_on_save:
@@ -168,13 +183,47 @@ class HookAdapter:
         self.control = self.handler.call_event(hook, self.args, state, self.control, **extra)
         self._record_control(hook)
         self._record_values(hook, before, values)
+        self._log_own_values(hook, event)
+
+    def _log_own_values(self, hook: str, event: events.Event) -> None:
+        """Log what the hooks have given to `control.log`."""
+        if TO_LOG not in vars(self.control) or hook in _INSIDE_A_STEP:
+            return
+        values = vars(self.control).pop(TO_LOG)
+        is_repeated = isinstance(event, events.TrainResumed | events.EpochResumed)
+        is_endless = hook == "on_log" and self._is_logging_for_on_log
+        if is_repeated or is_endless:
+            return
+        was_due, outer = self.control.should_log, self._is_logging_for_on_log
+        self._is_logging_for_on_log |= hook == "on_log"
+        try:
+            with self.bus._nested():
+                self.log(values, "user")
+        finally:
+            self._is_logging_for_on_log = outer
+        if was_due:  # this entry is not the one that the flag asks for
+            self.control.should_log = True
+            self._record_control(hook)
+
+    def _remember_control(self) -> None:
+        self._recorded = dict(vars(self.control))
+        self._recorded.pop(TO_LOG, None)  # so that waiting values count as a change at each hook
 
     def _record_control(self, hook: str) -> None:
         flags = flags_of(self.control).items()
         changed = {name: value for name, value in flags if value != self._recorded[name]}
-        self._recorded = dict(vars(self.control))
+        if not self._judged_attributes.issuperset(vars(self.control)):
+            self._judge_attributes()
+        self._remember_control()
         if changed:
             self.bus.publish(events.ControlWritten(hook=hook, flags=changed))
+
+    def _judge_attributes(self) -> None:
+        control = self.control
+        for name in sorted(vars(control).keys() - self._judged_attributes):
+            if name not in control.__dataclass_fields__:
+                warn_of_dead_flag(name, vars(control)[name], self.handler.callbacks)
+        self._judged_attributes.update(vars(control))
 
     def _record_values(self, hook: str, before: dict[str, Any], values: dict[str, Any]) -> None:
         after = to_plain(values, VALUES_KEYWORD[hook])
@@ -182,3 +231,19 @@ class HookAdapter:
         removed = [key for key in before if key not in after]
         if written or removed:
             self.bus.publish(events.LogsWritten(hook=hook, written=written, removed=removed))
+        if added := written.keys() - before.keys() - self._judged_keys:
+            self._warn_of_unlogged(hook, added)
+
+    def _warn_of_unlogged(self, hook: str, added: set[str]) -> None:
+        """A prediction is never logged, and the best model does go by what is added."""
+        if hook == "on_predict":
+            return
+        self._judged_keys |= added
+        history = self.fold.state.log_history
+        logged = {*vars(self.control).get(TO_LOG, ()), *(history[-1] if history else ())}
+        if lost := sorted(added - logged - {watched_metric(self.args)}):
+            logger.warning(
+                f"{hook} added {', '.join(map(repr, lost))} to its {VALUES_KEYWORD[hook]}, which "
+                "are in the history already, so no history, export or tracker gets that. "
+                f"To log a value of your own, call control.log({{{lost[0]!r}: value}}) in the hook."
+            )

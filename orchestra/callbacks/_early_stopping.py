@@ -4,7 +4,7 @@ import math
 from numbers import Real
 from typing import Any
 
-from orchestra.callbacks._base import TrainerCallback
+from orchestra.callbacks._base import TrainerCallback, overridable
 from orchestra.core import (
     ExportableState,
     TrainerControl,
@@ -28,6 +28,7 @@ class EarlyStoppingCallback(TrainerCallback, ExportableState):
         self.early_stopping_threshold = early_stopping_threshold
         self.early_stopping_patience_counter = 0
 
+    @overridable
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
@@ -45,6 +46,7 @@ class EarlyStoppingCallback(TrainerCallback, ExportableState):
                 "end with the last model, not the best one."
             )
 
+    @overridable
     def on_evaluate(
         self,
         args: TrainingArguments,

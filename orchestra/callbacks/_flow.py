@@ -16,9 +16,16 @@ from orchestra.core import (
 class DefaultFlowCallback(TrainerCallback):
     """Decides when to log, evaluate, save and stop. It only ever sets flags."""
 
+    # With `*_`, type checkers let an override name keywords, and still know what these return.
+
     @ignores_keywords
     def on_step_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        *_: Any,
+        **kwargs: Any,
     ) -> TrainerControl:
         step = state.global_step
         is_last = is_at_limit(state)
@@ -35,7 +42,12 @@ class DefaultFlowCallback(TrainerCallback):
         return control
 
     def on_epoch_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        *_: Any,
+        **kwargs: Any,
     ) -> TrainerControl:
         if args.logging_strategy == "epoch":
             control.should_log = True

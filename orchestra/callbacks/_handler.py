@@ -7,7 +7,7 @@ from orchestra.callbacks._base import HOOK_NAMES, STEP_HOOKS, TrainerCallback
 from orchestra.callbacks._flow import DefaultFlowCallback
 from orchestra.callbacks._hooks import Guard, Hook, hooks_of
 from orchestra.callbacks._registering import callback_named, has_hooks, warn_of_unknown_hooks
-from orchestra.core import TrainerControl, TrainerState, TrainingArguments
+from orchestra.core import TO_LOG, TrainerControl, TrainerState, TrainingArguments
 from orchestra.events import EventBus
 from orchestra.support import logger
 
@@ -75,7 +75,7 @@ class CallbackHandler:
                 f"{type(instance).__name__} is a hapi.Callback, whose hooks only hapi.Model calls. "
                 "Use Model.fit, or subclass orchestra.TrainerCallback."
             )
-        warn_of_unknown_hooks(type(instance), only_near=True)
+        warn_of_unknown_hooks(instance)
         if any(type(present) is type(instance) for present in self.callbacks):
             logger.warning(f"Adding a {type(instance)} to callbacks that already include one.")
         self.callbacks.append(instance)
@@ -119,7 +119,7 @@ class CallbackHandler:
                 named = {name: keywords[name] for name in taken if name in keywords}
                 result = hook(args, state, control, **named)
             if result is not None and result is not control:
-                control = _as_control(result, hook)
+                control = _replacing(control, _as_control(result, hook))
         return control
 
     def _overriding(self, hook: str) -> list[TrainerCallback]:
@@ -137,6 +137,8 @@ class CallbackHandler:
         return self._hooks
 
     def _find_hooks(self) -> None:
+        for callback in self.callbacks:
+            warn_of_unknown_hooks(callback)
         # Lists compare by identity first, which is fast; the wrapper makes that the only way.
         self._hooks_are_of: list[Any] = [
             each if type(each).__eq__ is object.__eq__ else _Identical(each)
@@ -169,6 +171,12 @@ def _is_of(callback: object, cls: type) -> bool:
     return isinstance(callback, cls) or (
         are_namesakes and cls.__module__.startswith("transformers.")
     )
+
+
+def _replacing(old: TrainerControl, new: TrainerControl) -> TrainerControl:
+    if waiting := vars(old).pop(TO_LOG, None):
+        vars(new)[TO_LOG] = {**waiting, **vars(new).get(TO_LOG, {})}
+    return new
 
 
 def _as_control(result: object, hook: Callable[..., Any]) -> TrainerControl:

@@ -4,7 +4,7 @@ import math
 from collections import deque
 from typing import Any, Literal, get_args
 
-from orchestra.callbacks._base import TrainerCallback
+from orchestra.callbacks._base import TrainerCallback, overridable
 from orchestra.core import ExportableState, TrainerControl, TrainerState, TrainingArguments
 from orchestra.support import checks
 
@@ -48,6 +48,7 @@ class LossGuardCallback(TrainerCallback, ExportableState):
         self._losses: deque[float] = deque()
         self._faults_in_a_row = 0
 
+    @overridable
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from orchestra.callbacks._base import TrainerCallback
+from orchestra.callbacks._base import TrainerCallback, overridable
 from orchestra.callbacks._hooks import ignores_keywords
 from orchestra.core import TrainerControl, TrainerState, TrainingArguments
 
@@ -14,6 +14,7 @@ class ProgressCallback(TrainerCallback):
     training_bar: Any = None
     prediction_bar: Any = None
 
+    @overridable
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
@@ -26,6 +27,7 @@ class ProgressCallback(TrainerCallback):
                 dynamic_ncols=True,
             )
 
+    @overridable
     @ignores_keywords
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -35,6 +37,7 @@ class ProgressCallback(TrainerCallback):
             self.training_bar.total = state.max_steps if state.max_steps > 0 else None
             self.training_bar.update()
 
+    @overridable
     def on_prediction_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
@@ -46,6 +49,7 @@ class ProgressCallback(TrainerCallback):
             self.prediction_bar = _tqdm()(total=total, unit="batch", leave=False, delay=0.5)
         self.prediction_bar.update()
 
+    @overridable
     def on_evaluate(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
@@ -53,6 +57,7 @@ class ProgressCallback(TrainerCallback):
 
     on_predict = on_evaluate
 
+    @overridable
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
@@ -60,6 +65,7 @@ class ProgressCallback(TrainerCallback):
         if state.is_world_process_zero:
             _tqdm().write(_shown(kwargs.get("logs")))
 
+    @overridable
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
@@ -80,6 +86,7 @@ class ProgressCallback(TrainerCallback):
 class PrinterCallback(TrainerCallback):
     """Prints each log as a dict on one line."""
 
+    @overridable
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:

@@ -1,17 +1,13 @@
 """Callbacks by name, and the warning of hooks that would never be called."""
 
-import difflib
-import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from orchestra.callbacks._base import HOOK_NAMES
-from orchestra.core import RunCallback
-from orchestra.support import checks, logger, plugins
+from orchestra.callbacks._base import HOOK_NAMES, TrainerCallback
+from orchestra.core import RUN_HOOKS, RunCallback, warn_of_dead_hooks
+from orchestra.support import plugins
 
 T = TypeVar("T")
-
-_checked: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 def register_callback(name: str) -> Callable[[T], T]:
@@ -27,14 +23,14 @@ def register_callback(name: str) -> Callable[[T], T]:
                 "Subclass orchestra.TrainerCallback."
             )
         if isinstance(value, type):
-            warn_of_unknown_hooks(value, only_near=False)
+            warn_of_unknown_hooks(value, strict=True)
 
     return plugins.registrar("callback", name, check)
 
 
 def callback_named(name: str, asked_by: str) -> Any:
     callback = plugins.load(name, "callback", asked_by)()
-    warn_of_unknown_hooks(type(callback), only_near=False)
+    warn_of_unknown_hooks(callback, strict=True)
     return callback
 
 
@@ -42,16 +38,8 @@ def has_hooks(value: object) -> bool:
     return any(hasattr(value, name) for name in HOOK_NAMES)
 
 
-def warn_of_unknown_hooks(cls: type, *, only_near: bool) -> None:
-    """Once for each class. With *only_near*, an `on_` method unlike any hook is let pass."""
-    if cls in _checked:
-        return
-    _checked.add(cls)
-    styles = [HOOK_NAMES, *([dir(RunCallback)] if issubclass(cls, RunCallback) else [])]
-    known = {name for style in styles for name in style if name.startswith("on_")}
-    own = (base for base in cls.__mro__ if not base.__module__.startswith("transformers."))
-    for name in sorted({name for base in own for name in vars(base)} - known):
-        is_near = difflib.get_close_matches(name, known, cutoff=0.8)
-        if name.startswith("on_") and callable(getattr(cls, name)) and (is_near or not only_near):
-            hint = checks.suggestion(name, known) or " Rename it to one of TrainerCallback's."
-            logger.warning(f"{cls.__name__}.{name} is not a hook, so it is never called.{hint}")
+def warn_of_unknown_hooks(callback: object, *, strict: bool = False) -> None:
+    """*callback* is one of a Trainer's list, or its class."""
+    cls = callback if isinstance(callback, type) else type(callback)
+    is_run_style = issubclass(cls, RunCallback) and not issubclass(cls, TrainerCallback)
+    warn_of_dead_hooks(callback, RUN_HOOKS if is_run_style else HOOK_NAMES, strict=strict)

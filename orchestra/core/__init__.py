@@ -9,11 +9,18 @@ from orchestra.core._arguments import (
     tracker_names,
     watched_metric,
 )
-from orchestra.core._control import TrainerControl, flags_of, stop_at_limit, stop_was_requested
+from orchestra.core._control import (
+    TO_LOG,
+    TrainerControl,
+    flags_of,
+    stop_at_limit,
+    stop_was_requested,
+)
 from orchestra.core._curves import PLATEAU, Curve, settings_for
+from orchestra.core._dead_names import warn_of_dead_flag, warn_of_dead_hooks
 from orchestra.core._exportable import ExportableState, is_exportable, is_exportable_base
 from orchestra.core._fold import Fold, Progress
-from orchestra.core._run_callback import RunArguments, RunCallback, RunContext
+from orchestra.core._run_callback import RUN_HOOKS, RunArguments, RunCallback, RunContext
 from orchestra.core._state import (
     CHECKPOINT_NAME,
     FIELD_NAMES,
@@ -32,7 +39,9 @@ __all__ = [
     "FIELD_NAMES",
     "OPERATIONAL_ARGUMENTS",
     "PLATEAU",
+    "RUN_HOOKS",
     "SAVE_BEST",
+    "TO_LOG",
     "TRAINER_STATE_NAME",
     "Curve",
     "ExportableState",
@@ -61,5 +70,7 @@ __all__ = [
     "stop_was_requested",
     "tracker_names",
     "unsupported",
+    "warn_of_dead_flag",
+    "warn_of_dead_hooks",
     "watched_metric",
 ]

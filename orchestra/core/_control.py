@@ -1,11 +1,15 @@
 """`TrainerControl`: the flags by which callbacks steer the loop."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
+from orchestra.codec import to_plain
 from orchestra.core._exportable import ExportableState
 
 _STOP_REQUESTED = "_stop_requested"
+TO_LOG = "_to_log"
+"""The key of `vars(control)` under which values wait to be logged, while there are any."""
 
 
 @dataclasses.dataclass
@@ -28,6 +32,19 @@ class TrainerControl(ExportableState):
         if name == "should_training_stop":
             vars(self)[_STOP_REQUESTED] = bool(value)
         vars(self)[name] = value
+
+    def log(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
+        """Add values of your own to the log history, the journal and the trackers.
+
+        They become one entry when every callback has had this hook; inside a step, when it ends.
+
+        Example:
+            >>> class Perplexity(orchestra.TrainerCallback):
+            ...     def on_evaluate(self, args, state, control, metrics, **kwargs):
+            ...         control.log(eval_perplexity=math.exp(metrics["eval_loss"]))
+        """
+        if plain := to_plain({**(values or {}), **named}, "logs"):
+            vars(self)[TO_LOG] = {**vars(self).get(TO_LOG, {}), **plain}
 
     def state(self) -> dict[str, Any]:
         return {"args": flags_of(self), "attributes": {}}

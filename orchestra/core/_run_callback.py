@@ -78,3 +78,6 @@ class RunCallback:
 
     def on_train_end(self, run_context: RunContext) -> None:
         self.end(run_context)
+
+
+RUN_HOOKS = tuple(name for name in vars(RunCallback) if not name.startswith("_"))

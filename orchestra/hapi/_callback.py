@@ -1,11 +1,18 @@
 """`Callback`, the base of Paddle-style callbacks, and `CallbackList`, which calls them."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
+from orchestra.core import warn_of_dead_hooks
+
 Logs = dict[str, Any]
+
+
+def overridable(hook: Callable[..., None]) -> Callable[..., None]:
+    """Let type checkers pass an override that requires its *logs*, which a `Model` always gives."""
+    return hook
 
 
 class Callback:
@@ -29,51 +36,71 @@ class Callback:
     def set_model(self, model: Any) -> None:
         self.model = model
 
+    @overridable
     def on_train_begin(self, logs: Logs | None = None) -> None:
         """Training is about to start."""
 
+    @overridable
     def on_train_end(self, logs: Logs | None = None) -> None:
         """Training is over. *logs* are those of the last training batch."""
 
+    @overridable
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
         """An epoch is about to start."""
 
+    @overridable
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         """An epoch is over, and any evaluation follows. *logs* are those of its last batch."""
 
+    @overridable
     def on_train_batch_begin(self, step: int, logs: Logs | None = None) -> None:
         """A batch is about to be trained on."""
 
+    @overridable
     def on_train_batch_end(self, step: int, logs: Logs | None = None) -> None:
         """The update is done. *logs* has `loss` (a list), each metric, `batch_size` and `step`."""
 
+    @overridable
     def on_eval_begin(self, logs: Logs | None = None) -> None:
         """An evaluation is about to start. *logs* has `steps` and `metrics` (their names)."""
 
+    @overridable
     def on_eval_end(self, logs: Logs | None = None) -> None:
         """An evaluation is over. *logs* are those of its last batch."""
 
+    @overridable
     def on_eval_batch_begin(self, step: int, logs: Logs | None = None) -> None:
         """A batch is about to be evaluated."""
 
+    @overridable
     def on_eval_batch_end(self, step: int, logs: Logs | None = None) -> None:
         """A batch is evaluated. *logs* has the same keys as in training."""
 
+    @overridable
     def on_test_begin(self, logs: Logs | None = None) -> None:
         """A prediction is about to start. *logs* has `steps`."""
         _call_if_defined(self, "on_predict_begin", logs)
 
+    @overridable
     def on_test_end(self, logs: Logs | None = None) -> None:
         """A prediction is over. *logs* are those of its last batch."""
         _call_if_defined(self, "on_predict_end", logs)
 
+    @overridable
     def on_test_batch_begin(self, step: int, logs: Logs | None = None) -> None:
         """A batch is about to be predicted."""
         _call_if_defined(self, "on_predict_batch_begin", step, logs)
 
+    @overridable
     def on_test_batch_end(self, step: int, logs: Logs | None = None) -> None:
         """A batch is predicted. *logs* has `batch_size` and `step`."""
         _call_if_defined(self, "on_predict_batch_end", step, logs)
+
+
+HOOK_NAMES = (
+    *(name for name in vars(Callback) if name.startswith("on_")),
+    *(name.replace("test", "predict") for name in vars(Callback) if name.startswith("on_test_")),
+)
 
 
 class CallbackList:
@@ -81,6 +108,8 @@ class CallbackList:
 
     def __init__(self, callbacks: Iterable[Callback] | None = None) -> None:
         self.callbacks = [] if callbacks is None else list(callbacks)
+        for callback in self.callbacks:
+            warn_of_dead_hooks(callback, HOOK_NAMES)
         self.params: dict[str, Any] = {}
         self.model: Any = None
 
@@ -89,6 +118,7 @@ class CallbackList:
 
     def append(self, callback: Callback) -> None:
         """Add *callback* at the end, and give it any model and params that the others got."""
+        warn_of_dead_hooks(callback, HOOK_NAMES)
         if self.model is not None:
             callback.set_model(self.model)
         if self.params:

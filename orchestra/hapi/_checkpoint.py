@@ -2,7 +2,7 @@
 
 import os
 
-from orchestra.hapi._callback import Callback, Logs, is_local_rank_zero
+from orchestra.hapi._callback import Callback, Logs, is_local_rank_zero, overridable
 from orchestra.support import printable
 from orchestra.support.checks import whole
 
@@ -20,10 +20,12 @@ class ModelCheckpoint(Callback):
         self.save_freq = whole("save_freq", save_freq, 1)
         self.save_dir = save_dir
 
+    @overridable
     def on_epoch_end(self, epoch: int | None, logs: Logs | None = None) -> None:
         if epoch is not None and epoch % self.save_freq == 0:
             self._save(str(epoch))
 
+    @overridable
     def on_train_end(self, logs: Logs | None = None) -> None:
         self._save("final")
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from orchestra.core import ExportableState
-from orchestra.hapi._callback import Callback, Logs
+from orchestra.hapi._callback import Callback, Logs, overridable
 from orchestra.support import logger
 from orchestra.support.checks import number, suggestion, whole
 
@@ -38,12 +38,15 @@ class EarlyStopping(Callback, ExportableState):
         self._loss_sum = 0.0
         self._rows = 0
 
+    @overridable
     def on_train_begin(self, logs: Logs | None = None) -> None:
         self.best, self.evaluations_without_gain = None, 0
 
+    @overridable
     def on_eval_begin(self, logs: Logs | None = None) -> None:
         self._loss_sum, self._rows = 0.0, 0
 
+    @overridable
     def on_eval_batch_end(self, step: int, logs: Logs | None = None) -> None:
         if self.monitor == "loss" and logs and "loss" in logs:
             rows = logs.get("batch_size", 1)
@@ -51,6 +54,7 @@ class EarlyStopping(Callback, ExportableState):
                 self._loss_sum += self._value_in(logs) * rows
                 self._rows += rows
 
+    @overridable
     def on_eval_end(self, logs: Logs | None = None) -> None:
         value = float(self._loss_sum / self._rows) if self._rows else self._value_in(logs or {})
         self._loss_sum, self._rows = 0.0, 0
@@ -61,6 +65,7 @@ class EarlyStopping(Callback, ExportableState):
         if self.evaluations_without_gain >= self.patience and self.model is not None:
             self.model.stop_training = True
 
+    @overridable
     def on_train_end(self, logs: Logs | None = None) -> None:
         if self.best is None and not self.evaluations_without_gain:
             logger.warning(

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable
 from functools import cached_property
 
-from orchestra.hapi._callback import Callback, Logs, is_local_rank_zero
+from orchestra.hapi._callback import Callback, Logs, is_local_rank_zero, overridable
 from orchestra.hapi._progress_line import progress_line
 from orchestra.support.checks import whole
 
@@ -53,6 +53,7 @@ class ProgBarLogger(Callback):
     def _passes(self) -> dict[str, _Pass]:
         return {mode: _Pass() for mode in ("train", "eval", "test")}
 
+    @overridable
     def on_train_begin(self, logs: Logs | None = None) -> None:
         if not self.params.get("epochs"):
             raise AssertionError(
@@ -65,35 +66,44 @@ class ProgBarLogger(Callback):
                 f"{self.params.get('metrics')!r}. Give Model.prepare a loss or metrics."
             )
 
+    @overridable
     def on_epoch_begin(self, epoch: int | None = None, logs: Logs | None = None) -> None:
         self._write(f"Epoch {'?' if epoch is None else epoch + 1}/{self.params.get('epochs')}\n")
         self._passes["train"] = _Pass(self.params.get("steps"), self.params.get("metrics"))
 
+    @overridable
     def on_train_batch_end(self, step: int, logs: Logs | None = None) -> None:
         self._advance("train", logs or {})
 
+    @overridable
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         self._finish("train", logs or {})
 
+    @overridable
     def on_eval_begin(self, logs: Logs | None = None) -> None:
         self._begin("eval", "Eval", logs or {})
 
+    @overridable
     def on_eval_batch_end(self, step: int, logs: Logs | None = None) -> None:
         self._advance("eval", logs or {})
 
+    @overridable
     def on_eval_end(self, logs: Logs | None = None) -> None:
         self._finish("eval", logs or {})
         self._write(f"Eval samples: {self._passes['eval'].samples}\n")
 
     # These three call super() so that a subclass's on_predict_* hooks are not lost.
+    @overridable
     def on_test_begin(self, logs: Logs | None = None) -> None:
         self._begin("test", "Predict", logs or {})
         super().on_test_begin(logs)
 
+    @overridable
     def on_test_batch_end(self, step: int, logs: Logs | None = None) -> None:
         self._advance("test", logs or {})
         super().on_test_batch_end(step, logs)
 
+    @overridable
     def on_test_end(self, logs: Logs | None = None) -> None:
         self._finish("test", logs or {})
         self._write(f"Predict samples: {self._passes['test'].samples}\n")

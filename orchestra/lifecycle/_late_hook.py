@@ -6,7 +6,7 @@ from functools import partial
 
 from orchestra import events
 from orchestra.callbacks import HookAdapter
-from orchestra.core import Fold, TrainerControl, TrainerState, flags_of
+from orchestra.core import TO_LOG, Fold, TrainerControl, TrainerState, flags_of
 from orchestra.distributed import ProcessGroup
 from orchestra.rng import global_rng
 from orchestra.support import logger
@@ -43,9 +43,10 @@ class LateOnSave:
                 "Under save_async, an on_save hook set a knob or wrote to trainer.state, so the "
                 f"run would depend on how long a write takes. {_REMEDY}"
             )
-        if (published or given != state or flags_of(control) != flags) and not self._has_warned:
+        has_steered = flags_of(control) != flags or TO_LOG in vars(control)
+        if (published or given != state or has_steered) and not self._has_warned:
             self._has_warned = True
             logger.warning(
                 "Under save_async, on_save runs some steps after its checkpoint, so what it "
-                f"published or wrote to the state or the control is discarded. {_REMEDY}"
+                f"published, logged or wrote to the state or the control is discarded. {_REMEDY}"
             )

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple, Self
 
-from orchestra.core import RunCallback
+from orchestra.core import RunCallback, warn_of_dead_hooks
 from orchestra.dataset._feedback.signals import Signals
 from orchestra.support import checks
 
@@ -126,4 +126,6 @@ def _checked(argument: str, callback: object) -> DSCallback:
             "Give an instance of a subclass of orchestra.dataset.DSCallback."
         )
     checks.whole("step_size", callback.step_size, 1)
+    is_waited = isinstance(callback, WaitedDSCallback)
+    warn_of_dead_hooks(callback, HOOK_NAMES + ("sync_epoch_begin", "sync_step_begin") * is_waited)
     return callback
