@@ -6,6 +6,7 @@ from collections.abc import Callable
 from orchestra.dataset import _validation
 from orchestra.dataset._executor import Executor
 from orchestra.dataset._feedback.hooks import Cancelled
+from orchestra.dataset._threads import EngineThread
 from orchestra.support import logger
 
 
@@ -37,9 +38,9 @@ class Sender:
             raise sending.error
 
 
-class _Sending(threading.Thread):
+class _Sending(EngineThread):
     def __init__(self, executor: Executor, epochs: int) -> None:
-        super().__init__(name="orchestra-send", daemon=True)
+        super().__init__("send", self._send, self.cancel)
         self._executor = executor
         self._epochs = epochs
         self._is_cancelled = False
@@ -49,14 +50,15 @@ class _Sending(threading.Thread):
         self._is_cancelled = True
         self._executor.feedback.cancel()
 
-    def run(self) -> None:
+    def _send(self) -> None:
         for part in (self._read, self._executor.stop):
             try:
                 part()
             except Cancelled:
                 continue
             except BaseException as error:
-                logger.error(f"Sending failed, and stop_send() will raise this: {error}")
+                if threading.main_thread().is_alive():  # or its workers were ended for the exit
+                    logger.error(f"Sending failed, and stop_send() will raise this: {error}")
                 self.error = self.error or error
 
     def _read(self) -> None:

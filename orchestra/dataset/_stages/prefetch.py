@@ -12,6 +12,7 @@ from orchestra.dataset import config
 from orchestra.dataset._context import Context
 from orchestra.dataset._plan import Cursor, Operation, OperationCursor, discard
 from orchestra.dataset._rows import NO_ROWS, Rows, joined
+from orchestra.dataset._threads import EngineThread
 from orchestra.dataset._tuning.worker_settings import Buffer
 from orchestra.errors import PipelineError
 
@@ -71,7 +72,7 @@ class _Fetcher:
         self._is_stopped = False
         self.next_state = source.state()
         """The input's state after everything in the queue."""
-        self.thread = threading.Thread(target=self._run, name="orchestra-prefetch", daemon=True)
+        self.thread = EngineThread("prefetch", self._run, self.stop)
         self.thread.start()
 
     def stop(self) -> None:

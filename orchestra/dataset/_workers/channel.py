@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from orchestra.dataset._context import describe
+from orchestra.dataset._workers import tensors
 
 _SHARED_FROM_BYTES = 16 << 10
 
@@ -58,11 +59,12 @@ class Channel:
             return buffer.raw().nbytes < _SHARED_FROM_BYTES
 
         try:
-            pickled = pickle.dumps(message, protocol=5, buffer_callback=stays_in_pickle)
+            pickled = tensors.pickled(message, stays_in_pickle)
         except Exception as error:
             raise Unsendable(describe(error)) from error
         is_shared = self._write(large)
-        self._connection.send((pickled, [buffer.nbytes for buffer in large], is_shared))
+        # After a failed send(), Python 3.14 prints errors about its buffer at the exit.
+        self._connection.send_bytes(pickle.dumps((pickled, [b.nbytes for b in large], is_shared)))
         for buffer in () if is_shared else large:
             self._connection.send_bytes(buffer)
 

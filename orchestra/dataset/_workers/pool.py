@@ -11,6 +11,7 @@ import attrs
 
 from orchestra.dataset import _steps, config
 from orchestra.dataset._steps import Outcome, Progress, Step, Task
+from orchestra.dataset._threads import EngineThread
 from orchestra.dataset._workers.channel import Unsendable
 from orchestra.dataset._workers.process import WorkerDied, WorkerProcess, start_processes
 from orchestra.support import OF_THIS_RANK, logger
@@ -114,11 +115,8 @@ class Pool:
     def _start_server(
         self, run: Callable[[Task], Outcome], progress: Progress, end: Callable[[], None]
     ) -> None:
-        # A daemon, unlike an executor's threads, so that a hung row cannot delay the exit.
-        arguments = (self._tickets, run, progress, end)
-        server = threading.Thread(
-            target=_serve, args=arguments, name="orchestra-worker", daemon=True
-        )
+        serve = partial(_serve, self._tickets, run, progress, end)
+        server = EngineThread("worker", serve, self.close)
         server.start()
         self._servers = [*filter(threading.Thread.is_alive, self._servers), server]
 

@@ -22,6 +22,7 @@ from orchestra.dataset._context import describe
 from orchestra.dataset._global_rng import preserve_rng
 from orchestra.dataset._steps import Outcome, Progress, Step, Task
 from orchestra.dataset._workers.channel import Channel, Unsendable
+from orchestra.dataset._workers.start_method import main_guard_advice, start_method
 from orchestra.errors import PipelineError
 
 _PARENT_CHECK_SECONDS = 0.5
@@ -36,8 +37,7 @@ class WorkerDied(Exception):
         self.remedy = (
             "If memory ran out, use fewer workers or a lower ds.config.set_read_ahead_bytes()."
             if was_killed
-            else "Its own message is above. Where processes are spawned, a script must start its "
-            'work under `if __name__ == "__main__":`.'
+            else f"Its own message is above. {main_guard_advice()}".rstrip()
         )
 
 
@@ -48,15 +48,23 @@ class WorkerProcess:
         self.progress: Progress = _shared_progress(context)
         self._owner = os.getpid()
         ours, theirs = context.Pipe()
+        # As an argument, a large pickle would block the start for good if the worker died early.
+        self._unsent = steps if isinstance(steps, bytes) else None
+        arguments = (theirs, None if self._unsent else steps, self.progress)
         self._process = context.Process(
-            target=_work, args=(theirs, steps, self.progress), name="orchestra-worker", daemon=True
+            target=_work, args=arguments, name="orchestra-worker", daemon=True
         )
         with warnings.catch_warnings(), _signals_held(context):
             # Python 3.12 warns of any fork beside a thread, and BLAS libraries always have some.
             warnings.simplefilter("ignore", DeprecationWarning)
             # So does JAX, which workers have no reason to call.
             warnings.filterwarnings("ignore", r"os\.fork\(\) was called", RuntimeWarning)
-            self._process.start()
+            try:
+                self._process.start()
+            except (EOFError, ConnectionError) as error:  # the fork server has died of the script
+                raise PipelineError(
+                    f"A worker could not start. Its own message is above. {main_guard_advice()}"
+                ) from error
         # At exit, multiprocessing sends its daemons a SIGTERM, and waits for them.
         self._process.terminate = self._process.kill
         theirs.close()
@@ -66,6 +74,9 @@ class WorkerProcess:
 
     def run(self, task: Task) -> Outcome:
         try:
+            if self._unsent:
+                self._channel.send(self._unsent)
+                self._unsent = None
             self._channel.send(task)
             reply = self._channel.receive(self._process.sentinel)
         except (EOFError, OSError):
@@ -90,8 +101,7 @@ class WorkerProcess:
 
 def start_processes(steps: Sequence[Step], count: int) -> list[WorkerProcess]:
     """Start workers in the way that `multiprocessing` is set to, without settling that setting."""
-    method = multiprocessing.get_start_method(allow_none=True)
-    context = multiprocessing.get_context(method or multiprocessing.get_all_start_methods()[0])
+    context = multiprocessing.get_context(start_method())
     payload = steps if context.get_start_method() == "fork" else _pickled(steps)
     processes: list[WorkerProcess] = []
     try:
@@ -138,7 +148,7 @@ def _pickled(steps: Sequence[Step]) -> bytes:
         ) from error
 
 
-def _work(connection: Any, steps: Sequence[Step] | bytes, progress: Progress) -> None:
+def _work(connection: Any, steps: Sequence[Step] | None, progress: Progress) -> None:
     # These may be sent to the whole group, and the parent needs its workers to finish the step.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     for number in (signal.SIGTERM, signal.SIGUSR1):
@@ -147,11 +157,16 @@ def _work(connection: Any, steps: Sequence[Step] | bytes, progress: Progress) ->
     # A collection would touch, and so copy, every page that is shared with the parent.
     gc.freeze()
     threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
-    loaded = pickle.loads(steps) if isinstance(steps, bytes) else steps
+    try:
+        channel = Channel.accept(connection)
+        payload = b"" if steps else channel.receive()
+    except (EOFError, ConnectionError):
+        return
+    loaded = steps or pickle.loads(payload)
+    del payload
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # a forked copy of its thread pool would hang
     with suppress(EOFError, ConnectionError), preserve_rng():
-        channel = Channel.accept(connection)
         for tasks in itertools.count(1):
             # A search of the user's objects is too dear for every task.
             _answer(channel, loaded, progress, searches=tasks > 1 and tasks.bit_count() == 1)
