@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
+from orchestra.dataset._epoch_teller import EpochTeller, Telling
 from orchestra.dataset._feedback.hooks import MapHooks
 from orchestra.dataset._feedback.knob import KnobSchedule
 from orchestra.dataset._feedback.pacing import Pace
@@ -64,6 +65,14 @@ class Context:
         """For a restore: the keys of the user's generators, by stage."""
         self.is_seeded = True
         """False if the seed was drawn for this iterator."""
+        self.telling: Telling = "all"
+        self.tellers: list[EpochTeller] = []
+        self.is_as_in_format_1 = False
+        """True after a restore of an earlier release's state, whose streams keep their rows."""
+        self.deals_by_length: set[int] = set()
+        """The ids of the streams by whose `len()` the ranks know their rows."""
+        self.turns = 0
+        """How many passes the endless repeats have ended."""
         self._counts: Counter[str] = Counter()
 
     def add_source(self, order: SourceOrder) -> int:
@@ -109,6 +118,11 @@ class Context:
             own.use(own.new_keys(seed, self.shard, self.own_generators))
         self.own_generators.append(own)
         return own
+
+    def teller(self, source: Any, *, frozen: bool = False) -> EpochTeller:
+        telling = "source" if self.is_as_in_format_1 else self.telling
+        self.tellers.append(EpochTeller(source, telling, is_frozen=frozen))
+        return self.tellers[-1]
 
     def skip_log(self) -> SkipLog:
         self.skip_logs.append(SkipLog(len(self.skip_logs)))

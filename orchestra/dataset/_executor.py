@@ -8,6 +8,7 @@ from typing import Any
 
 from orchestra import events
 from orchestra.dataset._context import Context
+from orchestra.dataset._epoch_teller import Telling
 from orchestra.dataset._feedback.knob import KnobUse
 from orchestra.dataset._feedback.session import Feedback
 from orchestra.dataset._global_rng import preserve_rng
@@ -18,14 +19,14 @@ from orchestra.dataset._plan import Node
 from orchestra.dataset._positions import TAG_STRIDE, skips_in, source_positions
 from orchestra.dataset._rows import Rows
 from orchestra.dataset._share import Share
-from orchestra.dataset._sharing import shares
+from orchestra.dataset._sharing import dealt_by_length, shares
 from orchestra.dataset._skip_log import forget_passed
 from orchestra.dataset._tuning.telemetry import Telemetry
 from orchestra.errors import PipelineError, ResumeError
 from orchestra.support import checks, logger
 
 _STATE_VERSION = 2
-"""Only a state with `generators` needs it. The others are written as format 1."""
+"""Only a state with `generators`, or with something in `epochs`, needs it."""
 _SKIPS_UNCOUNTED = 1024
 _STRAYS_NAMED = 4
 
@@ -47,6 +48,7 @@ class Executor:
         is_seeded: bool = True,
         other_knobs: Sequence[KnobUse] = (),
         share: Share | None = None,
+        is_of_own_loop: bool = False,
     ) -> None:
         """A helper, such as an evaluation, does not compete for the profiler or autotune.
 
@@ -61,6 +63,7 @@ class Executor:
         self._shares = shares(self._optimized, share) if share else {}
         self._seeds_globals = not in_background
         self._is_seeded = is_seeded
+        self._telling: Telling = "source" if is_helper else "own loop" if is_of_own_loop else "all"
         self._files: list[dict[str, Any]] | None = None
         self._strays: set[tuple[str, str]] = set()
         self._skips_until_forgetting = _SKIPS_UNCOUNTED
@@ -151,13 +154,16 @@ class Executor:
         forget_passed(self._context.skip_logs, stages)
         if self._files is None:
             self._files = [each.summary() for each in self._listings()]
+        tellers = () if self._context.is_as_in_format_1 else self._context.tellers
+        epochs = [teller.state() for teller in tellers]
         optional = {
+            "epochs": epochs,
             "files": self._files,
             "generators": self.generator_keys,
             "skipped": [log.state() for log in self._context.skip_logs],
         }
         return {
-            "version": _STATE_VERSION if optional["generators"] else 1,
+            "version": _STATE_VERSION if optional["generators"] or any(epochs) else 1,
             "seed": self.seed,
             "plan": copy.deepcopy(self._description),
             "epoch": self.epoch,
@@ -177,21 +183,38 @@ class Executor:
     def restore(self, state: dict[str, Any]) -> None:
         """Go to a saved place, and take on its seed. The caller has compared the plans."""
         self.close()
-        self._open(state["seed"], state.get("generators", {}))
+        is_old = "epochs" not in state and self._telling != "own loop"
+        self._open(state["seed"], state.get("generators", {}), is_as_in_format_1=is_old)
         self._failed = True
         for log in self._context.skip_logs:
             log.is_whole = log.number < len(state.get("skipped", ()))
             if log.is_whole:
                 log.restore(state["skipped"][log.number])
-        if state["stages"] is not None:
-            self._context.reads_ahead = False
-            with self._preserving_rng():
-                self._cursor.restore(state["pass"] or 0, copy.deepcopy(state["stages"]))
-            self._context.reads_ahead = True
+        with self._restoring_epochs(state):
+            if state["stages"] is not None:
+                self._context.reads_ahead = False
+                with self._preserving_rng():
+                    self._cursor.restore(state["pass"] or 0, copy.deepcopy(state["stages"]))
+                self._context.reads_ahead = True
         self.epoch, self._in_epoch, self._pass = state["epoch"], state["in_epoch"], state["pass"]
         self._announced = state["pass"] is not None
         self.feedback.resume(state, self.epoch)
         self._failed = False
+
+    def undo_set_epoch(self, state: dict[str, Any]) -> None:
+        """Take back the user's calls since *state* was restored, which a resume has repeated."""
+        with self._restoring_epochs(state):
+            for teller in self._context.tellers if state["in_epoch"] else ():
+                teller.undo_calls()
+
+    @contextmanager
+    def _restoring_epochs(self, state: dict[str, Any]) -> Iterator[None]:
+        pairs = list(zip(self._context.tellers, state.get("epochs", ()), strict=False))
+        for teller, saved in pairs:
+            teller.load(saved, in_epoch=state["in_epoch"])
+        yield
+        for teller, _ in pairs:
+            teller.go_on()
 
     def close(self) -> None:
         """End the workers."""
@@ -248,9 +271,17 @@ class Executor:
         self.close()
         self._telemetry.release()
 
-    def _open(self, seed: int, keys: dict[str, dict[str, str]] | None = None) -> None:
+    def _open(
+        self,
+        seed: int,
+        keys: dict[str, dict[str, str]] | None = None,
+        *,
+        is_as_in_format_1: bool = False,
+    ) -> None:
         context = Context(seed, self.feedback.knobs, seeds_globals=self._seeds_globals)
         context.shares, context.saved_keys, context.is_seeded = self._shares, keys, self._is_seeded
+        context.telling, context.is_as_in_format_1 = self._telling, is_as_in_format_1
+        context.deals_by_length = dealt_by_length(self._optimized, self._shares)
         self.feedback.join(context)
         self._telemetry.before_opening(context)
         self._context, self._cursor = context, self._optimized.open_measured(context)

@@ -66,6 +66,14 @@ class Node(ABC):
     def is_endless(self) -> bool:
         return any(each.is_endless() for each in self.inputs())
 
+    def may_never_end(self) -> bool:
+        """Tell whether this stage itself is a source that does not say where it ends."""
+        return False
+
+    def has_stream(self) -> bool:
+        """Tell whether a source is a stream, whose `len()` is only a claim."""
+        return any(each.has_stream() for each in self.inputs())
+
     def is_batched(self) -> bool:
         return any(each.is_batched() for each in self.inputs())
 

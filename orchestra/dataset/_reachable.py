@@ -55,11 +55,11 @@ def generators_of(holder: object, ignored: Iterable[Any] = ()) -> dict[str, Any]
             if is_generator or makes_its_generator(value):
                 found[path.lstrip(".")] = value
             if not is_generator:
-                parts = _parts(value)
+                parts = parts_of(value)
                 if _package(type(value)) == "datasets":
                     # Hugging Face's streams only copy theirs, and parts of one rely on its order.
                     parts = (part for part in parts if not generators.is_generator(part[1]))
-                queue += [(path + name, each) for name, each in parts if type(each) not in _ATOMS]
+                queue += [(path + name, each) for name, each in parts]
     return found
 
 
@@ -67,6 +67,11 @@ def makes_its_generator(value: Any) -> bool:
     """Tell whether it is one of Transformers' collators, with a seed."""
     is_theirs = hasattr(type(value), "create_rng") and hasattr(type(value), "get_generator")
     return is_theirs and getattr(value, "seed", None) is not None
+
+
+def parts_of(value: Any) -> Parts:
+    """Yield what *value* holds, other than plain values, each with the step of its path."""
+    return (part for part in _parts(value) if type(part[1]) not in _ATOMS)
 
 
 def _parts(value: Any) -> Parts:

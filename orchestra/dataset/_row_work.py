@@ -7,6 +7,7 @@ from typing import Literal
 import attrs
 
 from orchestra.dataset._context import Context
+from orchestra.dataset._drought import Drought
 from orchestra.dataset._plan import Cursor, Node
 from orchestra.dataset._step_cursor import StepCursor
 from orchestra.dataset._steps import Step
@@ -79,7 +80,8 @@ class RowWork(Node):
         is_builtin = all(node.is_builtin() for node in chain)
         settings = self.parallelism.worker_settings(steps, context, is_builtin=is_builtin)
         pace = context.paces.get(id(self))
-        return StepCursor(source, context, steps, settings, pace, may_drop=self.may_drop())
+        drought = Drought(steps[-1].title, self, context) if self.may_drop() else None
+        return StepCursor(source, context, steps, settings, pace, drought=drought)
 
     def runs_user_code_inline(self) -> bool:
         return not self.is_builtin() and self.parallelism.workers in (0, "auto")

@@ -1,5 +1,6 @@
 """Finds the stages of a plan that each rank need only run for its own batches."""
 
+from collections.abc import Container
 from typing import Any
 
 from orchestra.codec import is_tensor
@@ -41,6 +42,12 @@ def unshared_work(plan: Node, share: Share) -> list[Node]:
         for n in plan.walk()
         if isinstance(n, RowWork) and id(n) not in shared and not n.callbacks()
     ]
+
+
+def dealt_by_length(plan: Node, shared: Container[int]) -> set[int]:
+    """Return the ids of the stages whose size says which rank a repeated row goes to."""
+    repeats = [n for n in plan.walk() if isinstance(n, Repeat) and id(n.input) in shared]
+    return {id(each) for repeat in repeats for each in repeat.walk()}
 
 
 def source_samples(plan: Node) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 from orchestra.dataset import _steps
 from orchestra.dataset._context import Context
+from orchestra.dataset._drought import Drought
 from orchestra.dataset._feedback.pacing import Pace, Pacer
 from orchestra.dataset._plan import Cursor, OperationCursor, discard
 from orchestra.dataset._positions import Position
@@ -28,11 +29,12 @@ class StepCursor(OperationCursor):
         settings: WorkerSettings | None = None,
         pace: Pace | None = None,
         *,
-        may_drop: bool = False,
+        drought: Drought | None = None,
     ) -> None:
+        """Steps that may drop rows come with a *drought*."""
         super().__init__(source, context)
         self._steps = steps
-        self._may_drop = may_drop
+        self._drought, self._may_drop = drought, drought is not None
         self._wants_rng = any(step.rng_name for step in steps)
         self._settings = settings
         may_use_processes = settings and settings.is_pure and not settings.threads
@@ -59,8 +61,11 @@ class StepCursor(OperationCursor):
         parts = []
         try:
             while count and (rows := self._next_rows(count)) is not None:
-                parts.append(rows)
-                count -= len(rows.positions)
+                if rows.positions:
+                    parts.append(rows)
+                    count -= len(rows.positions)
+                if self._drought:
+                    self._drought.note(self._offset, has_rows=bool(rows.positions))
             if count:
                 self._skips.end_pass()
         except PipelineError:
@@ -112,6 +117,8 @@ class StepCursor(OperationCursor):
 
     def _reset(self, pass_index: int) -> None:
         self._pass, self._offset = pass_index, 0
+        if self._drought:
+            self._drought.note(0, has_rows=True)
         self._skips = Skips()
         self._ready, self._ready_count = NO_ROWS, 0
         self._before_ready: dict[str, Any] = {}

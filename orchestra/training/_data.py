@@ -5,12 +5,12 @@ from typing import Any
 from orchestra import events
 from orchestra.callbacks import HookAdapter, RunStyleAdapter
 from orchestra.checkpoint import Contents
-from orchestra.core import batches_a_step
-from orchestra.dataset.internal import check_state, plan_difference
+from orchestra.core import TrainingArguments, batches_a_step
+from orchestra.dataset.internal import Executor, check_state, plan_difference
 from orchestra.distributed import ProcessGroup
 from orchestra.errors import RankError, ResumeError
 from orchestra.lifecycle import Draft, Part, Resume
-from orchestra.support import launcher
+from orchestra.support import launcher, logger
 from orchestra.training._batches import Feed
 
 _OF_ALL_RANKS = ("gradient_accumulation_steps", "global batch size")
@@ -21,6 +21,8 @@ class DataPlace(Part):
         self._feed, self._hooks = feed, hooks
         self._identity = self._find_identity()
         self._restarts_epoch = False
+        self._restored: dict[str, Any] | None = None
+        _warn_of_idle_seed(hooks.args.seed, feed.executor)
 
     def save(self, draft: Draft) -> None:
         executor = self._feed.executor
@@ -36,7 +38,7 @@ class DataPlace(Part):
                 f"Cannot resume from {resume.checkpoint.path}: a loop with a LiveRun saved it. "
                 "Choose another output_dir."
             )
-        saved = check_state(resume.record["data"])
+        saved, self._restored = check_state(resume.record["data"]), None
         identity = resume.record["data_identity"]
         difference = executor.changed_file(saved) or self._difference(identity)
         if self._hooks.args.ignore_data_skip and (difference or not resume.is_rollback):
@@ -58,9 +60,12 @@ class DataPlace(Part):
             number = fold.progress.steps_in_epoch * batches_a_step(self._hooks.args)
             saved = {**saved, "stages": {**saved["stages"], "number": number}}
         executor.restore(saved)
+        self._restored = saved
 
     def reload(self, resume: Resume) -> None:
-        """Hooks cannot move it."""
+        """Hooks cannot move it, but they may have given a sampler its first epoch again."""
+        if self._restored:
+            self._feed.executor.undo_set_epoch(self._restored)
 
     def announce_restart(self) -> None:
         if self._restarts_epoch:
@@ -114,6 +119,15 @@ class DataPlace(Part):
                 note = " (over all ranks)" * (name in _OF_ALL_RANKS and launcher.world_size() > 1)
                 return f"it was saved with {name} {old}, which is now {new}{note}"
         return None
+
+
+def _warn_of_idle_seed(seed: int, executor: Executor) -> None:
+    if seed not in (executor.seed, TrainingArguments.seed) and executor.plan.is_shuffled():
+        logger.warning(
+            f"seed={seed} does not reorder this pipeline, which keeps the order of "
+            f"set_seed({executor.seed}). For each seed to have its own, call "
+            f"orchestra.set_seed({seed}), or orchestra.dataset.config.set_seed({seed})."
+        )
 
 
 class Feedback(Part):

@@ -17,6 +17,7 @@ import attrs
 
 from orchestra.codec.arrays import fingerprint
 from orchestra.dataset._context import Context
+from orchestra.dataset._epoch_takers import engine_at_work
 from orchestra.dataset._global_rng import GlobalRng
 from orchestra.dataset._items import OPAQUE_NAMES
 from orchestra.dataset._order import STREAM_STRIDE, SourceOrder
@@ -24,6 +25,8 @@ from orchestra.dataset._plan import Cursor, Node
 from orchestra.dataset._replay_buffer import stream_changed
 from orchestra.dataset._rows import NO_ROWS, Rows
 from orchestra.dataset._steps import as_in_a_process
+from orchestra.dataset._workers.start_method import failed_start
+from orchestra.errors import PipelineError
 from orchestra.rng import generators, rng_keys
 
 # How many batches a sampler draws under one seeding. Results depend on it.
@@ -70,6 +73,7 @@ class _LoaderCursor(Cursor):
     def __init__(self, loader: Any, context: Context) -> None:
         self._loader = loader
         context.add_source(SourceOrder(0, STREAM_STRIDE, None))
+        self._teller = context.teller(_inner(loader))
         self._sampling = context.global_rng("sampler", batched=True)
         self._fetching = context.global_rng("fetch", batched=True)
         self._keys: dict[str, str] = {}
@@ -84,6 +88,16 @@ class _LoaderCursor(Cursor):
         self._requested: deque[Any] = deque()
 
     def take(self, count: int) -> Rows:
+        is_starting = self._batches is None
+        try:
+            with engine_at_work():
+                return self._next_batch()
+        except Exception as error:
+            if is_starting and (text := failed_start(self._loader, error)):
+                raise PipelineError(f"The DataLoader failed: {text}") from error
+            raise
+
+    def _next_batch(self) -> Rows:
         self._batches = self._batches or _through_wrapper(self._loader, self._pass, self._fetched)
         for batch in self._batches:
             indices = self._requested.popleft()
@@ -108,9 +122,7 @@ class _LoaderCursor(Cursor):
         """Yield the indices of each batch of the pass."""
         loader = _inner(self._loader)
         sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-        for holder in (loader.dataset, *_nested_samplers(sampler)):
-            if hasattr(holder, "set_epoch"):
-                holder.set_epoch(self._pass)
+        self._teller.tell(self._pass)
         keyed, batches = self._keyed(self._sampling, sampler=sampler), None
         for number in range(sys.maxsize):
             with keyed.at(self._pass, number):
@@ -241,13 +253,6 @@ def _through_wrapper(
         loader.base_dataloader = inner
     yield from head
     yield from wrapped
-
-
-def _nested_samplers(sampler: Any) -> Iterator[Any]:
-    yield sampler
-    for name in ("sampler", "batch_sampler"):
-        if (inner := getattr(sampler, name, None)) is not None:
-            yield from _nested_samplers(inner)
 
 
 def _is_index(key: Any) -> bool:

@@ -7,6 +7,7 @@ import attrs
 import numpy as np
 
 from orchestra.dataset._context import Context
+from orchestra.dataset._drought import Drought
 from orchestra.dataset._plan import Cursor, Operation, OperationCursor, one_by_one
 from orchestra.dataset._positions import Position, tagged
 from orchestra.dataset._replay_buffer import Entry, ReplayBuffer
@@ -60,6 +61,7 @@ class _CuttingCursor(OperationCursor):
         super().__init__(node.input.open_measured(context), context)
         self._replay = ReplayBuffer(node.input, self._input, context, 1)
         self._stage = context.name_stage(node.op)
+        self._drought = Drought(self._stage, node, context)
         self._current: list[Entry] = []
         self._used = 0
 
@@ -67,6 +69,7 @@ class _CuttingCursor(OperationCursor):
         self._input.begin(pass_index)
         self._replay.reset()
         self._current, self._used = [], 0
+        self._drought.note(0, has_rows=True)
 
     def state(self) -> dict[str, Any]:
         return {**self._replay.state(self._current), "used": self._used}
@@ -83,6 +86,7 @@ class _CuttingCursor(OperationCursor):
             # Copies, since the rest of the row must stay as it was made.
             pieces.append((position, span, [array[span].copy() for array in arrays]))
             count -= span.stop - span.start
+            self._drought.note(self._replay.count, has_rows=span.stop > span.start)
             self._used = span.stop
             if span.stop == len(arrays[0]):
                 self._current, self._used = [], 0

@@ -10,6 +10,7 @@ from orchestra.dataset._plan import Cursor, Operation
 from orchestra.dataset._rows import Rows, joined
 from orchestra.dataset._skips import Skips
 from orchestra.events import RowSkipped
+from orchestra.support import logger
 
 # An endless pass has no end to count from, so the next one starts this many rounds later.
 _ENDLESS_ROUNDS = 1 << 20
@@ -36,7 +37,7 @@ class Repeat(Operation):
         return self.count or _ENDLESS_ROUNDS
 
     def open(self, context: Context) -> Cursor:
-        return _RepeatCursor(self.input.open_measured(context), self.count, self.rounds_a_pass())
+        return _RepeatCursor(self, context)
 
 
 class RoundsCursor(Cursor):
@@ -80,10 +81,12 @@ class RoundsCursor(Cursor):
 
 
 class _RepeatCursor(RoundsCursor):
-    def __init__(self, source: Cursor, count: int | None, rounds_a_pass: int) -> None:
-        self._input = source
-        self._count = count
-        self._rounds_a_pass = rounds_a_pass
+    def __init__(self, node: Repeat, context: Context) -> None:
+        self._input = node.input.open_measured(context)
+        self._context = context
+        self._count = node.count
+        self._rounds_a_pass = node.rounds_a_pass()
+        self._warns_of_end = node.count is None and node.input.size() is None
         self._skips = Skips()
         self._first_pass = self._round = 0
         self._round_has_rows = False
@@ -114,7 +117,15 @@ class _RepeatCursor(RoundsCursor):
         # Repeating nothing for ever would hang.
         more = self._round_has_rows if self._count is None else self._round + 1 < self._count
         if more:
+            self._context.turns += self._count is None
             self._begin_round(self._round + 1)
+        elif self._warns_of_end:
+            self._warns_of_end = False
+            logger.warning(
+                f"An endless repeat() ends after {self._round} pass(es), since a whole pass of its "
+                "input gave no row. Check any filter before it, and that the source can be read "
+                "again."
+            )
         return more
 
     def _begin_round(self, index: int) -> None:

@@ -12,7 +12,7 @@ from orchestra.dataset._rows import NO_ROWS, Rows
 from orchestra.errors import PipelineError
 from orchestra.events import RowSkipped
 
-_NO_END = 1 << 62
+NO_END = 1 << 62
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -37,7 +37,7 @@ class Slice(Operation):
     def open(self, context: Context) -> Cursor:
         source = self.input.open_measured(context)
         context.shard += (self.step, self.start) if self.step > 1 else ()
-        stop = _NO_END if self.stop is None else self.stop
+        stop = NO_END if self.stop is None else self.stop
         return SliceCursor(source, context, range(self.start, stop, self.step))
 
 

@@ -21,7 +21,7 @@ from orchestra.dataset._stages.indexed import IndexedSource
 from orchestra.dataset._stages.map import Filter, Map
 from orchestra.dataset._stages.prefetch import Prefetch
 from orchestra.dataset._stages.regroup import Unbatch
-from orchestra.dataset._stages.select import Project, Rename, SliceCursor
+from orchestra.dataset._stages.select import NO_END, Project, Rename, SliceCursor
 from orchestra.dataset._stages.shuffle import Shuffle
 from orchestra.dataset._stages.stream import StreamSource
 from orchestra.rng.rng_keys import derive_int
@@ -167,7 +167,10 @@ class _Part(Operation):
         return {"sizes": list(self.split.sizes), "part": self.index}
 
     def open(self, context: Context) -> Cursor:
-        return SliceCursor(self.input.open_measured(context), context, self._kept())
+        kept, is_last = self._kept(), self.index == len(self.split.sizes) - 1
+        if is_last and self.input.has_stream() and not context.is_as_in_format_1:
+            kept = range(kept.start, NO_END)  # or a len() that is too small would lose rows
+        return SliceCursor(self.input.open_measured(context), context, kept)
 
     def _kept(self) -> range:
         return range(*self.split.bounds(self.total())[self.index])

@@ -14,6 +14,7 @@ import attrs
 from orchestra.codec.arrays import fingerprint
 from orchestra.codec.packing import pack, unpack
 from orchestra.dataset._context import Context
+from orchestra.dataset._epoch_takers import engine_at_work
 from orchestra.dataset._global_rng import ROW_BLOCK
 from orchestra.dataset._replay_buffer import stream_changed
 from orchestra.dataset._stages.stream_cursor import StreamCursor, row_digest
@@ -59,6 +60,8 @@ class StatefulCursor(StreamCursor):
             # blurs the two. Rewinding makes a resumed run and an unbroken one agree for both.
             if self._use.rewind is not None:
                 self._stream.load_state_dict(unpack(self._use.rewind))
+            if self._teller.has_inner_takers:  # a state_dict() may be what starts the pass
+                self._teller.tell(pass_index)
             self._pass_start = self._place(0)
             self._draws_at_start = self._global_rng.has_drawn(0)
         self._landmarks, self._last_row = [], None
@@ -143,6 +146,8 @@ class StatefulCursor(StreamCursor):
         StreamCursor.begin(self, self._pass)
         self._own.restore(place.get("generators", {}))
         with self._aside():
+            if not self._context.is_as_in_format_1:
+                self._teller.tell(self._pass)
             self._stream.load_state_dict(unpack(place["own"]))
             if not place["offset"]:
                 self._place(0)  # as in `begin`, since a state_dict() may be what starts the pass
@@ -163,6 +168,7 @@ class StatefulCursor(StreamCursor):
         with (
             self._global_rng.aside(self._pass) if self._iterator is None else nullcontext(),
             self._own_generators() if self._own.keys else nullcontext(),
+            engine_at_work(),
         ):
             yield
 

@@ -7,6 +7,7 @@ from typing import Any
 import attrs
 
 from orchestra.dataset._context import Context
+from orchestra.dataset._drought import Drought
 from orchestra.dataset._items import ItemReader, Layout
 from orchestra.dataset._plan import Cursor, Node
 from orchestra.dataset._replay_buffer import stream_changed
@@ -38,6 +39,12 @@ class StreamSource(Node):
             return None
         return min(length, self.limit or length)
 
+    def may_never_end(self) -> bool:
+        return self.limit is None and self.size() is None
+
+    def has_stream(self) -> bool:
+        return True
+
     def settings(self) -> dict[str, Any]:
         return {"rows": self.size(), "num_samples": self.limit}
 
@@ -67,7 +74,7 @@ class StreamSource(Node):
         step = _Unpack(
             title="The source", global_rng=None, skips_errors=True, reader=ItemReader(self.layout)
         )
-        return StepCursor(items, context, [step], may_drop=True)
+        return StepCursor(items, context, [step], drought=Drought(step.title, self, context))
 
 
 @attrs.define(kw_only=True, slots=False)

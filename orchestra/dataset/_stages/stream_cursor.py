@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from itertools import islice
 from types import GeneratorType
 from typing import TYPE_CHECKING, Any
@@ -11,10 +11,13 @@ import attrs
 
 from orchestra.codec.arrays import fingerprint
 from orchestra.dataset._context import Context
+from orchestra.dataset._epoch_takers import engine_at_work
 from orchestra.dataset._items import ItemReader
 from orchestra.dataset._order import STREAM_STRIDE, SourceOrder
 from orchestra.dataset._plan import Cursor
 from orchestra.dataset._rows import NO_ROWS, Rows
+from orchestra.dataset._workers.start_method import failed_start
+from orchestra.errors import PipelineError
 from orchestra.rng.rng_keys import derive_int
 from orchestra.support import logger
 
@@ -79,6 +82,10 @@ class StreamCursor(Cursor):
         self._skips_errors = node.skips_errors
         self._first_position = context.add_source(SourceOrder(0, STREAM_STRIDE, None))
         self._global_rng = context.global_rng(context.name_source(), frozen=node.is_frozen)
+        self._teller = context.teller(node.stream, frozen=node.is_frozen)
+        self._node = node
+        self._checks_length = not node.layout.opaque
+        self._claimed: int | None = None
         rewound = [generator for generator, _ in _loaders_generators(node.stream)]
         self._own = context.own_rng(
             context.name_source(), node.stream, frozen=node.is_frozen, ignored=rewound
@@ -106,11 +113,13 @@ class StreamCursor(Cursor):
     def take(self, count: int) -> Rows:
         first = self._first_position + self._pass * STREAM_STRIDE + self._offset
         count = min(count, self._limit - self._offset)
-        if self._own.keys:
-            with self._own_generators():
+        if self._own.keys or self._teller.has_takers:
+            with self._own_generators() if self._own.keys else nullcontext(), engine_at_work():
                 rows = self._read(count, first)
         else:
             rows = self._read(count, first)
+        if self._ended and self._checks_length:
+            self._check_length()
         if not rows:
             return NO_ROWS
         return self._reader.rows(rows, range(first, first + len(rows)))
@@ -121,6 +130,21 @@ class StreamCursor(Cursor):
     def close(self) -> None:
         # Dropping a generator runs its finally blocks, unless the user still holds it.
         self._iterator = None
+
+    def _check_length(self) -> None:
+        if (claimed := self._claimed) in (None, self._offset):
+            return
+        self._checks_length = False
+        found = f"The source's len() is {claimed}, but it gave {self._offset} rows"
+        if id(self._node) in self._context.deals_by_length:
+            raise PipelineError(
+                f"{found}, and the ranks go by that length to share out a repeat(). Correct its "
+                "__len__, or remove it."
+            )
+        logger.warning(
+            f"{found}. All are read, but len(), get_dataset_size() and the sizes of a split go by "
+            "that length. Correct its __len__, or remove it."
+        )
 
     def _read(self, count: int, first: int) -> list[Any]:
         rows: list[Any] = []
@@ -142,7 +166,8 @@ class StreamCursor(Cursor):
                     break
         except Exception as error:
             self._salvaged = self._reader.rows(rows, range(first, first + len(rows)))
-            raise self._context.failure("The source", first + len(rows), error) from error
+            text = None if self._offset or rows else failed_start(self._stream, error)
+            raise self._context.failure("The source", first + len(rows), text or error) from error
         if rows and not self._offset:
             self._context.stream_heads.setdefault(self._first_position, fingerprint(rows[0]))
         self._offset += len(rows)
@@ -152,9 +177,15 @@ class StreamCursor(Cursor):
         return self._global_rng.spans(self._offset, count)
 
     def _start(self) -> Iterator[Any]:
-        if hasattr(self._stream, "set_epoch"):
-            self._stream.set_epoch(0 if self._is_frozen else self._pass)
+        # A stream that has loaded its place was told before that, since being told may reset it.
+        if not self._offset or self._context.is_as_in_format_1:
+            self._teller.tell(self._pass)
+        self._claimed = self._node.size() if self._checks_length else None
         _rewind_loader(self._stream, 0 if self._is_frozen else self._pass)
         is_iterable = hasattr(self._stream, "__iter__") or not callable(self._stream)
-        iterator: Iterator[Any] = iter(self._stream if is_iterable else self._stream())
+        iterable = self._stream if is_iterable else self._stream()
+        if not (is_iterable or isinstance(iterable, Iterator)):
+            self._teller.tell_made(self._pass, iterable)
+        with engine_at_work():
+            iterator: Iterator[Any] = iter(iterable)
         return _surviving_errors(iterator) if self._skips_errors else iterator

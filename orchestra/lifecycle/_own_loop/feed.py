@@ -30,6 +30,8 @@ class OwnFeed:
     def __init__(self, saved: dict[str, Any] | None = None) -> None:
         self._saved = saved
         self._data: Any = None
+        self._plan_at_open: list[dict[str, Any]] = []
+        """A loader's length may go by the epoch, so a resume may find this, or the first one."""
         self._lasting = LastingIterators()
         self.executor: Executor | None = None
         self._heard: dict[Knob, Any] = {}
@@ -53,12 +55,13 @@ class OwnFeed:
         if self.executor is None or data is not self._data:
             saved = self.state()
             self.stop()
-            self._data, self.executor = data, Executor(plan, seed, bus)
+            self._data, self.executor = data, Executor(plan, seed, bus, is_of_own_loop=True)
             self._restore(self.executor, saved, is_resumed=is_resumed)
             self._heard = _values_of(plan)
             for knob in () if saved else wanted:
                 if not any(knob is part for part in parts):
                     _warn_of(knob)
+        self._plan_at_open = plan.describe()
         self.executor.feedback.knobs.listen()
         if not is_resumed:
             self.executor.go_to_epoch(epoch)
@@ -92,7 +95,12 @@ class OwnFeed:
         self._heard = _values_of(self.executor.plan)
 
     def state(self) -> dict[str, Any] | None:
-        return self.executor.state() if self.executor else self._saved
+        if self.executor is None:
+            return self._saved
+        state = self.executor.state()
+        if self._plan_at_open != state["plan"]:
+            state["plan_at_open"] = self._plan_at_open
+        return state
 
     def stop(self) -> None:
         if self.executor:
@@ -101,7 +109,10 @@ class OwnFeed:
     def _restore(
         self, executor: Executor, saved: dict[str, Any] | None, *, is_resumed: bool
     ) -> None:
-        difference = saved and plan_difference(check_state(saved)["plan"], executor.plan.describe())
+        plan = executor.plan.describe()
+        difference = saved and plan_difference(check_state(saved)["plan"], plan)
+        if saved and saved.get("plan_at_open") == plan:
+            difference = None
         if saved and is_resumed:
             difference = executor.changed_file(saved) or difference
         if saved and not difference:
