@@ -161,7 +161,9 @@ class EpochTeller:
                     "Call its set_epoch before every epoch, or leave that to Orchestra.",
                 )
             return
-        self._counts[path] = _Count(news.number, pass_index, is_users=news.is_lasting)
+        # The number that it would have got anyway is no sign that the user wants others.
+        is_users = news.is_lasting and (news.number != pass_index or bool(count and count.is_users))
+        self._counts[path] = _Count(news.number, pass_index, is_users)
         is_first = count and not count.is_users and count.at(pass_index) != news.number
         if is_first and self._telling == "own loop" and not number_shown_by(taker):
             self._warn(

@@ -46,8 +46,13 @@ def unshared_work(plan: Node, share: Share) -> list[Node]:
 
 def dealt_by_length(plan: Node, shared: Container[int]) -> set[int]:
     """Return the ids of the stages whose size says which rank a repeated row goes to."""
-    repeats = [n for n in plan.walk() if isinstance(n, Repeat) and id(n.input) in shared]
-    return {id(each) for repeat in repeats for each in repeat.walk()}
+    repeats = [list(each.walk()) for each in plan.walk() if isinstance(each, Repeat)]
+    return {
+        id(stage)
+        for stages in repeats
+        if any(isinstance(each, Map | Batch) and id(each) in shared for each in stages)
+        for stage in stages
+    }
 
 
 def source_samples(plan: Node) -> str:

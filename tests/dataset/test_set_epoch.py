@@ -322,6 +322,12 @@ def test_a_number_that_the_user_sets_only_once_stays_with_a_warning(warnings_log
     assert warning.startswith("DistributedSampler keeps your number 7")
 
 
+def test_a_call_that_changes_nothing_leaves_the_count_to_orchestra(warnings_logged):
+    loader = plain()
+    once = on("on_train_begin", lambda *_, **__: loader.sampler.set_epoch(0))
+    assert (by_trainer(loader, callbacks=[once]), warnings_logged()) == (orders(range(EPOCHS)), [])
+
+
 def test_an_own_loop_warns_of_a_number_that_it_cannot_see_at_first(warnings_logged):
     batches = Batches()
     loader = DataLoader(range(ROWS), batch_sampler=batches)

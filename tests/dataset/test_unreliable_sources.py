@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 import orchestra
 import orchestra.dataset as ds
 from orchestra.dataset import _drought
+from orchestra.dataset.internal import Executor, Share
 from orchestra.errors import PipelineError
 from tests.support.toys import Crash, make_trainer, rows
 
@@ -56,8 +57,19 @@ def test_a_pipeline_reads_every_row_and_names_a_wrong_length(claimed, warnings_l
     source = ds.GeneratorDataset(Claiming(claimed, [6, 6]), "x")
     assert [int(x) for [x] in source.cache().repeat(2)] == [*range(6)] * 2
     [warning] = warnings_logged()
-    assert f"len() is {claimed}, but it gave 6 rows" in warning
+    assert f"len() is {claimed}, but it gives {'more' if claimed < 6 else 6} rows" in warning
     assert [int(x) for part in source.split([0.5, 0.5]) for [x] in part] == [*range(6)]
+
+
+@pytest.mark.parametrize("claimed", [3, 9])
+def test_ranks_refuse_to_share_out_a_repeat_by_a_wrong_length(claimed):
+    def on_a_rank(dataset):
+        return Executor(dataset.repeat(2).batch(2)._plan, 0, share=Share(0, 2)).next_rows(9)
+
+    source = ds.GeneratorDataset(Claiming(claimed, [6, 6]), "x")
+    assert len(on_a_rank(source.rename("x", "y"))) == 6
+    with pytest.raises(PipelineError, match="Correct its __len__"):
+        on_a_rank(source.map(abs))
 
 
 def test_a_right_length_gets_no_warning(warnings_logged):

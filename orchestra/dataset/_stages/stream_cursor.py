@@ -86,6 +86,7 @@ class StreamCursor(Cursor):
         self._node = node
         self._checks_length = not node.layout.opaque
         self._claimed: int | None = None
+        """Its length as the pass began, until that has proved wrong."""
         rewound = [generator for generator, _ in _loaders_generators(node.stream)]
         self._own = context.own_rng(
             context.name_source(), node.stream, frozen=node.is_frozen, ignored=rewound
@@ -118,8 +119,8 @@ class StreamCursor(Cursor):
                 rows = self._read(count, first)
         else:
             rows = self._read(count, first)
-        if self._ended and self._checks_length:
-            self._check_length()
+        if self._claimed is not None and (self._ended or self._offset > self._claimed):
+            self._check_length(self._claimed)
         if not rows:
             return NO_ROWS
         return self._reader.rows(rows, range(first, first + len(rows)))
@@ -131,11 +132,12 @@ class StreamCursor(Cursor):
         # Dropping a generator runs its finally blocks, unless the user still holds it.
         self._iterator = None
 
-    def _check_length(self) -> None:
-        if (claimed := self._claimed) in (None, self._offset):
+    def _check_length(self, claimed: int) -> None:
+        if claimed == self._offset:
             return
-        self._checks_length = False
-        found = f"The source's len() is {claimed}, but it gave {self._offset} rows"
+        self._checks_length, self._claimed = False, None
+        given = self._offset if self._offset < claimed else "more"
+        found = f"The source's len() is {claimed}, but it gives {given} rows"
         if id(self._node) in self._context.deals_by_length:
             raise PipelineError(
                 f"{found}, and the ranks go by that length to share out a repeat(). Correct its "
