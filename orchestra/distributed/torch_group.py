@@ -1,8 +1,6 @@
 """The ranks of a torch job, and the few words that they exchange besides gradients."""
 
-import atexit
 import pickle
-import sys
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +13,7 @@ import torch.distributed as dist
 from torch.distributed.distributed_c10d import _get_default_store
 
 from orchestra.core import TrainingArguments
-from orchestra.distributed import _rendezvous
+from orchestra.distributed import _parting, _rendezvous
 from orchestra.distributed._process_group import ProcessGroup
 from orchestra.errors import RankError
 from orchestra.support import launcher, speak_as
@@ -32,21 +30,15 @@ def join(args: TrainingArguments) -> "TorchProcessGroup":
     timeout, device = timedelta(seconds=args.ddp_timeout), args.device
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    if not dist.is_initialized():
+    if makes_world := not dist.is_initialized():
         backend = args.ddp_backend or ("nccl" if device.type == "cuda" else "gloo")
         _rendezvous.init_process_group(backend, timeout)
-        atexit.register(_part)
     # Decisions travel between CPUs, so that they never wait for a GPU's queue.
     decisions, saves = (dist.new_group(backend="gloo", timeout=timeout) for _ in range(2))
     _joined[:] = [TorchProcessGroup(decisions, TorchProcessGroup(saves))]
+    _parting.at_exit(_joined[0].close, ends_world=makes_world)
     speak_as(_joined[0].rank)
     return _joined[0]
-
-
-def _part() -> None:
-    # After an error the others may be in a collective, for which NCCL would wait here.
-    if dist.is_initialized() and not hasattr(sys, "last_value"):
-        dist.destroy_process_group()
 
 
 class _Outcome(NamedTuple):
@@ -117,6 +109,14 @@ class TorchProcessGroup(ProcessGroup):
 
     def for_saves(self) -> ProcessGroup:
         return self._saves or self
+
+    def close(self) -> None:
+        """A group's threads end only once nothing refers to it."""
+        if self._saves:
+            self._saves.close()
+        if self.world is dist.group.WORLD:  # or the script has destroyed all groups
+            dist.destroy_process_group(self._group)
+        self._group = self.world = None
 
     @contextmanager
     def talking(self) -> Iterator[None]:
