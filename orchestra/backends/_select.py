@@ -31,6 +31,8 @@ def register_backend(name: str) -> Callable[[T], T]:
 def apply_determinism(args: TrainingArguments) -> None:
     if args.full_determinism and (torch := sys.modules.get("torch")):
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        os.environ["FLASH_ATTENTION_DETERMINISTIC"] = "1"  # Transformers passes it to flash-attn
+        torch.backends.cudnn.deterministic = True
         torch.use_deterministic_algorithms(True)
         torch.backends.cudnn.benchmark = False
 

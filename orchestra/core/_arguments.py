@@ -1,6 +1,7 @@
 """`TrainingArguments`: what a run is asked to do."""
 
 import dataclasses
+import importlib.util
 import json
 import math
 import os
@@ -155,6 +156,7 @@ class TrainingArguments:
         self._settle_strategies()
         self._settle_optimization()
         self._settle_best_model()
+        self._take_own_gpu()
 
     if sandbox.is_on and not TYPE_CHECKING:  # it would slow every step of other runs
 
@@ -219,6 +221,14 @@ class TrainingArguments:
         """Return the arguments by name, with strategies as their strings."""
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         return {name: v.value if isinstance(v, Enum) else v for name, v in values.items()}
+
+    def _take_own_gpu(self) -> None:
+        """Or a script's `.cuda()` before `Trainer()` would put every rank's model on GPU 0."""
+        if self.local_process_index and importlib.util.find_spec("torch"):
+            torch, device = importlib.import_module("torch"), self.device
+            # The script may have chosen one itself.
+            if device.type == "cuda" and torch.cuda.current_device() == 0:
+                torch.cuda.set_device(device)
 
     def _check_single_values(self) -> None:
         if not isinstance(self.output_dir, str | os.PathLike) or not os.fspath(self.output_dir):

@@ -1,13 +1,15 @@
 """Moves the model and its batches to their device, and numbers back, without waiting for it."""
 
-from collections.abc import MutableMapping
+import dataclasses
+from collections.abc import Mapping, MutableMapping
 from copy import copy
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 
-from orchestra.codec import Deferred, Number, is_sharded
+from orchestra.codec import JSON_SCALARS, Deferred, Number, is_sharded
 from orchestra.core import TrainingArguments
 
 
@@ -70,14 +72,30 @@ class Mover:
             return self._copy_ahead(value) if can_pin else value.to(self.device)
         if type(value) is dict:
             return {name: self.move(item) for name, item in value.items()}
-        if isinstance(value, MutableMapping) and not self.is_cpu:  # such as a BatchFeature
-            moved = copy(value)
-            for name, item in value.items():
-                moved[name] = self.move(item)
-            return moved
         if type(value) in (list, tuple):
             return type(value)(map(self.move, value))
+        return value if type(value) in JSON_SCALARS else self._move_object(value)
+
+    def _move_object(self, value: Any) -> Any:
+        """The dataset may still hold *value*, so it is never written to."""
+        if isinstance(value, MutableMapping):  # such as a BatchFeature, whose to() would not pin
+            return _with_items(value, self._moved_among(value))
+        if callable(getattr(type(value), "to", None)):  # a PackedSequence keeps its sizes here
+            own: Any = value if isinstance(value, tuple | torch.nn.Module) else _copy_of(value)
+            moved = own.to(self.device)
+            return own if moved is None else moved
+        if isinstance(value, Mapping):
+            return _with_items(value, self._moved_among(value))
+        if isinstance(value, list | tuple):
+            return _with_items(value, self._moved_among(dict(enumerate(value))))
+        if moved := self._moved_among(_fields_of(value)):
+            value = copy(value)
+            for name, field in moved.items():
+                object.__setattr__(value, name, field)  # it may be frozen
         return value
+
+    def _moved_among(self, items: Mapping[Any, Any]) -> dict[Any, Any]:
+        return {key: new for key, old in items.items() if (new := self.move(old)) is not old}
 
     def _copy_ahead(self, tensor: torch.Tensor) -> torch.Tensor:
         computing = torch.cuda.current_stream(self.device)
@@ -86,6 +104,42 @@ class Mover:
         computing.wait_stream(self._stream)
         moved.record_stream(computing)  # or its memory could go to the next copy while it is read
         return moved
+
+
+def _fields_of(record: Any) -> dict[str, Any]:
+    if dataclasses.is_dataclass(record) and not isinstance(record, type):
+        return {each.name: getattr(record, each.name, None) for each in dataclasses.fields(record)}
+    return vars(record) if isinstance(record, SimpleNamespace) else {}
+
+
+def _with_items(container: Any, changes: dict[Any, Any]) -> Any:
+    if not changes:
+        return container
+    if isinstance(container, MutableMapping | list):
+        changed = _copy_of(container)
+        for key, item in changes.items():
+            changed[key] = item
+        return changed
+    kind: Any = type(container)
+    plain: Any = (
+        {**container, **changes}
+        if isinstance(container, Mapping)
+        else tuple(changes.get(index, item) for index, item in enumerate(container))
+    )
+    try:
+        return getattr(kind, "_make", kind)(plain)
+    except TypeError:  # its constructor takes something else
+        return plain
+
+
+def _copy_of(holder: Any) -> Any:
+    """Unless it copies itself, the copy gets its own of the dicts and lists that hold its items."""
+    copied = copy(holder)
+    if not hasattr(type(holder), "__copy__"):
+        for name, value in list(getattr(copied, "__dict__", {}).items()):
+            if isinstance(value, dict | list):
+                vars(copied)[name] = copied if value is holder else copy(value)
+    return copied
 
 
 def as_tensor(value: Any) -> Any:
