@@ -66,13 +66,11 @@ class RankFeed(Feed):
         made = list(map(self._unwrap, dealt[process_group.rank :: process_group.size]))
         for batch, _ in made:
             self.digest = digests.chained(self.digest, batch)
-        filler = made[-1][0] if made else None
-        if self._ranks.needs_fillers and 0 < len(dealt) < process_group.size:
-            filler = process_group.from_leader(lambda: filler)
-        own = [(self._prepare(batch), size) for batch, size in made]
-        if len(own) < -(-len(dealt) // process_group.size):
-            own.append((self._prepare(filler) if self._ranks.needs_fillers else None, 0))
-        return own
+        fillers: list[SizedBatch] = []
+        if with_more := len(dealt) % process_group.size:
+            filler = self._ranks.filler(made[-1][0] if made else None, len(dealt))  # type: ignore[attr-defined]
+            fillers = [(filler, 0)] if process_group.rank >= with_more else []
+        return [(self._prepare(batch), size) for batch, size in made] + fillers
 
     def weigh(self, batches: list[SizedBatch]) -> Weights:
         sizes, ranks = [size for _, size in batches], self._process_group.size

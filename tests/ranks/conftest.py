@@ -49,6 +49,11 @@ def two(launch):
         "refusals",
         "judging",
         "checks",
+        "shared_statistics",
+        "batches_without_labels",
+        "unnoticed_fillers",
+        "gathered_dtypes",
+        "compiled_pieces",
     ]
     others = ["slow_and_full_disks", "interruptions", "elastic_start", "pretrained"]
     return launch("two", ranks(2), [*ON_ANY_NUMBER, *own, *others])

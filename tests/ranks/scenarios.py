@@ -23,6 +23,7 @@ import orchestra
 import orchestra.dataset as ds
 from orchestra import LossGuardCallback, events
 from orchestra.checkpoint import _manifest, array_files
+from tests.ranks import fillers
 from tests.ranks.parts import (
     Net,
     Tagger,
@@ -564,4 +565,5 @@ def failure():
 
 if __name__ == "__main__":
     for name in sys.argv[1:]:
-        Path(f"{name}-{RANK}.json").write_text(json.dumps(globals()[name]()))
+        scenario = globals().get(name) or getattr(fillers, name)
+        Path(f"{name}-{RANK}.json").write_text(json.dumps(scenario()))

@@ -1,14 +1,16 @@
 """What the backends of several ranks have in common."""
 
+import pickle
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from orchestra.backends._torch import fillers
 from orchestra.backends._torch.backend import TorchBackend
 from orchestra.codec import Number
 from orchestra.codec.arrays import is_unmaterialized
@@ -20,8 +22,10 @@ _BROADCAST_BYTES = 1 << 25
 class ParallelBackend(TorchBackend):
     """The ranks' gradients are averaged, so a batch's share is of one rank's part of the step."""
 
-    needs_fillers = False
-    closes_step = True
+    needs_fillers = closes_step = True
+    _filler: Any = None
+    _is_of_format_1 = False
+    """Whether the run began in that format, and so keeps its roundings."""
 
     def __init__(self, model: torch.nn.Module, process_group: TorchProcessGroup) -> None:
         if any(map(is_unmaterialized, model.parameters())):
@@ -44,6 +48,31 @@ class ParallelBackend(TorchBackend):
                 f"{type(optimizer).__name__} evaluates a step several times, which several ranks "
                 "cannot do in step. Use another optimiser, or one process."
             )
+
+    def snapshot(self) -> dict[str, Any]:
+        return super().snapshot() | ({"format_1": True} if self._is_of_format_1 else {})
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        super().restore(snapshot)
+        self._is_of_format_1 = snapshot.get("format_1", "dynamic" not in snapshot)
+
+    def filler(self, latest: Any, dealt: int) -> Any:
+        """Return what this rank runs if the *dealt* batches leave it one short. All ranks call it.
+
+        A copy of rank 0's *latest* batch brings no foreign rows into statistics that ranks share.
+        """
+        sent = self.process_group.from_leader(lambda: self._to_send(latest, dealt))
+        self._filler = None
+        if self.process_group.rank >= dealt % self.process_group.size:
+            batch = latest if sent is None else pickle.loads(sent)
+            self._filler = None if batch is None else self.prepare(batch)
+        return self._filler
+
+    def _to_send(self, batch: Any, dealt: int) -> bytes | None:
+        """None has each rank repeat its own batch, if it has one."""
+        with suppress(pickle.PicklingError, TypeError, AttributeError):
+            return fillers.pickled(batch)
+        return None
 
     def mean_loss(self, own: Number) -> Number:
         loss = self._mean_of(own)

@@ -1,15 +1,18 @@
 """DDP: every rank has the whole model."""
 
 import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from orchestra.backends._protocol import Customization
-from orchestra.backends._torch import device
+from orchestra.backends._protocol import BatchResult, Customization
+from orchestra.backends._torch import device, fillers
 from orchestra.backends._torch.parallel import ParallelBackend
-from orchestra.codec import Number
+from orchestra.codec import Number, weighted_sum
 from orchestra.core import TrainingArguments
 
 
@@ -29,8 +32,8 @@ class _Gate(torch.nn.Module):
         )
         self.trained = torch.nn.ParameterList(trained)
 
-    def forward(self, loss: torch.Tensor) -> torch.Tensor:
-        return loss
+    def forward(self, loss: torch.Tensor | None, work: Callable[[], None] | None = None) -> Any:
+        return work() if work else loss
 
 
 def _no_rows_of(weight: torch.Tensor) -> torch.Tensor:
@@ -43,12 +46,13 @@ def _no_rows_of(weight: torch.Tensor) -> torch.Tensor:
 class ReplicatedBackend(ParallelBackend):
     _gate: _Gate
     _ddp: Any = None
-    _is_averaged = _averages_afterwards = False
+    _is_averaged = _averages_afterwards = _is_weightless = False
 
     def configure(self, args: TrainingArguments, custom: Customization) -> None:
         is_first = self._configured_as is None
         super().configure(args, custom)
         self.stepper.before_backward = self._before_backward
+        self.stepper.runs_every_backward = True  # it may have collectives
         # A step of the user's own may have several backward passes, and has the loss only later.
         # Reentrant checkpointing hides parameters from DDP's search.
         is_reentrant = (args.gradient_checkpointing_kwargs or {}).get("use_reentrant")
@@ -75,14 +79,73 @@ class ReplicatedBackend(ParallelBackend):
             if weight.requires_grad:
                 weight.grad = _no_rows_of(weight)
         self._is_averaged = False
+        self._losses: list[tuple[float, Number]] = []
 
     def accumulate(self, batch: Any, share: float) -> Number:
-        return 0.0 if batch is None else super().accumulate(batch, share)
+        if batch is None:
+            return 0.0
+        has_own_step = bool(self.stepper.own_step)
+        if batch is self._filler:
+            outputs = self.outputs
+            with (
+                fillers.unnoticed(self._model),
+                self._weightless(keeps_zeros=has_own_step),  # such a step may read its gradients
+                fillers.ZeroLosses() if has_own_step else nullcontext(),
+            ):
+                super().accumulate(batch, share)
+            self.outputs = outputs
+            return 0.0
+        with nullcontext() if share or has_own_step else self._weightless():
+            self._losses.append((share, loss := super().accumulate(batch, share)))
+        return loss
+
+    def usual_step(self, model: Any, batch: Any) -> Any:
+        with nullcontext() if self._share or self._is_weightless else self._weightless():
+            return super().usual_step(model, batch)
+
+    def evaluate_later(self, batch: Any, **wanted: bool) -> Callable[[], BatchResult]:
+        with fillers.unnoticed(self._model) if batch is self._filler else nullcontext():
+            return super().evaluate_later(batch, **wanted)
+
+    @contextmanager
+    def _weightless(self, *, keeps_zeros: bool = False) -> Iterator[None]:
+        self._is_weightless = True
+        try:
+            with fillers.sifting_gradients(self._gate.trained, keeps_zeros=keeps_zeros):
+                yield
+        finally:
+            self._is_weightless = False
+
+    def _backward(self, batch: Any, share: float) -> Number:
+        if not self._is_compiled() or self._averages_afterwards or self._is_of_format_1:
+            return super()._backward(batch, share)
+        # Only inside DDP's forward does the compiler cut its graph where DDP's buckets end. In one
+        # piece, it would give no gradient to average until the whole backward pass is over.
+        vars(self.stepper)["loss"] = partial(self._inside_ddp, self.stepper.loss)
+        try:
+            return super()._backward(batch, share)
+        finally:
+            del vars(self.stepper)["loss"]
+
+    def _is_compiled(self) -> bool:
+        in_place = getattr(self._model, "_compiled_call_impl", None)  # by model.compile()
+        return self._runner is not self._model or in_place is not None
+
+    def _inside_ddp(self, work: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+        results = []  # past DDP, which would copy the tensors among them
+        with self._ddp.no_sync():
+            self._ddp(None, lambda: results.append(work(*args, **keywords)))
+        return results.pop()
 
     def _before_backward(self, weighted_loss: torch.Tensor) -> Any:
+        if self._is_weightless:
+            weighted_loss = weighted_loss * 0
         if self._averages_afterwards:
             return weighted_loss
-        self._tallied().add_(weighted_loss.detach().sum())
+        if not self._is_weightless:
+            self._tallied().add_(weighted_loss.detach().sum())
+        elif self.closes_step:  # rounded as in _mean_of
+            self._tallied().fill_(float(weighted_sum(self._losses)))
         self._is_averaged = self.closes_step
         return self._ddp(weighted_loss) if self.closes_step else weighted_loss
 
@@ -107,6 +170,4 @@ class ReplicatedBackend(ParallelBackend):
         # Looking for unused parameters also keeps DDP from rearranging its buckets after its first
         # step, which would change the order of the sums at each resume.
         with self.process_group.talking():
-            self._ddp = DistributedDataParallel(
-                self._gate, find_unused_parameters=True, init_sync=False
-            )
+            self._ddp = DistributedDataParallel(self._gate, find_unused_parameters=True)

@@ -8,20 +8,21 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
+import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 from torch.utils._pytree import tree_leaves
 
 from orchestra.backends._protocol import Customization
-from orchestra.backends._torch import device, pretrained
+from orchestra.backends._torch import device, fillers, pretrained
+from orchestra.backends._torch.gathering import Gathering
 from orchestra.backends._torch.parallel import ParallelBackend
 from orchestra.codec import Number
 from orchestra.core import TrainingArguments
 
 
 class ShardedBackend(ParallelBackend):
-    needs_fillers = True
     _mesh: Any = None
     _whole: dict[str, Any] | None = None
     _replaced: dict[int, tuple[Any, Any]]
@@ -32,6 +33,13 @@ class ShardedBackend(ParallelBackend):
             self._shard(args)
         super().configure(args, custom)
         self.stepper.runs_every_backward = True
+        self.stepper.before_backward = self._before_backward
+        self._gathering.choose(bfloat16=args.bf16 and not self._is_of_format_1)
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        super().restore(snapshot)
+        if self._is_of_format_1:
+            self._gathering.choose(bfloat16=False)
 
     def adopt(self, optimizer: Any) -> Any:
         """It was built before the model was sharded, and so has parameters that are gone."""
@@ -50,6 +58,10 @@ class ShardedBackend(ParallelBackend):
                 "alike among the ranks. Make them part of the model."
             )
 
+    def begin_step(self, step: int) -> None:
+        super().begin_step(step)
+        self._tally = torch.zeros(1, dtype=torch.float64, device=self._mover.device)
+
     def accumulate(self, batch: Any, share: float) -> Number:
         if share:
             return super().accumulate(batch, share)
@@ -61,7 +73,7 @@ class ShardedBackend(ParallelBackend):
             super().accumulate(batch, share)
         finally:
             silencing.remove()
-            self.stepper.before_backward = None
+            self.stepper.before_backward = self._before_backward
             put_back()
         return 0.0
 
@@ -127,11 +139,29 @@ class ShardedBackend(ParallelBackend):
     def write_extras(self, folder: Path) -> None:
         """`from_pretrained` could not open the shards anyway."""
 
+    def _to_send(self, batch: Any, dealt: int) -> bytes | None:
+        """A rank that has a batch repeats that, as format 1 did. No rank can do without one."""
+        return fillers.pickled(batch) if dealt < self.process_group.size else None
+
+    def _before_backward(self, weighted_loss: torch.Tensor) -> torch.Tensor:
+        self._tally.add_(weighted_loss.detach().sum())
+        return weighted_loss
+
     def _mean_of(self, own: Number) -> Number:
-        return self.process_group.sums([float(own)])[0] / self.process_group.size
+        if self.stepper.own_step or self._is_of_format_1:
+            return self.process_group.sums([float(own)])[0] / self.process_group.size
+        with self.process_group.talking():  # on the device, so that nothing waits for it
+            dist.all_reduce(self._tally)
+        return device.read(self._tally / self.process_group.size)
 
     def _shard(self, args: TrainingArguments) -> None:
+        if torch.__version__ < "2.9":  # it compares as a version
+            raise RuntimeError(
+                f"FSDP needs torch 2.9 or later, and this is {torch.__version__}. Upgrade torch, "
+                "or leave fsdp off."
+            )
         model = self._model
+        self._gathering = Gathering(model, is_pretrained=self._signature.is_pretrained)
         before = dict(model.named_parameters())
         if not any(isinstance(each, DTensor) for each in before.values()):
             if scalars := [name for name, each in before.items() if not each.ndim]:
@@ -145,11 +175,11 @@ class ShardedBackend(ParallelBackend):
                 device.place_unsharded(unit, args)
                 self._take_from_leader(p for p in unit.parameters() if not isinstance(p, DTensor))
                 unit.register_forward_hook(_without_view)
-                fully_shard(unit, mesh=mesh)
+                fully_shard(unit, mesh=mesh, mp_policy=self._gathering.policy_for(unit))
             self._take_buffers_from_leader()
-        # Or ranks that use different parameters of one shape would add up each other's gradients.
-        if reduce_unused := getattr(model, "set_reduce_scatter_unused_params", None):
-            reduce_unused(True)
+        for module in model.modules():
+            if isinstance(module, FSDPModule):
+                _reduce_unused_parameters(module)
         after: dict[str, Any] = dict(model.named_parameters())
         for name, parameter in after.items():
             if getattr(parameter, "placements", None) != (Shard(0),):
@@ -177,6 +207,27 @@ class ShardedBackend(ParallelBackend):
             type(value) is torch.Tensor and isinstance(own, DTensor) and value.shape == own.shape
         )
         return self.place(list(value.shape), lambda a, b: value[a:b].clone()) if is_whole else value
+
+
+def _reduce_unused_parameters(unit: Any) -> None:
+    """Or ranks that use different parameters of one shape would add up each other's gradients."""
+    if hasattr(unit, "set_reduce_scatter_unused_params"):  # from torch 2.13
+        unit.set_reduce_scatter_unused_params(True, recurse=False)
+    else:  # before FSDP's own hook, which puts the shards back
+        unit.register_forward_hook(_with_every_gradient, prepend=True)
+
+
+def _with_every_gradient(unit: torch.nn.Module, inputs: Any, output: Any) -> None:
+    gathered = [each for each in unit.parameters() if not isinstance(each, DTensor)]
+
+    def start_from_zero(_: torch.Tensor) -> None:
+        for parameter in gathered:
+            if parameter.requires_grad and parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+
+    for tensor in tree_leaves(output):
+        if isinstance(tensor, torch.Tensor) and tensor.requires_grad:
+            tensor.register_hook(start_from_zero)  # type: ignore[no-untyped-call]
 
 
 def _without_view(module: Any, inputs: Any, output: Any) -> Any:
