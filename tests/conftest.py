@@ -38,6 +38,14 @@ def pytest_collection():
         gc.enable()
 
 
+def pytest_ignore_collect(collection_path, config):
+    """`-m gpu` imports only the files with such tests, so it needs no package of the others."""
+    if config.option.markexpr != "gpu":
+        return None
+    files = collection_path.rglob("test_*.py") if collection_path.is_dir() else [collection_path]
+    return not any(b"mark.gpu" in each.read_bytes() for each in files) or None
+
+
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: [not item.nodeid.startswith(each) for each in _SLOWEST])
 

@@ -1,0 +1,88 @@
+"""What only a GPU can show. `python -m pytest -m gpu` runs these, and the few in other files."""
+
+import json
+import os
+import subprocess
+import sys
+from collections import namedtuple
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils.rnn import pack_sequence
+
+import orchestra
+from tests.ranks.launching import LOOPBACK, PATIENCE, ROOT, free_port, torchrun
+from tests.ranks.parts import Net, rows, trainer, whole_weights
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
+]
+
+Nested = namedtuple("Nested", "values packed")
+
+
+def test_named_tuples_and_packed_sequences_in_a_batch_reach_the_gpu():
+    class Reader(Net):
+        def forward(self, x, labels):
+            assert [x.values.is_cuda, x.packed.data.is_cuda] == [True, True]
+            assert x.packed.batch_sizes.is_cpu
+            return super().forward(x.values, labels)
+
+    def collate(items):
+        batch = torch.utils.data.default_collate(items)
+        return {**batch, "x": Nested(batch["x"], pack_sequence(list(batch["x"])))}
+
+    assert trainer("run", Reader, parts={"data_collator": collate}).train().global_step == 6
+
+
+def test_two_ranks_take_their_own_gpus_and_agree_under_sync_batch_norm():
+    """With one GPU they share it, over gloo, which has no FSDP there."""
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join([str(ROOT), os.environ["PYTHONPATH"]]),
+        "GLOO_SOCKET_IFNAME": LOOPBACK,
+        "NCCL_SOCKET_IFNAME": LOOPBACK,
+    }
+    launcher = [sys.executable, *torchrun(free_port(), "--nproc-per-node=2")]
+
+    subprocess.run(
+        [*launcher, "-m", "tests.test_gpu"], env=environment, check=True, timeout=PATIENCE
+    )
+
+    first, second = (json.loads(Path(f"rank-{rank}.json").read_text()) for rank in (0, 1))
+    assert [first.pop("gpu"), second.pop("gpu")] == [0, 1 % torch.cuda.device_count()]
+    assert first == second
+    assert first["ddp"]["steps"] == 4
+
+
+class ForbidWaits(orchestra.TrainerCallback):
+    def on_step_end(self, args, state, control):
+        torch.cuda.set_sync_debug_mode("error" if 2 <= state.global_step < 5 else "default")
+
+
+def be_a_rank():
+    rank = orchestra.TrainingArguments().process_index
+    found = {"gpu": torch.ones(1).cuda().device.index}
+    has_two = torch.cuda.device_count() > 1
+    common = {"gradient_accumulation_steps": 1, "ddp_timeout": 120, "logging_strategy": "no"}
+    built = trainer(
+        "ddp",
+        lambda: nn.SyncBatchNorm.convert_sync_batchnorm(Net(normalizes=True)),
+        rows(9),
+        per_device_train_batch_size=3,
+        ddp_backend=None if has_two else "gloo",
+        **common,
+    )
+    found["ddp"] = {"steps": built.train().global_step, "weights": whole_weights(built)}
+    if has_two:
+        built = trainer("fsdp", data=rows(24), fsdp=True, bf16=True, max_steps=6, **common)
+        built.add_callback(ForbidWaits())
+        built.train()
+        found["fsdp"] = whole_weights(built)
+    Path(f"rank-{rank}.json").write_text(json.dumps(found))
+
+
+if __name__ == "__main__":
+    be_a_rank()
