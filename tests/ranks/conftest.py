@@ -56,7 +56,7 @@ def two(launch):
         "compiled_pieces",
     ]
     others = ["slow_and_full_disks", "interruptions", "elastic_start", "pretrained"]
-    return launch("two", ranks(2), [*ON_ANY_NUMBER, *own, *others])
+    return launch("two", ranks(2), ["parting", *ON_ANY_NUMBER, *own, *others])
 
 
 @pytest.fixture(scope="session")

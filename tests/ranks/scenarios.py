@@ -3,6 +3,7 @@
 Run as `torchrun -m tests.ranks.scenarios NAME...`. Each leaves `<name>-<rank>.json`.
 """
 
+import atexit
 import contextlib
 import errno
 import io
@@ -553,6 +554,18 @@ def kills():
             job[0].train("auto")
         found[mode] = outcome(*job)
     return found
+
+
+def parting():
+    """It comes before the ranks join, so that its handler runs after Orchestra's."""
+
+    def gloo_workers():
+        names = [each.read_text() for each in Path("/proc/self/task").glob("*/comm")]
+        return sum("gloo_runloop" in name for name in names)
+
+    atexit.register(lambda: Path(f"parted-{RANK}.json").write_text(str(gloo_workers())))
+    trainer("unused")
+    return gloo_workers()
 
 
 def failure():

@@ -1,6 +1,7 @@
 """What real ranks under torchrun have left. `scenarios.py` has what they did."""
 
 import os
+import sys
 from collections import Counter
 from contextlib import ExitStack
 
@@ -235,6 +236,13 @@ def test_transformers_and_peft_models_train_resume_and_are_saved_whole(mode, fil
     path = f"gpt2 {mode} {file == 'adapter_model'}/final/{file}.safetensors"
 
     assert_close(load_file(two / path), load_file(one / path))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_threads_of_orchestras_two_groups_end_before_python_does(two):
+    """One that outlives it may abort the process. `exits.py` counts how often."""
+    for of_three_groups, left in zip(results(two, "parting"), results(two, "parted"), strict=True):
+        assert left <= of_three_groups / 3 != 0
 
 
 def test_an_error_on_one_rank_ends_the_others_even_without_a_launcher(tmp_path):
