@@ -1,6 +1,5 @@
 """The checkpoints of a run folder. A kill at any instant leaves each whole or absent."""
 
-import os
 import secrets
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -8,14 +7,16 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from orchestra.checkpoint._checkpoint import Checkpoint
+from orchestra.checkpoint._trash import DELETING, Trash
 from orchestra.core import CHECKPOINT_NAME, saves_in
 from orchestra.disk import durable
+from orchestra.errors import RunFolderError
 from orchestra.support import logger
 
 # A folder that is on its way in or out hides behind one of these prefixes.
 _WRITING = ".writing-"
 _REPLACED = ".replaced-"
-_DELETING = ".deleting-"
+_TRIAL = "trial"
 
 
 class CheckpointStore:
@@ -25,6 +26,7 @@ class CheckpointStore:
         """The store of a rank other than 0 is not its *own*: it shows and tidies nothing."""
         self.folder = run_folder
         self._is_own = is_own
+        self.trash = Trash(run_folder)
         self.background: Future[None] | None = None
         """The latest commit that a thread was given. The lock has to outlast it."""
 
@@ -42,21 +44,40 @@ class CheckpointStore:
 
         One that other machines write to has a new name each time, since they may remember the old.
         """
-        aside = self.folder / f"{_WRITING}{name}{f'.{secrets.token_hex(4)}' * is_shared}"
+        suffix = f".{secrets.token_hex(4)}" * is_shared
+        aside = self.trash.unused(self.folder / f"{_WRITING}{name}{suffix}")
         durable.make_folder(aside, durably=False)
         return aside
 
     def publish(self, aside: Path, name: str) -> None:
         """Give a sealed draft its *name*."""
-        target, replaced = self.folder / name, self.folder / f"{_REPLACED}{name}"
-        if target.exists():
+        target, replaced = self.folder / name, self.trash.unused(self.folder / f"{_REPLACED}{name}")
+        if replaces := target.exists():
             durable.rename(target, replaced)
         durable.rename(aside, target)
-        if os.path.lexists(replaced):
-            durable.remove_tree(replaced)
+        if replaces:
+            self._settle(replaced, name)
+
+    def check_renames(self) -> None:
+        """Find out now, and not at the first save, that the file system cannot commit one."""
+        with self.saving():
+            aside = self.draft(_TRIAL)
+            durable.write(aside / _TRIAL, b"")  # an object store may rename only an empty folder
+            renamed = self.trash.unused(aside)
+            try:
+                durable.rename(aside, renamed, durably=False)
+            except OSError as error:
+                if durable.is_of_the_moment(error):
+                    raise
+                raise RunFolderError(
+                    f"Cannot save in {self.folder}: its file system cannot rename a folder "
+                    f"({error.strerror}), which is how a checkpoint is committed. Put output_dir "
+                    "on a disk or a network file system, and copy from there to an object store."
+                ) from error
+            self._settle(renamed, _TRIAL)
 
     @contextmanager
-    def saving(self, name: str) -> Iterator[None]:
+    def saving(self, name: str = "") -> Iterator[None]:
         """If the block fails, say what could not be written, and leave nothing of it."""
         try:
             with durable.writing(self.folder / name):
@@ -76,30 +97,26 @@ class CheckpointStore:
             durable.sync(aside)
             self.publish(aside, name)
 
-    def delete(self, save: Checkpoint) -> None:
-        hidden = self.folder / f"{_DELETING}{save.path.name}"
-        with durable.writing(save.path):
-            durable.rename(save.path, hidden)
-            durable.remove_tree(hidden)
-
     def recover(self) -> None:
         """Finish or undo whatever a kill interrupted."""
         for path, name in self._hidden():
-            if path.name.startswith(_WRITING):
+            if path.name.startswith(_WRITING) and name != _TRIAL:
                 logger.warning(f"The last attempt died while writing {name}, which is dropped.")
             self._settle(path, name)
 
     def _hidden(self) -> Iterator[tuple[Path, str]]:
         # The half-written one comes first, since its space may be needed for a rename.
-        for prefix in (_WRITING, _DELETING, _REPLACED) if self._is_own else ():
+        for prefix in (_WRITING, DELETING, _REPLACED) if self._is_own else ():
             for path in sorted(self.folder.glob(f"{prefix}*")):
-                if CHECKPOINT_NAME.fullmatch(
-                    name := path.name.removeprefix(prefix).partition(".")[0]
-                ):
+                name = path.name.removeprefix(prefix).partition(".")[0]
+                if name == _TRIAL or CHECKPOINT_NAME.fullmatch(name):
                     yield path, name
 
     def _settle(self, hidden: Path, name: str) -> None:
-        if hidden.name.startswith(_REPLACED) and not (self.folder / name).exists():
-            durable.rename(hidden, self.folder / name)
+        if not hidden.name.startswith(_REPLACED):
+            self.trash.add(hidden)
+        elif (self.folder / name).exists():
+            self.trash.hide(hidden, name)  # what is left of it must never be put back
         else:
-            durable.remove_tree(hidden)
+            durable.rename(hidden, self.folder / name)
+        self.trash.empty()

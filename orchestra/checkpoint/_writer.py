@@ -1,8 +1,6 @@
 """Writes one save at a time, with every rank's files, in the foreground or in the background."""
 
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +11,7 @@ from orchestra.checkpoint._checkpoint import Checkpoint
 from orchestra.checkpoint._contents import Contents
 from orchestra.checkpoint._manifest import MANIFEST_NAME, RECORD_NAME, Manifest
 from orchestra.checkpoint._store import CheckpointStore
+from orchestra.checkpoint._threads import started
 from orchestra.disk import durable, network
 from orchestra.distributed import ProcessGroup
 
@@ -45,6 +44,7 @@ def commit(
     aside, extras = ranks.from_leader(begin)
 
     def write_own() -> Entries:
+        store.trash.wait()  # or the disk would need room for one checkpoint more
         sync_journal()  # first, since a checkpoint must never be ahead of it
         network.appear([aside])
         contents.write(aside)
@@ -64,7 +64,7 @@ def commit(
             ranks.for_saves().to_leader(write_own, seal)
 
     if in_background:
-        store.background = _started(write)
+        store.background = started(write, "orchestra-save")
     else:
         write()
 
@@ -79,19 +79,3 @@ def reseal(copy: Checkpoint, run: str) -> None:
 
 def _files_in(folder: Path) -> list[str]:
     return [path.name for path in folder.iterdir() if path.is_file()]
-
-
-def _started(work: Callable[[], None]) -> Future[None]:
-    outcome: Future[None] = Future()
-
-    def run() -> None:
-        try:
-            work()
-        except BaseException as error:
-            outcome.set_exception(error)
-        else:
-            outcome.set_result(None)
-
-    # A daemon, unlike an executor's threads, so that a second Ctrl-C need not wait for it.
-    threading.Thread(target=run, name="orchestra-save", daemon=True).start()
-    return outcome

@@ -74,8 +74,7 @@ def write(path: Path, arrays: Arrays, notes: dict[str, str] | None = None) -> No
     def save(target: Path) -> None:
         with os_errors():
             save_file(arrays, target, {**(notes or {}), "format": "pt" if has_tensors else "np"})
-        # safetensors makes its files private, whatever the umask.
-        target.chmod(target.parent.stat().st_mode & 0o666)
+        durable.share_like_folder(target, target.parent)
 
     durable.retrying(path, syscalls.write_by, save, path)
 

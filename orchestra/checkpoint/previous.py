@@ -33,4 +33,4 @@ def recover(run_folder: Path) -> None:
     if gathering.is_dir():
         for path in sorted(gathering.iterdir()):
             durable.rename(path, run_folder / path.name)
-        durable.remove_tree(gathering)
+        durable.discard(gathering)  # it is empty, and may as well stay

@@ -1,6 +1,7 @@
 """The file operations that a run's durability rests on. Each is tried again if its fault passes."""
 
 import errno
+import functools
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -21,6 +22,7 @@ _RETRY_PAUSES = (0.05, 0.25, 1.0)
 # What a network file system answers while its server is busy or away. A full disk stays full.
 _PASSING = {errno.EIO, errno.EAGAIN, errno.EBUSY, errno.ESTALE, errno.ETIMEDOUT}
 _FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
+_UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP}
 
 
 def retrying(
@@ -74,7 +76,13 @@ def sync(path: Path, size: int | None = None, expected: str | None = None) -> No
 
     def once() -> None:
         with _closing(os.open(path, os.O_RDONLY)) as descriptor:
-            syscalls.fsync(descriptor)
+            try:
+                syscalls.fsync(descriptor)
+            except OSError as error:
+                if error.errno not in _UNSUPPORTED:
+                    raise
+                if not path.is_dir():  # many a sound file system has no fsync for folders
+                    _warn_of_no_fsync(os.fstat(descriptor).st_dev)
 
     def again() -> None:
         if path.is_file():
@@ -84,15 +92,15 @@ def sync(path: Path, size: int | None = None, expected: str | None = None) -> No
     retrying(path, once, again=again)
 
 
-def rename(source: Path, target: Path) -> None:
-    """Rename atomically and durably."""
+def rename(source: Path, target: Path, *, durably: bool = True) -> None:
+    """Rename atomically."""
 
     def again() -> None:
         if os.path.lexists(source):  # a server may have done it, and lost only its answer
             syscalls.rename(source, target)
 
     retrying(target, syscalls.rename, source, target, again=again)
-    for folder in dict.fromkeys([target.parent, source.parent]):
+    for folder in dict.fromkeys([target.parent, source.parent] if durably else []):
         sync(folder)
 
 
@@ -121,10 +129,31 @@ def remove_tree(path: Path) -> None:
         retrying(path, remove, path)
 
 
+def discard(path: Path) -> OSError | None:
+    """Remove as much as can be removed at once, and return why the rest stays, if any does."""
+    try:
+        if path.is_dir() and not path.is_symlink():
+            if errors := [error for error in map(discard, sorted(path.iterdir())) if error]:
+                return errors[0]
+            syscalls.remove_folder(path)
+        else:
+            syscalls.remove_file(path)
+    except OSError as error:
+        return error if os.path.lexists(path) else None
+    return None
+
+
+def share_like_folder(file: Path, folder: Path) -> None:
+    """safetensors makes its files private, whatever the umask."""
+    with suppress(OSError):  # some mounts fix every file's mode
+        file.chmod(folder.stat().st_mode & 0o666)
+
+
 @contextmanager
 def scratch(path: Path) -> Iterator[Path]:
     """Remove whatever the block leaves at *path*. If even that fails, the next attempt will."""
-    if os.path.lexists(path):
+    # A file that stays is written over.
+    if os.path.lexists(path) and discard(path) and (path.is_symlink() or not path.is_file()):
         remove_tree(path)
     try:
         yield path
@@ -144,6 +173,11 @@ def checksum(path: Path, size: int) -> str:
         return digest.hexdigest()
 
     return retrying(path, once)
+
+
+def is_of_the_moment(error: OSError) -> bool:
+    """Tell a full or failing disk from a file system that never allows an operation."""
+    return error.errno in _FULL | _PASSING
 
 
 def write_error(path: Path, error: Exception) -> RunFolderError:
@@ -171,6 +205,14 @@ def writing(path: Path) -> Iterator[None]:
         raise
     except OSError as error:
         raise write_error(path, error) from error
+
+
+@functools.cache
+def _warn_of_no_fsync(device: int) -> None:
+    logger.warning(
+        "This file system has no fsync. A kill loses nothing, but a power loss may damage the "
+        "latest checkpoints. Keep several of them."
+    )
 
 
 def _rewrite(path: Path, size: int, expected: str | None) -> None:

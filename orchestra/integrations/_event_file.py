@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+from orchestra.disk import durable
 from orchestra.integrations._file_tracker import replacing
 from orchestra.integrations._points import Row, Rows, Value, same
 from orchestra.support import require
@@ -59,7 +60,7 @@ class EventFile:
             if path.stat().st_size:
                 os.truncate(path, 0)
             else:
-                path.unlink()
+                durable.discard(path)
 
     def put(self, step: int, row: Row, replaced: Row) -> bool:
         with self.path.open("ab") as file:

@@ -13,7 +13,10 @@ from orchestra.errors import RunLockedError
 from orchestra.support import logger
 
 _LOCK_NAME = ".lock"
-_NO_LOCKS_HERE = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+_HELD: dict[int | None, str] = {
+    errno.EWOULDBLOCK: "is locked:",
+    errno.EACCES: "cannot be locked (Permission denied), which on an SMB share means that",
+}
 
 _TRIES = 10
 _RETRY_SECONDS = 0.02
@@ -51,19 +54,19 @@ def is_locked(run_folder: Path) -> bool:
 def _acquire(descriptor: int, run_folder: Path) -> None:
     try:
         for _ in range(_TRIES - 1):  # a reader that asks `is_locked` holds it for an instant
-            with suppress(BlockingIOError):
+            with suppress(OSError):
                 return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             time.sleep(_RETRY_SECONDS)
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
-        if error.errno not in _NO_LOCKS_HERE:
+        if cause := _HELD.get(error.errno):
             raise RunLockedError(
-                f"{run_folder} is locked: another train() is writing to it right now. "
+                f"{run_folder} {cause} another train() is writing to it right now. "
                 "Wait for that run or stop it, or choose another output_dir."
             ) from None
         logger.warning(
-            f"The file system of {run_folder} has no locks ({error.strerror}), so nothing "
-            "prevents a second run from writing there. Make sure that only one does."
+            f"{run_folder} cannot be locked ({error.strerror}). Where a file system has no locks, "
+            "nothing prevents a second run from writing there. Make sure that only one does."
         )
 
 

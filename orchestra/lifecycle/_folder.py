@@ -21,19 +21,23 @@ from orchestra.support import logger
 
 
 @contextmanager
-def claimed(store: CheckpointStore) -> Iterator[None]:
+def claimed(store: CheckpointStore, *, will_save: bool) -> Iterator[None]:
     run_folder = store.folder
     with ExitStack() as lock:
         lock.enter_context(locked(run_folder))
         with durable.writing(run_folder):
             previous.recover(run_folder)
             store.recover()
+        if will_save:
+            store.check_renames()
         try:
             yield
         finally:
             if store.background and not store.background.done():  # left behind by a Ctrl-C
                 release = lock.pop_all().close
                 store.background.add_done_callback(lambda _: release())
+            elif not isinstance(sys.exception(), KeyboardInterrupt):
+                store.trash.empty()
 
 
 def set_aside(store: CheckpointStore, start: Start) -> Path | None:

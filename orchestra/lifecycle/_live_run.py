@@ -211,7 +211,7 @@ class LiveRun:
 
         def claim() -> Start:
             _start.check_request(self._request, folder)
-            stack.enter_context(_folder.claimed(store))
+            stack.enter_context(_folder.claimed(store, will_save=self._is_resumable()))
             return _start.choose_start(self._request, store)
 
         def make_way() -> None:

@@ -127,9 +127,12 @@ class Saves:
         return []
 
     def delete(self, saves: list[Checkpoint]) -> None:
+        """They are gone at once. Under `save_async`, a thread then frees their space."""
+        trash = self._store.trash
         for save in saves:
-            self._store.delete(save)
-            self._hooks.bus.publish(events.CheckpointDeleted(name=save.path.name))
+            if trash.hide(save.path, save.path.name):
+                self._hooks.bus.publish(events.CheckpointDeleted(name=save.path.name))
+        trash.empty(in_background=self._hooks.args.save_async)
 
     def _commit(
         self, name: str, draft: Draft, then: Callable[[], None], *, in_background: bool

@@ -81,15 +81,19 @@ def _fill(folder: Path, parent: Path, checkpoint: Path, run: str) -> None:
     journal.note_endings(is_live=False)
 
 
-def _not_its_own(folder: str, names: list[str]) -> list[str]:
-    """Name the links, pipes and devices, whose contents are no part of the run."""
-    paths = (Path(folder, name) for name in names)
-    return [p.name for p in paths if p.is_symlink() or not (p.is_file() or p.is_dir())]
+def _copy_tree(source: Path, target: Path) -> None:
+    """Leave out links, pipes and devices, which are no part of the run; and modes, which the
+    target's file system may refuse.
+    """
+    target.mkdir()
+    for path in source.iterdir():
+        if not path.is_symlink() and (path.is_dir() or path.is_file()):
+            (_copy_tree if path.is_dir() else shutil.copyfile)(path, target / path.name)
 
 
 def _copy_checkpoint(source: Path, folder: Path, run: str) -> None:
     copy = folder / source.name
-    shutil.copytree(source, copy, ignore=_not_its_own, copy_function=shutil.copyfile)
+    _copy_tree(source, copy)
     # The copy is what is checked, since a live parent may have replaced the original meanwhile.
     saved = Checkpoint(copy).verify()
     saved.record["stop_requested"] = False

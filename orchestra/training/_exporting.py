@@ -42,7 +42,9 @@ def _write_model(backend: Backend, processor: Any, folder: Path) -> None:
         with (
             global_rng.separate_stream(0),
             array_files.os_errors(),
-            tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as name,
+            tempfile.TemporaryDirectory(
+                prefix=".saving-", dir=folder, ignore_cleanup_errors=True
+            ) as name,
         ):
             aside = Path(name)
             if not backend.save_natively(aside):
@@ -73,9 +75,8 @@ def save_metrics(folder: Path, split: str, metrics: Mapping[str, Any], *, combin
 
 
 def _open_up(files: Iterable[Path], folder: Path) -> None:
-    """safetensors makes its files private, whatever the umask."""
     for file in files:
-        file.chmod(folder.stat().st_mode & 0o666)
+        durable.share_like_folder(file, folder)
 
 
 def _write_processor(processor: Any, folder: Path) -> None:
