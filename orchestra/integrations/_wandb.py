@@ -1,14 +1,15 @@
 """The tracker "wandb"."""
 
 import os
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from orchestra.integrations._points import Rows
 from orchestra.integrations._sent import SentPoints
 from orchestra.integrations._tracker import Tracker
-from orchestra.integrations._wandb_history import earlier_rows
 
 STEP_TAG = "train/global_step"
+_SPELLED_OUT = ("NaN", "Infinity", "-Infinity")
 
 
 class _Target(NamedTuple):
@@ -84,6 +85,20 @@ class WandbTracker(Tracker):
         settings = dict(pair for name, pair in defaults.items() if not os.environ.get(name))
         if os.environ.get("WANDB_RESUME_FROM") or os.environ.get("WANDB_FORK_FROM"):
             settings.pop("resume", None)  # W&B takes only one of the three
+        elif self._wandb.setup().settings.mode in ("offline", "dryrun"):
+            settings.pop("resume", None)  # or a sync would append what the run has already
         if self._run.args.run_name:
             settings["name"] = self._run.args.run_name
         return self._wandb.init(**settings)
+
+
+def earlier_rows(run: Any) -> Iterator[dict[str, Any]]:
+    """Yield the rows that the server has of a run.
+
+    An offline run has none. Syncing one folder replaces another's rows, so each gets them all.
+    """
+    if not (run.disabled or run.offline) and run.resumed:
+        import wandb
+
+        for row in wandb.Api().run(run.path).scan_history():
+            yield {key: float(v) if v in _SPELLED_OUT else v for key, v in row.items()}

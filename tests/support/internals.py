@@ -4,7 +4,7 @@ from unittest import mock
 
 from orchestra.integrations._mlflow_store import local_client
 from orchestra.integrations._tracker import TrackedRun
-from orchestra.integrations._wandb_history import earlier_rows
+from orchestra.integrations._wandb import earlier_rows
 from orchestra.journal import _history, _segment_reader, _writer
 from orchestra.report import _page
 from orchestra.report._metrics import MOST_METRICS

@@ -76,14 +76,13 @@ def read_mlflow(folder="run", run=None):
     }
 
 
-def wandb_records(folder="run", run_id="*"):
+def wandb_records(folder="run", run_id="*", which=slice(None)):
     import wandb
     from wandb.proto.wandb_internal_pb2 import Record
 
     wandb.finish()
-    for path in sorted(
-        Path(folder).glob(f"wandb/offline-run-*/run-{run_id}.wandb"), key=_folder_name
-    ):
+    paths = Path(folder).glob(f"wandb/offline-run-*/run-{run_id}.wandb")
+    for path in sorted(paths, key=_folder_name)[which]:
         data, at, record = path.read_bytes(), 7, b""
         while at + 7 <= len(data):
             if (left := -at % 32768) in range(1, 7):
@@ -106,10 +105,11 @@ def wandb_ids(folder="run"):
 
 
 def read_wandb(folder="run", run_id=None):
+    """Read the run's newest folder alone, which is the one to sync."""
     if run_id is None:
         [run_id] = wandb_ids(folder)
     series = defaultdict(list)
-    for record in wandb_records(folder, run_id):
+    for record in wandb_records(folder, run_id, slice(-1, None)):
         row = {e.key or e.nested_key[0]: json.loads(e.value_json) for e in record.history.item}
         if (step := row.pop("train/global_step", None)) is not None:
             for tag in (tag for tag in row if not tag.startswith("_")):

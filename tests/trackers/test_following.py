@@ -13,9 +13,10 @@ from tests.cli.commands import as_json
 from tests.support.toys import on
 from tests.trackers import readers
 from tests.trackers.jobs import crash, job
-from tests.trackers.readers import ALL, FILES, SERVICES, journaled, read, steps
+from tests.trackers.readers import ALL, FILES, journaled, read, steps
 
 pytestmark = pytest.mark.usefixtures("mlflow_store")
+REBUILT = (*FILES, "wandb")  # since it is offline here
 
 
 def assert_follow_journal(trackers=ALL, folder="run"):
@@ -58,8 +59,8 @@ def test_a_finished_run_is_rerun_then_moved_and_made_longer():
     job(ALL, moved, max_steps=16).train("auto")
 
     assert_follow_journal(folder=moved)
-    assert all(steps(read(name, moved)["train/train_loss"]) == [16] for name in FILES)
-    assert all(steps(read(name, moved)["train/train_loss"]) == [12, 16] for name in SERVICES)
+    assert all(steps(read(name, moved)["train/train_loss"]) == [16] for name in REBUILT)
+    assert steps(read("mlflow", moved)["train/train_loss"]) == [12, 16]
 
 
 def test_steps_repeated_with_other_values_are_replaced_or_else_revised(warnings_logged):
@@ -68,12 +69,11 @@ def test_steps_repeated_with_other_values_are_replaced_or_else_revised(warnings_
 
     job(ALL, learning_rate=0.01, max_steps=14).train("run/checkpoint-4")
 
-    assert_follow_journal(FILES)
+    assert_follow_journal(REBUILT)
     second = journaled("loss")
-    for tracker in SERVICES:
-        assert read(tracker)["train/loss"] == first + second[-1:]
-        assert read(tracker)["revised-1/train/loss"] == second[2:-1]
-    assert sum("cannot take it back" in text for text in warnings_logged()) == 2
+    assert read("mlflow")["train/loss"] == first + second[-1:]
+    assert read("mlflow")["revised-1/train/loss"] == second[2:-1]
+    assert sum("cannot take it back" in text for text in warnings_logged()) == 1
 
 
 def test_a_new_run_neither_mixes_with_the_old_one_nor_loses_it():

@@ -97,6 +97,17 @@ def test_wandb_honours_its_variables(wandb, monkeypatch):
     assert not Path("run/wandb").exists()
 
 
+def test_the_newest_offline_folder_has_the_whole_run_and_asks_for_no_appending():
+    crash("wandb", 6)
+    crash("wandb", 10)
+    job("wandb").train("auto")
+
+    assert read("wandb")["train/loss"] == journaled("loss")
+    runs = [each.run for each in readers.wandb_records() if each.HasField("run")]
+    assert len(list(Path("run/wandb").glob("offline-run-*"))) == 3
+    assert not any(getattr(run, "resume", False) for run in runs)
+
+
 def test_wandb_can_be_disabled(wandb, monkeypatch, warnings_logged):
     monkeypatch.setenv("WANDB_MODE", "disabled")
     job("wandb").train()
@@ -121,7 +132,7 @@ def test_wandb_reopens_its_run_for_a_log_after_finish():
 
     trainer = job("wandb")
     trainer.train()
-    trainer.log({"long": "x" * 100_000})  # a record that spans blocks of the file
+    trainer.log({"long": "x" * 100_000})
     wandb.finish()
     trainer.log({"late": 1})
 
