@@ -2,14 +2,14 @@
 
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import click
 
 from orchestra.cli._folders import PATH, is_stored_by, run_around, run_folder
-from orchestra.cli._output import counted, say, say_json
-from orchestra.codec import strict_json
+from orchestra.cli._output import counted, json_text, say, say_json
 from orchestra.integrations import EventFile, Rows, csv_lines, replacing, rows_of
 from orchestra.journal import survey
 from orchestra.runs import Run
@@ -45,7 +45,7 @@ def export(run: Path, to: str, output: Path | None, as_json: bool) -> None:
         raise click.UsageError("--json and the CSV cannot share stdout. Add -o, or use --to jsonl.")
     rows = rows_of(Run(run_folder(run)).metrics())
     if output is None:
-        _print(rows, to)
+        _stream(rows, to, sys.stdout.buffer)
         return
     written = _write(run, rows, to, output)
     if as_json:
@@ -54,15 +54,17 @@ def export(run: Path, to: str, output: Path | None, as_json: bool) -> None:
         say(f"Wrote the logs of {counted(len(rows), 'step')} to {written}.")
 
 
-def _print(rows: Rows, to: str) -> None:
+def _stream(rows: Rows, to: str, stream: BinaryIO) -> None:
+    """A terminal gets an escape in place of what it would obey. A pipe gets the data as it is."""
     if to == "jsonl":
-        for step, row in rows.items():
-            say_json({"step": step, **row}, indent=None)
-    elif sys.stdout.isatty():
-        for line in csv_lines(rows):
-            say(line.decode().removesuffix("\r\n"))
+        stream.writelines(_json_lines(rows))
+    elif stream.isatty():
+        shown = (printable(line.decode().removesuffix("\r\n")) for line in csv_lines(rows))
+        stream.writelines(
+            f"{line}\n".encode(sys.stdout.encoding, "backslashreplace") for line in shown
+        )
     else:
-        sys.stdout.buffer.writelines(csv_lines(rows))
+        stream.writelines(csv_lines(rows))
 
 
 def _write(run: Path, rows: Rows, to: str, output: Path) -> Path:
@@ -74,7 +76,7 @@ def _write(run: Path, rows: Rows, to: str, output: Path) -> Path:
             return EventFile(output, name, rows).path
         except ImportError as error:
             raise click.ClickException(printable(str(error))) from error
-    _write_lines(output, csv_lines(rows) if to == "csv" else _json_lines(rows))
+    _write_lines(output, rows, to)
     return output
 
 
@@ -90,16 +92,17 @@ def _refuse_a_runs_own(output: Path) -> None:
             )
 
 
-def _write_lines(output: Path, lines: Iterable[bytes]) -> None:
+def _write_lines(output: Path, rows: Rows, to: str) -> None:
     if output.exists() and not output.is_file():  # a pipe or a device must not be replaced
         with output.open("wb") as stream:
-            stream.writelines(lines)
+            _stream(rows, to, stream)
         return
     path = output.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path, f".{path.name}.partial") as file:
-        file.writelines(lines)
+        _stream(rows, to, file)
 
 
 def _json_lines(rows: Rows) -> Iterator[bytes]:
-    return (strict_json.encode({"step": step, **row}) + b"\n" for step, row in rows.items())
+    lines = (json_text({"step": step, **row}, indent=None) for step, row in rows.items())
+    return (f"{line}\n".encode() for line in lines)

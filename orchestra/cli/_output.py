@@ -25,14 +25,16 @@ def note(text: str) -> None:
 
 
 def say_json(plain: Any, *, indent: int | None = 2) -> None:
-    """Write strict JSON with NaN as the journal has it, in ASCII, which no terminal obeys."""
+    sys.stdout.write(f"{json_text(plain, indent=indent)}\n")
+
+
+def json_text(plain: Any, *, indent: int | None) -> str:
+    """Return strict JSON with NaN as the journal has it, in ASCII, which no terminal obeys."""
     encoded = strict_json.encode(plain)
     if indent is None and encoded.isascii() and b"\x7f" not in encoded:
-        text = encoded.decode()
-    else:
-        separators = None if indent else (",", ":")
-        text = json.dumps(json.loads(encoded), indent=indent, separators=separators)
-    sys.stdout.write(f"{text}\n")
+        return encoded.decode()
+    separators = None if indent else (",", ":")
+    return json.dumps(json.loads(encoded), indent=indent, separators=separators)
 
 
 def say_table(rows: Iterable[Sequence[object]], indent: str = "") -> None:

@@ -22,7 +22,7 @@ from orchestra.cli._output import (
     wrapped,
 )
 from orchestra.journal import JournalReader
-from orchestra.runs import Run, SourceRow, Spike, shared_rows, worst_steps
+from orchestra.runs import Run, SourceRow, Spike, rolled_back_steps_with, shared_rows, worst_steps
 
 _SHARED_SHOWN = 20
 
@@ -67,20 +67,34 @@ def rows(
     if step is not None:
         _say_step(step, Run(run).rows(step), as_json)
     elif row is not None:
-        steps = Run(run).steps_with(row, source, file)
-        if (first := next(JournalReader(run).history().steps(), None)) and first.number > 1:
-            note(f"The journal starts at step {first.number}, so earlier steps are not known.")
-        if as_json:
-            say_json({"row": row, "source": source, "file": file, "steps": steps})
-        else:
-            say(f"Row {row} was in {counted(len(steps), 'step')}{':' if steps else '.'}")
-            _say_numbers(steps)
+        _say_row(run, row, source, file, as_json)
     elif worst is not None:
         _say_worst(worst_steps(JournalReader(run).history(), worst), as_json)
 
 
 def plain_row(row: SourceRow) -> dict[str, Any]:
     return {"row": int(row), "source": row.source, "file": row.file, "unit": row.unit}
+
+
+def _say_row(run: Path, row: int, source: int | None, file: str | None, as_json: bool) -> None:
+    steps, journal = Run(run).steps_with(row, source, file), JournalReader(run)
+    undone = rolled_back_steps_with(journal, row, source, file)
+    if (first := next(journal.history().steps(), None)) and first.number > 1:
+        note(f"The journal starts at step {first.number}, so earlier steps are not known.")
+    if as_json:
+        rolled_back = {"rolled_back": undone} if undone else {}
+        say_json({"row": row, "source": source, "file": file, "steps": steps, **rolled_back})
+        return
+    if steps or not undone:
+        say(f"Row {row} was in {counted(len(steps), 'step')}{':' if steps else '.'}")
+        _say_numbers(steps)
+    if undone:
+        subject, verb = (
+            "It was also" if steps else f"Row {row} was",
+            "were" if undone[1:] else "was",
+        )
+        say(f"{subject} in {counted(len(undone), 'step')} that {verb} rolled back:")
+        _say_numbers(undone)
 
 
 def _say_step(step: int, found: list[SourceRow], as_json: bool) -> None:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from orchestra.runs._diff import Diff, Parting, diff
     from orchestra.runs._outliers import Outlier, outliers_of
     from orchestra.runs._replay import Decision
-    from orchestra.runs._rows import RowTracer, SourceRow
+    from orchestra.runs._rows import RowTracer, SourceRow, rolled_back_steps_with
     from orchestra.runs._run import Run
     from orchestra.runs._spikes import Spike, shared_rows, worst_steps
 
@@ -37,6 +37,7 @@ __all__ = [
     "follow",
     "kinds_in",
     "outliers_of",
+    "rolled_back_steps_with",
     "shared_rows",
     "summarize",
     "worst_steps",
@@ -47,7 +48,7 @@ _NAMES_BY_MODULE = {
     "_diff": ("Diff", "Parting", "diff"),
     "_outliers": ("Outlier", "outliers_of"),
     "_replay": ("Decision",),
-    "_rows": ("RowTracer", "SourceRow"),
+    "_rows": ("RowTracer", "SourceRow", "rolled_back_steps_with"),
     "_run": ("Run",),
     "_spikes": ("Spike", "shared_rows", "worst_steps"),
 }

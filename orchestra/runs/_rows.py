@@ -2,6 +2,7 @@
 
 from bisect import bisect
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import cache, cached_property, lru_cache
 from itertools import groupby
 from pathlib import Path
@@ -12,7 +13,7 @@ import numpy as np
 from orchestra import events
 from orchestra.dataset.internal import FILE_STRIDE, SOURCE_STRIDE, SourceOrder
 from orchestra.errors import JournalError
-from orchestra.journal import Batch, History, Step, file_names, interpreting
+from orchestra.journal import Batch, History, JournalReader, Step, file_names, interpreting
 
 _CHUNK = 1 << 16
 # A few digits in a line stand for a batch of any size, and its rows cost memory and time.
@@ -102,7 +103,7 @@ class _Source:
         return SourceRow(index, self.number, file, unit)
 
     def _is_in(self, index: int, file: str | None) -> bool:
-        return file is None or f"/{self._row(index).file}".endswith(f"/{file}")
+        return file is None or _ends_like(self._row(index).file, file)
 
 
 class RowTracer:
@@ -132,7 +133,9 @@ class RowTracer:
                 for row in sources[number].rows([each % SOURCE_STRIDE for each in positions])
             ]
 
-    def steps_with(self, row: int, source: int | None, file: str | None) -> list[int]:
+    def steps_with(
+        self, row: int, source: int | None, file: str | None, within: History | None = None
+    ) -> list[int]:
         @cache
         def finders(place: tuple[int, int]) -> dict[int, Any]:
             sources = self._sources(place)
@@ -141,7 +144,7 @@ class RowTracer:
 
         source_counts: set[int] = set()
         with interpreting(self._history.folder):
-            with_data = (step for step in self._history.steps() if step.batches)
+            with_data = (step for step in (within or self._history).steps() if step.batches)
             steps = [s.number for s in with_data if self._has(s, finders(self._place(s)))]
         if source is not None and source_counts and source >= min(source_counts):
             raise ValueError(f"There is no source {source}: the data has {min(source_counts)}.")
@@ -173,6 +176,34 @@ class RowTracer:
     def _open_sources(self, place: tuple[int, int]) -> list[_Source]:
         described = self._descriptions(place[0])[1][place[1]]
         return [_Source(self._history.folder, *each) for each in enumerate(described)]
+
+
+def rolled_back_steps_with(
+    journal: JournalReader, row: int, source: int | None, file: str | None
+) -> list[int]:
+    """Return the steps that saw a row and that a rollback took out of the history."""
+    steps = set()
+    with interpreting(journal.folder):
+        # A rejected step never ended, so only this event has its rows.
+        for line in journal.history().skim(events.RolledBack.kind):
+            seen = zip(line.data["rows"], line.data["sources"], line.data["files"], strict=True)
+            if any(
+                index == row and source in (None, number) and (not file or _ends_like(path, file))
+                for index, number, path in seen
+            ):
+                steps.add(line.data["step"])
+    with suppress(JournalError):  # damage to what was abandoned is no reason to give no answer
+        for segment in journal.segments():
+            _, tail = segment.split(segment.end)
+            endings = tail.skim(events.AttemptEnded.kind)
+            if any(line.data.get("interruption") == "rollback" for line in endings):
+                tracer = RowTracer(History(journal.folder, [segment]))
+                steps.update(tracer.steps_with(row, source, file, History(journal.folder, [tail])))
+    return sorted(steps)
+
+
+def _ends_like(path: str | None, end: str) -> bool:
+    return f"/{path}".endswith(f"/{end}")
 
 
 def _check_places(described: dict[str, Any]) -> None:
