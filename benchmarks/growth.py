@@ -2,6 +2,9 @@
 
 It has a shuffled source, logs every 500 steps, and evaluates and saves every 10,000. The model does
 next to nothing, so the time is Orchestra's. Each run and each resume is a fresh process.
+
+A second job logs every step and saves every 500, for 5,000 and 50,000 steps. Each of its saves
+writes the whole log. `python benchmarks/growth.py logs` runs only that one.
 """
 
 import json
@@ -19,6 +22,8 @@ import orchestra
 
 LENGTHS, ROUNDS, RESUMES = (100_000, 1_000_000), 3, 5
 FIGURES = ("µs a step", "peak MB", "ms to resume", "peak MB of a resume")
+LOGGED_LENGTHS = (5_000, 50_000)
+LOGGED_FIGURES = ("µs a logged step", "µs of it on a CPU", "MB of the last save", "MB of journal")
 
 
 class Stop(Exception):
@@ -63,10 +68,28 @@ def measure(steps):
     return seconds / steps * 1e6, memory, resume_seconds * 1e3, resume_memory
 
 
-def main():
-    rounds = [[measure(steps) for steps in LENGTHS] for _ in range(ROUNDS)]
-    print(f"{'':20}{LENGTHS[0]:>10,}{LENGTHS[1]:>11,}{'ratio':>7}  range")
-    for index, name in enumerate(FIGURES):
+def measure_logged(steps):
+    def loss_and_grad(params, batch, rng):
+        return batch["x"].mean(), {}
+
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = make_trainer(
+            folder, loss_and_grad, max_steps=steps, save_steps=500, logging_steps=1
+        )
+        started, worked = time.perf_counter(), time.process_time()
+        trainer.train()
+        seconds = time.perf_counter() - started, time.process_time() - worked
+        sizes = [
+            sum(file.stat().st_size for file in Path(folder, name).iterdir()) / 1e6
+            for name in (f"checkpoint-{steps}", "journal")
+        ]
+    return *(each / steps * 1e6 for each in seconds), *sizes
+
+
+def compare(figures, lengths, measured):
+    rounds = [[measured(steps) for steps in lengths] for _ in range(ROUNDS)]
+    print(f"{'':20}{lengths[0]:>10,}{lengths[1]:>11,}{'ratio':>7}  range")
+    for index, name in enumerate(figures):
         short, long = ([each[side][index] for each in rounds] for side in (0, 1))
         ratios = [after / before for before, after in zip(short, long, strict=True)]
         first, second, ratio = map(statistics.median, (short, long, ratios))
@@ -75,7 +98,9 @@ def main():
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
+    if sys.argv[2:]:
         print(json.dumps(run_until(Path(sys.argv[1]), int(sys.argv[2]))))
     else:
-        main()
+        if sys.argv[1:] != ["logs"]:
+            compare(FIGURES, LENGTHS, measure)
+        compare(LOGGED_FIGURES, LOGGED_LENGTHS, measure_logged)

@@ -6,7 +6,7 @@ import orchestra
 import orchestra.dataset as ds
 
 
-def make_trainer(folder, loss_and_grad, *, max_steps, save_steps):
+def make_trainer(folder, loss_and_grad, *, max_steps, save_steps, logging_steps=500):
     """It reads a million shuffled rows in batches of 32, and evaluates every 10,000 steps."""
     rows = ds.NumpySlicesDataset({"x": np.random.default_rng(0).random(1_000_000)})
     args = orchestra.TrainingArguments(
@@ -16,6 +16,7 @@ def make_trainer(folder, loss_and_grad, *, max_steps, save_steps):
         eval_strategy="steps",
         eval_steps=10_000,
         save_steps=save_steps,
+        logging_steps=logging_steps,
         save_total_limit=2,
         disable_tqdm=True,
     )

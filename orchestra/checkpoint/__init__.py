@@ -2,6 +2,7 @@
 
 from orchestra.checkpoint._checkpoint import Checkpoint, checkpoint_name, resume_name
 from orchestra.checkpoint._contents import EXTRA_STATE, Contents, pack_state
+from orchestra.checkpoint._log import EncodedLog
 from orchestra.checkpoint._manifest import RECORD_NAME, WEIGHTS_NAME, Manifest
 from orchestra.checkpoint._shards import Place, whole
 from orchestra.checkpoint._staging import Stager
@@ -15,6 +16,7 @@ __all__ = [
     "Checkpoint",
     "CheckpointStore",
     "Contents",
+    "EncodedLog",
     "Manifest",
     "Place",
     "Stager",

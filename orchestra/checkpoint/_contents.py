@@ -1,38 +1,48 @@
 """`Contents`: the files of a checkpoint, before they are written."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import attrs
 
 from orchestra.checkpoint import _shards, array_files
+from orchestra.checkpoint._log import EncodedLog
 from orchestra.checkpoint._manifest import RECORD_NAME, WEIGHTS_NAME
 from orchestra.checkpoint.array_files import Arrays
 from orchestra.codec import is_sharded, strict_json
 from orchestra.codec.packing import Packer
-from orchestra.core import TRAINER_STATE_NAME, state_json
+from orchestra.core import TRAINER_STATE_NAME
 from orchestra.disk import durable
 
 EXTRA_STATE = "model_extra"
+_INLINE_BYTES = 16
 
 
 @attrs.frozen
 class Contents:
-    """Files by name: those of plain data, and those of arrays, which may still be live."""
+    """Files by name: those of plain data, and those of arrays, which may still be live.
+
+    A document may also be what returns its text, in parts.
+    """
 
     documents: dict[str, Any] = attrs.Factory(dict)
     arrays: dict[str, Arrays] = attrs.Factory(dict)
+    format: int = 1
+    """The earliest that has all which is in them."""
 
     @classmethod
     def of_weights(cls, weights: dict[str, Any]) -> "Contents":
         arrays = {name: value for name, value in weights.items() if array_files.is_array(value)}
-        # A torch module's get_extra_state() may put anything in its state_dict.
+        # Such as sparse tensors; and a module's get_extra_state() may return anything.
         extra = {name: value for name, value in weights.items() if name not in arrays}
         return cls({}, {WEIGHTS_NAME: arrays}) | (cls.of(EXTRA_STATE, extra) if extra else cls())
 
     @classmethod
     def of(cls, name: str, state: Any) -> "Contents":
-        return cls.of_packed(name, *pack_state(name, state))
+        packer = Packer(inline_bytes=_INLINE_BYTES)
+        packed = cls.of_packed(name, packer.pack(state, f"the {name} state"), packer.arrays)
+        return attrs.evolve(packed, format=2 if packer.has_tables else 1)
 
     @classmethod
     def of_packed(cls, name: str, packed: Any, arrays: Arrays) -> "Contents":
@@ -40,17 +50,19 @@ class Contents:
         return cls({f"{name}.json": packed}, {f"{name}.safetensors": arrays} if arrays else {})
 
     @classmethod
-    def of_record(cls, record: dict[str, Any]) -> "Contents":
-        """*record* is plain data on where the run stands."""
+    def of_record(cls, record: dict[str, Any], log: EncodedLog) -> "Contents":
+        """*record* is plain data on where the run stands, but for the *log* history."""
         state = {**record["fold"]["state"], "stateful_callbacks": record["callbacks"]}
-        return cls({RECORD_NAME: record, TRAINER_STATE_NAME: state})
+        of_record, of_state = partial(log.in_record, record), partial(log.in_state, state)
+        return cls({RECORD_NAME: of_record, TRAINER_STATE_NAME: of_state})
 
     def __or__(self, other: "Contents") -> "Contents":
-        return Contents(self.documents | other.documents, self.arrays | other.arrays)
+        format = max(self.format, other.format)
+        return Contents(self.documents | other.documents, self.arrays | other.arrays, format)
 
     def of_rank(self, rank: int, ranks: int) -> "Contents":
         """Return what that rank writes: its shards, and for rank 0 what the ranks have alike."""
-        own = Contents({**self.documents} if rank == 0 else {})
+        own = Contents({**self.documents} if rank == 0 else {}, format=self.format)
         for file, arrays in self.arrays.items():
             if index := _shards.index_of(arrays, ranks):
                 kept = {name: a for name, a in arrays.items() if rank == 0 or is_sharded(a)}
@@ -67,14 +79,11 @@ class Contents:
     def write(self, folder: Path) -> None:
         for name, arrays in self.arrays.items():
             array_files.write(folder / name, arrays)
-        for name, plain in self.documents.items():
-            is_public = name == TRAINER_STATE_NAME
-            durable.write(
-                folder / name,
-                state_json(plain).encode() if is_public else strict_json.encode(plain),
-            )
+        for name, document in self.documents.items():
+            parts = document() if callable(document) else [strict_json.encode(document)]
+            durable.write(folder / name, *parts)
 
 
 def pack_state(name: str, state: Any) -> tuple[Any, Arrays]:
-    packer = Packer(inline_bytes=16)
+    packer = Packer(inline_bytes=_INLINE_BYTES)
     return packer.pack(state, f"the {name} state"), packer.arrays

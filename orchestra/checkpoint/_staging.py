@@ -24,7 +24,7 @@ class Stager:
                 name: _copied(array, buffers.pop(name, None)) for name, array in arrays.items()
             }
         _await_devices(contents)
-        return Contents(contents.documents, self._buffers)
+        return Contents(contents.documents, self._buffers, contents.format)
 
 
 def _copied(array: Any, buffer: Any) -> Any:

@@ -12,6 +12,7 @@ import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from orchestra.codec import is_tensor
+from orchestra.codec.arrays import fits_safetensors
 from orchestra.disk import durable, syscalls
 
 Arrays = dict[str, Any]
@@ -93,9 +94,10 @@ def os_errors() -> Iterator[None]:
 
 
 def is_array(value: Any) -> bool:
+    """Tell what such a file holds as it is."""
     if isinstance(value, np.ndarray):
-        return value.dtype.kind in "biuf" or value.dtype.name == "bfloat16"
-    return is_tensor(value)
+        return fits_safetensors(value) or value.dtype.name == "bfloat16"
+    return is_tensor(value) and fits_safetensors(value)
 
 
 def _apart_and_contiguous(arrays: Arrays) -> Arrays:
@@ -104,7 +106,8 @@ def _apart_and_contiguous(arrays: Arrays) -> Arrays:
 
     tensors, storages = {}, set()
     for name, array in arrays.items():
-        tensor = (array.detach() if is_tensor(array) else torch.tensor(array.copy())).contiguous()
+        tensor = array.detach() if is_tensor(array) else torch.tensor(array.copy())
+        tensor = tensor.resolve_conj().resolve_neg().contiguous()  # safetensors sees only memory
         storage = (tensor.device, tensor.untyped_storage().data_ptr())
         tensors[name] = tensor.clone() if storage in storages else tensor
         storages.add(storage)

@@ -63,7 +63,7 @@ def replay(run: Path, name: str, settings: tuple[str, ...], as_json: bool) -> No
     difference = result.difference
     step = difference.step if difference else result.state.global_step
     if as_json:
-        plain = difference and to_plain(attrs.asdict(difference), "the decision")
+        plain = difference and to_plain(attrs.asdict(difference), "the decision", is_new=False)
         say_json({"callback": name, "step": step, "difference": plain})
     elif difference:
         _say_difference(name, difference)

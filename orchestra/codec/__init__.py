@@ -25,5 +25,6 @@ __all__ = [
     "packing",
     "strict_json",
     "to_plain",
+    "unusual_tensors",
     "weighted_sum",
 ]

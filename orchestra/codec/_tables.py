@@ -14,6 +14,7 @@ import numpy as np
 
 from orchestra.codec._named_tuples import described, is_named_tuple, named_tuple
 from orchestra.codec._plain import is_tensor
+from orchestra.codec.unusual_tensors import is_ordinary
 
 # A larger array costs little to store by itself, and much to copy.
 _LARGEST_BYTES = 1 << 20
@@ -145,7 +146,7 @@ def _kind_of_array(array: Any) -> Hashable:
 
 
 def _kind_of_tensor(tensor: Any) -> Hashable:
-    is_plain = type(tensor).__name__ == "Tensor" and not (tensor.is_sparse or tensor.is_quantized)
+    is_plain = type(tensor).__name__ == "Tensor" and is_ordinary(tensor)
     return (tensor.dtype, tensor.device) if is_plain and tensor.nbytes <= _LARGEST_BYTES else None
 
 

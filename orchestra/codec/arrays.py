@@ -9,12 +9,14 @@ import attrs
 import numpy as np
 import xxhash
 
+from orchestra.codec import unusual_tensors
 from orchestra.codec._plain import JSON_SCALARS, is_jax_array, is_jax_key, is_sharded, is_tensor
 from orchestra.support import require
 
 _MAX_FINGERPRINT_DEPTH = 8
 _USER_DEFINED = 2
 _SMALL_BYTES = 1 << 16
+_MOST_DENSE = 1 << 20
 
 
 def raw_bytes(array: Any) -> memoryview:
@@ -47,7 +49,7 @@ def memory_order(array: Any) -> list[int] | None:
     """Return the axes from the outermost in memory, as for `channels_last`; None for C order."""
     if not is_tensor(array):
         return list(reversed(range(array.ndim))) if np.isfortran(array) else None
-    if is_sharded(array) or array.is_sparse or array.is_contiguous():
+    if is_sharded(array) or unusual_tensors.is_sparse(array) or array.is_contiguous():
         return None
     order = list(sys.modules["torch"].empty_like(array, device="meta").dim_order())
     return None if order == sorted(order) else order
@@ -58,6 +60,12 @@ def in_memory_order(array: Any, order: list[int]) -> Any:
     if not is_tensor(array):
         return np.asfortranarray(array)
     return array.permute(order).contiguous().permute(np.argsort(order).tolist())
+
+
+def fits_safetensors(array: Any) -> bool:
+    if is_tensor(array):
+        return is_unmaterialized(array) or unusual_tensors.is_ordinary(array)
+    return bool(array.dtype.kind in "biuf" and array.itemsize <= 8)
 
 
 def is_unmaterialized(value: Any) -> bool:
@@ -134,11 +142,20 @@ def _feed(digest: xxhash.xxh3_64, value: Any, depth: int) -> None:
         is_tensor(value) and not (is_unmaterialized(value) or value.is_meta or value.is_nested)
     ):
         digest.update(f"{dtype_name(value)}{tuple(value.shape)}".encode())
-        digest.update(raw_bytes(value))
+        if is_tensor(value) and _counts_by_pieces(value):
+            _feed(digest, unusual_tensors.taken_apart(value), _MAX_FINGERPRINT_DEPTH)
+        else:
+            digest.update(raw_bytes(value))
     else:
         digest.update(type(value).__name__.encode())
         for part in _parts(value) if depth else ():
             _feed(digest, part, depth - 1)
+
+
+def _counts_by_pieces(tensor: Any) -> bool:
+    """A graph's matrix may not fit in memory once it is dense. Format 1 has small ones' digests."""
+    is_vast = tensor.numel() > _MOST_DENSE and unusual_tensors.is_sparse(tensor)
+    return bool(is_vast or tensor.is_quantized)
 
 
 @functools.lru_cache(maxsize=256)

@@ -14,12 +14,14 @@ from typing import Any
 
 import numpy as np
 
+from orchestra.codec import unusual_tensors
 from orchestra.codec._named_tuples import described, is_named_tuple, named_tuple
 from orchestra.codec._plain import JSON_SCALARS, is_jax_array, is_sharded, is_tensor, to_plain
 from orchestra.codec._tables import pack_table, unpack_table
 from orchestra.codec.arrays import (
     dtype_name,
     fingerprint,
+    fits_safetensors,
     from_raw_bytes,
     has_added_dtype,
     in_memory_order,
@@ -48,6 +50,7 @@ class Packer:
     ) -> None:
         self.arrays: dict[str, Any] = {}
         self.has_tables = False
+        """Whether it has packed a table, or anything else that format 1 lacks."""
         self._inline_bytes = inline_bytes
         self._checksums = checksums
         self._tables_from = tables_from
@@ -83,6 +86,9 @@ class Packer:
         if is_jax_array(value):
             elements, traits = jax_to_numpy(value)
             return {"$jax": [self.array(elements, where), traits]}
+        if unusual_tensors.is_dtype(value):
+            self.has_tables = True
+            return {"$dtype": unusual_tensors.name_of(value)}
         raise self.refusal(value, where)
 
     def items(self, values: Sequence[Any], where: str, keys: Iterable[Any] | None = None) -> Any:
@@ -110,10 +116,16 @@ class Packer:
             return [self.pack(each, f"an item in {where}") for each in value]
         return self.array(value, where)
 
+    def _unusual(self, tensor: Any, where: str) -> Any:
+        if obstacle := unusual_tensors.obstacle(tensor):
+            raise UnstorableError(f"Cannot store {where}: {obstacle}.")
+        self.has_tables = True
+        return {"$tensor": self.pack(unusual_tensors.taken_apart(tensor), where)}
+
     def array(self, array: Any, where: str) -> Any:
         tensor = is_tensor(array)
-        if tensor and (array.is_sparse or array.is_quantized):
-            raise unstorable(where, "it is a sparse or quantized tensor")
+        if tensor and not unusual_tensors.is_ordinary(array):
+            return self._unusual(array, where)
         if self._checksums and is_sharded(array):
             raise UnstorableError(
                 f"Cannot store {where}: it is sharded over the ranks. Export its to_local(), or "
@@ -132,7 +144,7 @@ class Packer:
         if is_added:
             array = array.view(f"u{array.itemsize}")  # safetensors reads few of those dtypes
         is_small = array.nbytes <= self._inline_bytes and not is_sharded(array)
-        if is_small or not (tensor or array.dtype.kind in "biuf"):
+        if is_small or not (tensor or fits_safetensors(array)):
             return {"$array": {**entry, "data": base64.b64encode(raw_bytes(array)).decode()}}
         key = self.key_for(where)
         self.arrays[key] = array
@@ -182,6 +194,10 @@ class Unpacker:
                 return unpack(array)[()]
             case [("$array", entry)]:
                 return _unpack_array(entry, self._arrays)
+            case [("$tensor", pieces)]:
+                return unusual_tensors.put_together(unpack(pieces))
+            case [("$dtype", name)]:
+                return unusual_tensors.dtype_named(name)
             case [("$jax", [elements, traits])]:
                 return jax_from_numpy(unpack(elements), **traits)
             case [(tag, pairs)] if tag in _MAPPING_TYPES:

@@ -74,7 +74,8 @@ class Fold:
         """Return the fold as plain data, perhaps without the *logs*, which grow with the run."""
         state = {**vars(self.state)} if logs else {**vars(self.state), "log_history": []}
         state["best_model_checkpoint"] = relative(state["best_model_checkpoint"], self.run_folder)
-        return {"state": to_plain(state, "state"), "progress": attrs.asdict(self.settled())}
+        plain = to_plain(state, "state", is_new=False)
+        return {"state": plain, "progress": attrs.asdict(self.settled())}
 
     def restore(self, snapshot: dict[str, Any]) -> None:
         snapshot = copy.deepcopy(snapshot)
@@ -138,7 +139,8 @@ class Fold:
         self.progress.epoch_complete = event.complete
 
     def _logged(self, event: events.Logged) -> None:
-        list.append(self.state.log_history, {**to_plain(event.logs, "logs"), "step": event.step})
+        logs = to_plain(event.logs, "logs", is_new=False)
+        list.append(self.state.log_history, {**logs, "step": event.step})
         if event.source == "training":
             self.settled().unlogged_loss = 0.0
             self.progress.unlogged_steps = 0

@@ -70,8 +70,9 @@ class TrainerState(_Watchable):  # noqa: PLW1641
 
     def save_to_json(self, json_path: str | os.PathLike[str]) -> None:
         """Write the fields as a JSON object with sorted keys."""
-        fields = {name: to_plain(getattr(self, name), f"state.{name}") for name in FIELD_NAMES}
-        Path(json_path).write_text(state_json(fields), encoding="utf-8")
+        fields = {name: getattr(self, name) for name in FIELD_NAMES}
+        plain = {name: to_plain(v, f"state.{name}", is_new=False) for name, v in fields.items()}
+        Path(json_path).write_text(state_json(plain), encoding="utf-8")
 
     @classmethod
     def load_from_json(cls, json_path: str | os.PathLike[str]) -> Self:

@@ -34,13 +34,37 @@ class _WatchedDict(dict[str, Any]):
 
 
 class _WatchedHistory(_WatchedList):
-    """Reports an append as a change of the tail alone, so that its event stays small."""
+    """Reports from which entry on it changes, so that the event does not grow with the log."""
 
     changed_from: Callable[[int], None] = staticmethod(lambda start: None)
 
     def append(self, entry: Any) -> None:
+        self.extend([entry])
+
+    def extend(self, entries: Iterable[Any]) -> None:
         self.changed_from(len(self))
-        list.append(self, entry)
+        list.extend(self, entries)
+
+    def insert(self, index: SupportsIndex, entry: Any) -> None:
+        self._changes_at(index)
+        list.insert(self, index, entry)
+
+    def pop(self, index: SupportsIndex = -1) -> Any:
+        self._changes_at(index)
+        return list.pop(self, index)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self._changes_at(index)
+        list.__setitem__(self, index, value)
+
+    def __delitem__(self, index: Any) -> None:
+        self._changes_at(index)
+        list.__delitem__(self, index)
+
+    def _changes_at(self, index: Any) -> None:
+        place = index if isinstance(index, slice) else slice(index, None)
+        start, _, step = place.indices(len(self))
+        self.changed_from(start if step > 0 else 0)
 
 
 def _report_calls(cls: type, names: Iterable[str]) -> None:
@@ -73,12 +97,14 @@ def _watched(value: Any, changed: Callable[[], None]) -> Any:
     return value
 
 
-def _released(value: Any) -> Any:
-    if isinstance(value, _WatchedDict):
-        return {key: _released(item) for key, item in value.items()}
-    if isinstance(value, _WatchedList):
-        return [_released(item) for item in value]
-    return value
+def _released(value: Any, above: tuple[int, ...] = ()) -> Any:
+    """A write that was refused may have left a container in itself."""
+    if not isinstance(value, _WatchedDict | _WatchedList) or id(value) in above:
+        return value
+    above = (*above, id(value))
+    if isinstance(value, dict):
+        return {key: _released(item, above) for key, item in value.items()}
+    return [_released(item, above) for item in value]
 
 
 @contextmanager
@@ -193,5 +219,6 @@ class StateWatcher:
         self._dirty.discard(_HISTORY)
         history = self._fold.state.log_history
         start = min(self._history_dirty_from, len(history))
-        entries = to_plain(history[start:], f"state.log_history[{start}:]")
+        numbered = enumerate(history[start:], start)
+        entries = [to_plain(entry, f"state.log_history[{index}]") for index, entry in numbered]
         return events.LogHistoryWritten(start=start, entries=entries)

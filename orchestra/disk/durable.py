@@ -18,6 +18,7 @@ from orchestra.support import OF_THIS_RANK, logger
 T = TypeVar("T")
 
 _READ_BYTES = 1 << 20
+_PARTS_A_WRITE = 32
 _RETRY_PAUSES = (0.05, 0.25, 1.0)
 # What a network file system answers while its server is busy or away. A full disk stays full.
 _PASSING = {errno.EIO, errno.EAGAIN, errno.EBUSY, errno.ESTALE, errno.ETIMEDOUT}
@@ -54,9 +55,10 @@ def append(path: Path, descriptor: int, data: bytes) -> None:
         data = data[retrying(path, syscalls.write, descriptor, data) :]
 
 
-def write(path: Path, data: bytes) -> None:
+def write(path: Path, *parts: bytes) -> None:
     with _closing(create(path)) as descriptor:
-        append(path, descriptor, data)
+        for start in range(0, len(parts), _PARTS_A_WRITE):
+            append(path, descriptor, b"".join(parts[start : start + _PARTS_A_WRITE]))
 
 
 def copy(source: Path, target: Path, size: int | None = None) -> None:

@@ -20,7 +20,7 @@ def rows_of(entries: Iterable[Any]) -> Rows:
     for entry in entries:
         # A callback may have appended anything to the history.
         if isinstance(entry, Mapping) and isinstance(step := entry.get("step"), int):
-            for key, value in to_plain(entry, "logs").items():
+            for key, value in to_plain(entry, "logs", is_new=False).items():
                 if key != "step" and value is not None:
                     rows.setdefault(step, {})[tag_of(key)] = _shown(value)
     return dict(sorted(rows.items()))

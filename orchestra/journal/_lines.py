@@ -2,7 +2,7 @@
 
 import struct
 import typing
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import attrs
@@ -62,8 +62,9 @@ def fields_of(event: events.Event) -> dict[str, Any]:
     if isinstance(event, events.UnknownEvent):
         return event.fields
     cls: Any = type(event)
+    plain = partial(to_plain, is_new=not is_builtin(cls))
     return {
-        field.alias: to_plain(getattr(event, field.name), f"{cls.__name__}.{field.name}")
+        field.alias: plain(getattr(event, field.name), f"{cls.__name__}.{field.name}")
         for field in attrs.fields(cls)
         if field.init
     }

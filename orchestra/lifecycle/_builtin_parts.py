@@ -6,8 +6,7 @@ from typing import Any
 
 from orchestra.callbacks import HookAdapter, callback_states
 from orchestra.callbacks.callback_states import Exported
-from orchestra.checkpoint import Contents
-from orchestra.codec import to_plain
+from orchestra.checkpoint import Contents, EncodedLog
 from orchestra.core import flags_of
 from orchestra.dataset import config
 from orchestra.distributed import ProcessGroup
@@ -48,18 +47,19 @@ class FoldedState(Part):
 
     def __init__(self, hooks: HookAdapter) -> None:
         self._fold = hooks.fold
+        self._log = EncodedLog()
         self.before_repeats: dict[str, Any] = {}
         """As it was loaded, and with the changes that the resume has published."""
 
     def save(self, draft: Draft) -> None:
-        snapshot = draft.record["fold"] = self._fold.snapshot(logs=False)
+        draft.record["fold"] = self._fold.snapshot(logs=False)
         count = len(self._fold.state.log_history)
 
         def add_logs() -> None:
-            logs = self._fold.state.log_history[:count]
-            snapshot["state"]["log_history"] = to_plain(logs, "state.log_history")
+            draft.log = self._log = self._log.updated(self._fold.state.log_history[:count])
 
-        draft.later(add_logs)
+        if draft.ranks.leads:
+            draft.later(add_logs)
 
     def load(self, resume: Resume) -> None:
         self._fold.restore(resume.record["fold"])

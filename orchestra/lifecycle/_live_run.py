@@ -13,7 +13,8 @@ from typing import Any, NoReturn, Self
 from orchestra import events
 from orchestra.backends import apply_determinism
 from orchestra.callbacks import CallbackOrClass, HookAdapter, ProgressCallback
-from orchestra.checkpoint import Checkpoint, CheckpointStore
+from orchestra.checkpoint import Checkpoint, CheckpointStore, Contents
+from orchestra.codec import is_tensor
 from orchestra.codec.arrays import fingerprint
 from orchestra.core import (
     StateWatcher,
@@ -435,6 +436,7 @@ class LiveRun:
         if self._is_resumable():
             for part in self._parts:
                 part.check_storable()
+            Contents.of_weights({name: v for name, v in self._weights().items() if is_tensor(v)})
 
     def _is_resumable(self) -> bool:
         return self.args.save_strategy != "no" or self._has_timers

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Literal
 
-from orchestra.checkpoint import Checkpoint, Contents, Stager
+from orchestra.checkpoint import Checkpoint, Contents, EncodedLog, Stager
 from orchestra.dataset.internal import Node
 from orchestra.distributed import ProcessGroup
 from orchestra.journal import Bookmark
@@ -37,6 +37,8 @@ class Draft:
             "ranks": ranks.size,
         }
         """Rank 0's plain data, for `resume.json`."""
+        self.log = EncodedLog()
+        """The log history, which the record lacks."""
         self.common = Contents()
         """Rank 0 writes these files, and the other ranks only their shards of them."""
         self.own = Contents()
@@ -58,7 +60,7 @@ class Draft:
         """Return this rank's files."""
         for add in self._later:
             add()
-        record = Contents.of_record(self.record) if self.ranks.leads else Contents()
+        record = Contents.of_record(self.record, self.log) if self.ranks.leads else Contents()
         return (self.common | record).of_rank(self.ranks.rank, self.ranks.size) | self.own
 
 

@@ -138,13 +138,14 @@ class Saves:
         self, name: str, draft: Draft, then: Callable[[], None], *, in_background: bool
     ) -> None:
         began, contents = monotonic(), draft.contents()
+        format = max(draft.format, contents.format)
         self.stop_is_saved = draft.record["stop_requested"]
         commit(
             self._store,
             self._ranks,
             name,
             self._stager.staged(contents) if in_background else contents,
-            Manifest(self._run_id, draft.step, draft.bookmark.seq, {}, draft.format),
+            Manifest(self._run_id, draft.step, draft.bookmark.seq, {}, format),
             write_extras=self._write_extras,
             sync_journal=partial(self._journal.sync, draft.bookmark),
             in_background=in_background,

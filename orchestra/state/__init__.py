@@ -7,6 +7,7 @@ from orchestra.state._kinds import (
     kind_of,
     load_optimizer,
     overwritten,
+    refill_composite_weights,
     warn_of_edited_settings,
 )
 from orchestra.state._parts import Parts
@@ -26,6 +27,7 @@ __all__ = [
     "load_optimizer",
     "mark_as_cache",
     "overwritten",
+    "refill_composite_weights",
     "state_of",
     "stray_attributes",
     "torch_modules",

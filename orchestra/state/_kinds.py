@@ -9,6 +9,7 @@ import numpy as np
 
 from orchestra.codec import is_sharded, is_tensor, strict_json, to_plain
 from orchestra.codec.arrays import is_unmaterialized
+from orchestra.codec.unusual_tensors import is_composite, is_sparse
 from orchestra.errors import UnstorableError
 from orchestra.rng import generators
 from orchestra.state import digests
@@ -58,6 +59,8 @@ class Array(Stateful):
         array, saved = self.value, read(packed["values"])
         if (array.shape, array.dtype) != (saved.shape, saved.dtype):
             raise ValueError(f"it was saved as {saved.dtype} of shape {tuple(saved.shape)}")
+        if _are_composite_alike(array, saved):
+            _refill_composite(array, saved)
         overwritten(array, saved)
         if is_tensor(array) and array.requires_grad:
             _set_gradient(array, read(packed["gradient"]))
@@ -89,6 +92,7 @@ class Module(Stateful):
         for name, each in saved.items():
             if each is not None or name not in state:  # None for a lazy one that has no shape yet
                 state[name] = overwritten(state.get(name), read(each))
+        refill_composite_weights(self.value, state)
         self.value.load_state_dict(state)
         for name, parameter in self.value.named_parameters():
             _set_gradient(parameter, read(packed["gradients"].get(name)))
@@ -179,6 +183,14 @@ def overwritten(current: Any, saved: Any) -> Any:
     return current
 
 
+def refill_composite_weights(model: Any, weights: dict[str, Any]) -> None:
+    """`load_state_dict` refuses a sparse tensor that has gained or lost elements."""
+    has_any = any(is_tensor(each) and is_composite(each) for each in weights.values())
+    for name, own in model.state_dict(keep_vars=True).items() if has_any else ():
+        if _are_composite_alike(own, saved := weights.get(name.removeprefix("_orig_mod."))):
+            _refill_composite(own, saved)
+
+
 def first_settings(optimizer: Any) -> list[dict[str, Any]]:
     """Return the settings of its groups as the script gave them, before any run changed those."""
     if FIRST_SETTINGS not in (attributes := getattr(optimizer, "__dict__", {})):
@@ -256,7 +268,8 @@ def _undo_casts(optimizer: Any, saved: dict[str, Any]) -> None:
 
 def _fits(current: Any, saved: Any) -> bool:
     if is_tensor(current) and is_tensor(saved):
-        is_plain = not (is_unmaterialized(current) or current.is_sparse or current.is_meta)
+        is_plain = not (is_unmaterialized(current) or current.is_meta)
+        is_plain = is_plain and not (is_composite(current) or is_composite(saved))
         steps = zip(current.shape, current.stride(), strict=True) if is_plain else ()
         is_writable = is_plain and all(stride or size < 2 for size, stride in steps)
         is_writable &= is_sharded(current) == is_sharded(saved)
@@ -264,6 +277,24 @@ def _fits(current: Any, saved: Any) -> bool:
         are_arrays = isinstance(current, np.ndarray) and isinstance(saved, np.ndarray)
         is_writable = are_arrays and current.flags.writeable
     return is_writable and (current.shape, current.dtype) == (saved.shape, saved.dtype)
+
+
+def _are_composite_alike(current: Any, saved: Any) -> bool:
+    are_tensors = is_tensor(current) and is_tensor(saved)
+    return are_tensors and is_composite(current) and _nature(current) == _nature(saved)
+
+
+def _nature(tensor: Any) -> object:
+    return tensor.layout, tensor.dtype, tensor.shape
+
+
+def _refill_composite(current: Any, saved: Any) -> None:
+    """Not through `detach`, which gives it indices or scales of its own."""
+    with sys.modules["torch"].no_grad():
+        saved = saved.to(current.device)
+        if is_sparse(current) and not current.is_sparse:  # one of the compressed layouts
+            current.resize_as_sparse_(saved)
+        current.copy_(saved)
 
 
 def _gradient_of(array: Any) -> Any:
@@ -278,7 +309,7 @@ def _set_gradient(parameter: Any, saved: Any) -> None:
 
     if isinstance(saved, tuple):
         saved = torch.sparse_coo_tensor(saved[0], saved[1], parameter.shape, check_invariants=True)
-    elif saved is not None:
+    elif saved is not None and not is_sparse(saved):
         saved = overwritten(
             parameter.grad if _fits(parameter.grad, saved) else torch.empty_like(parameter), saved
         )

@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from orchestra.backends import Backend
-from orchestra.checkpoint import Contents, array_files
-from orchestra.codec import to_plain
+from orchestra.checkpoint import EXTRA_STATE, Contents, array_files
+from orchestra.codec import is_tensor, to_plain
+from orchestra.codec.unusual_tensors import obstacle
 from orchestra.disk import durable
 from orchestra.distributed import ProcessGroup
 from orchestra.rng import global_rng
+from orchestra.support import logger
 
 
 def write_extras(backend: Backend, processor: Any, folder: Path) -> None:
@@ -47,8 +49,7 @@ def _write_model(backend: Backend, processor: Any, folder: Path) -> None:
             ) as name,
         ):
             aside = Path(name)
-            if not backend.save_natively(aside):
-                Contents.of_weights(backend.weights()).write(aside)
+            _write_weights(backend, aside)
             _write_processor(processor, aside)
             _open_up(aside.glob("*.safetensors"), folder)
             for file in sorted(filter(Path.is_file, aside.rglob("*"))):
@@ -60,6 +61,24 @@ def _write_model(backend: Backend, processor: Any, folder: Path) -> None:
                     durable.rename(file, target)
     except OSError as error:
         raise durable.write_error(folder, error) from error
+
+
+def _write_weights(backend: Backend, folder: Path) -> None:
+    weights = backend.weights()
+    # What is unusual and cannot be taken apart, the model's own library may yet know how to save.
+    unusual = [
+        name
+        for name, value in weights.items()
+        if is_tensor(value) and not (array_files.is_array(value) or obstacle(value))
+    ]
+    if unusual:
+        backend.write_extras(folder)
+        logger.warning(
+            f"safetensors cannot hold {', '.join(unusual):.200} as it is, so that is in "
+            f"{EXTRA_STATE}.json and {EXTRA_STATE}.safetensors, which other libraries do not read."
+        )
+    if unusual or not backend.save_natively(folder):
+        Contents.of_weights(weights).write(folder)
 
 
 def save_metrics(folder: Path, split: str, metrics: Mapping[str, Any], *, combined: bool) -> None:

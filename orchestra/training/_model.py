@@ -23,6 +23,7 @@ from orchestra.state import (
     first_settings,
     load_optimizer,
     overwritten,
+    refill_composite_weights,
     warn_of_edited_settings,
 )
 from orchestra.support import logger
@@ -201,6 +202,7 @@ class TrainedModel(Part):
             for name in saved:
                 expected[name] = digests.traits(weights.setdefault(name, saved[name]))
                 weights[name] = overwritten(current[name], weights[name])
+        refill_composite_weights(self._hooks.handler.model, extra)
         self.backend.load_weights(weights)
         loaded = self.backend.weights_like(shapes)
         for name, traits in expected.items():

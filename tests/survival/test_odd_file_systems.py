@@ -175,13 +175,13 @@ def test_a_denied_lock_may_be_anothers_as_on_smb(refuse):
 def test_saves_exports_and_forks_need_neither_modes_nor_fsync(
     name, code, when, refuse, warnings_logged
 ):
-    (expected := make_trainer("expected", **ROTATING)).train()
+    (expected := make_trainer("expected", report_to="csv", **ROTATING)).train()
     refuse(os, name, code, when)
 
     with pytest.raises(Crash):
         make_trainer(callbacks=[CrashAt(5)], report_to="csv", **ROTATING).train()
     Run("run").fork(4, "fork")
-    (trainer := make_trainer("fork", **ROTATING)).train("auto")
+    (trainer := make_trainer("fork", report_to="csv", **ROTATING)).train("auto")
     trainer.save_model("model")
 
     assert_same_run(trainer, expected)
