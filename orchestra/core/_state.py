@@ -20,6 +20,8 @@ class _Watchable:
     _before_write: Callable[[str], None] | None
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "log_history" and value is vars(self).get(name):  # after a +=
+            return
         if before_write := getattr(self, "_before_write", None):
             before_write(name)
         object.__setattr__(self, name, value)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, SupportsIndex
+from typing import Any, Self, SupportsIndex
 
 from orchestra import events
 from orchestra.codec import to_plain
@@ -44,6 +44,10 @@ class _WatchedHistory(_WatchedList):
     def extend(self, entries: Iterable[Any]) -> None:
         self.changed_from(len(self))
         list.extend(self, entries)
+
+    def __iadd__(self, entries: Iterable[Any]) -> Self:  # type: ignore[misc]
+        self.extend(entries)
+        return self
 
     def insert(self, index: SupportsIndex, entry: Any) -> None:
         self._changes_at(index)

@@ -145,6 +145,7 @@ def test_each_checkpoint_has_the_whole_log_as_it_was_edited(save_async):
     "edit",
     [
         lambda log: log.extend([{"own": 1}]),
+        "+=",
         lambda log: log.insert(-1, {"own": 1}),
         lambda log: log.append(log.pop()),
         lambda log: log.__setitem__(-1, {"own": 1}),
@@ -153,7 +154,9 @@ def test_each_checkpoint_has_the_whole_log_as_it_was_edited(save_async):
 )
 def test_an_edit_of_the_logs_end_is_journaled_without_the_rest(edit):
     def call(state, control, **_):
-        if state.log_history:
+        if state.log_history and edit == "+=":
+            state.log_history += [{"own": 1}]
+        elif state.log_history:
             edit(state.log_history)
 
     def build(folder, *more):
