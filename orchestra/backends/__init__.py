@@ -13,6 +13,7 @@ from orchestra.backends._protocol import (
     Customization,
     Ranks,
     optimizer_settings,
+    uncompiled_name,
 )
 from orchestra.backends._schedule import PlateauSchedule, RateSchedule
 from orchestra.backends._select import (
@@ -44,4 +45,5 @@ __all__ = [
     "pytorch",
     "register_backend",
     "trainer_backend_for",
+    "uncompiled_name",
 ]

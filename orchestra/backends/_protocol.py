@@ -80,6 +80,8 @@ class Backend(ABC):
     single_precision = True
     """Whether Python floats in rows become float32."""
     _ranks: "Ranks | None" = None
+    _takes_any_batch = False
+    """Whether the user's own code calls the model, so that a batch need not be a dict."""
 
     @abstractmethod
     def default_optimizer(self, args: TrainingArguments) -> Any:
@@ -212,6 +214,11 @@ class Backend(ABC):
 
     def add_missing_groups(self, snapshot: dict[str, Any]) -> None:  # noqa: B027
         """Give the optimiser the parameter groups that callbacks had added by the snapshot."""
+
+
+def uncompiled_name(name: str) -> str:
+    """Return a weight's name as it is if `torch.compile` wraps none of the modules around it."""
+    return name.replace("._orig_mod.", ".").removeprefix("_orig_mod.")
 
 
 def is_decayed(name: str) -> bool:

@@ -36,6 +36,10 @@ class RateSchedule:
         self.base_lrs, self._rates = list(state["base_lrs"]), list(state["rates"])
         self._refresh()
 
+    def _follow(self, curve: Curve) -> None:
+        self._curve = curve
+        self._refresh()
+
     def _refresh(self) -> None:
         if len(groups := self.optimizer.param_groups) > len(self.base_lrs):
             added = groups[len(self.base_lrs) :]

@@ -45,7 +45,7 @@ class ArgumentsChanged(TrainingEvent):
 
 @builtin("train.replanned")
 class Replanned(TrainingEvent):
-    """A resumed run has another length or batch size than it had before."""
+    """The run has another length or batch size: it was resumed so, or its data has more batches."""
 
     max_steps: int
     num_train_epochs: int

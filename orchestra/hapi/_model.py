@@ -19,7 +19,7 @@ from orchestra.hapi._scoring import Scorer, checked_metrics
 from orchestra.hapi._session import CountingArguments, Folder
 from orchestra.lifecycle import ResumeRequest
 from orchestra.support import checks
-from orchestra.training import Batches, Batching, Loop, check_finite
+from orchestra.training import Batches, Batching, EvaluatedWeights, Loop, check_finite
 
 _TRAIN_LOG_STEPS = 100
 
@@ -253,7 +253,9 @@ class Model:
 
     def save(self, path: _files.Prefix) -> None:
         """Write `<path>.safetensors`, and `<path>.optimizer` if there is an optimiser."""
-        _files.save(path, backend_for(self.network), self._optimizer)
+        backend = backend_for(self.network)
+        with EvaluatedWeights(backend, self.network, None, self._optimizer).in_place():
+            _files.save(path, backend, self._optimizer)
 
     def load(
         self, path: _files.Prefix, skip_mismatch: bool = False, reset_optimizer: bool = False

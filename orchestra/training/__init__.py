@@ -9,6 +9,7 @@ from orchestra.training._batches import (
     unwrap_columns,
 )
 from orchestra.training._collating import stack_rows
+from orchestra.training._evaluated_weights import EvaluatedWeights
 from orchestra.training._evaluation import (
     ComputeMetrics,
     EvalPrediction,
@@ -25,6 +26,7 @@ __all__ = [
     "Batching",
     "ComputeMetrics",
     "EvalPrediction",
+    "EvaluatedWeights",
     "Evaluator",
     "Feed",
     "Loop",

@@ -26,7 +26,7 @@ from orchestra.dataset.internal import (
     source_node,
 )
 from orchestra.state import digests
-from orchestra.training._collating import padding_or_stacking, stack_rows
+from orchestra.training._collating import padding_or_stacking, stack_rows, stack_rows_or_tuples
 
 SizedBatch = tuple[Any, int]
 """A batch as the model takes it, and the number of rows in it."""
@@ -194,7 +194,8 @@ def batches_of(
     else:
         plan = source_node(name, dataset, Layout(opaque=True), shuffle=batching.shuffle)
         plan = _with_workers(plan, batching.workers)
-    default = partial(stack_rows, single_precision=backend.single_precision)
+    stacking = stack_rows_or_tuples if backend._takes_any_batch else stack_rows
+    default = partial(stacking, single_precision=backend.single_precision)
     plan = Collate(
         plan,
         batching.size,
@@ -248,11 +249,22 @@ def unwrap_columns(row: Rows, clean: Callable[[Any], Any] | None = None) -> Size
 
 def _unwrap_ready(row: Rows) -> SizedBatch:
     batch = row.columns[0][0]
+    return batch, _rows_in(batch) or 1
+
+
+def _rows_in(batch: Any, depth: int = 3) -> int | None:
+    """Return the length of the outermost array in a batch of any form."""
     if isinstance(batch, (dict, Mapping)):
         parts: Any = batch.values()
+    elif hasattr(batch, "batch_sizes"):  # a PackedSequence
+        return int(batch.batch_sizes[0])
+    elif isinstance(batch, (tuple, list)):
+        parts = batch
     else:
-        parts = batch if isinstance(batch, (tuple, list)) else [batch]
+        parts = [batch] if hasattr(batch, "shape") else getattr(batch, "__dict__", {}).values()
     for part in parts:
         if shape := getattr(part, "shape", None):
-            return batch, shape[0]
-    return batch, 1
+            return int(shape[0])
+    # A list may have an item for each row.
+    inner = (each for each in parts if depth and not isinstance(each, list))
+    return next(filter(None, (_rows_in(each, depth - 1) for each in inner)), None)

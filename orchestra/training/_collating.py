@@ -26,6 +26,14 @@ def stack_rows(rows: list[Any], *, single_precision: bool) -> dict[str, Any]:
     return {name: _stacked(name, [row[name] for row in rows], single_precision) for name in first}
 
 
+def stack_rows_or_tuples(rows: list[Any], *, single_precision: bool) -> Any:
+    """As `stack_rows`, but rows such as `(x, y)` give a tuple of the same kind."""
+    if not all(isinstance(row, tuple) for row in rows):
+        return stack_rows(rows, single_precision=single_precision)
+    columns = stack_rows([dict(enumerate(row)) for row in rows], single_precision=single_precision)
+    return getattr(rows[0], "_make", tuple)(columns.values())
+
+
 def padding_or_stacking(tokenizer: Any, stack: Callable[[list[Any]], Any]) -> Callable[..., Any]:
     """Return the default collator, which pads if a tokenizer is at hand and the rows are its."""
     main_input = next(iter(getattr(tokenizer, "model_input_names", None) or ()), None)

@@ -26,6 +26,8 @@ class EvaluatedData(Part):
     def reset(self, datasets: Sequence[Any]) -> None:
         """Any other data is chosen during the run, and so may differ from step to step."""
         self._datasets = datasets
+        self.weighs_by_labels = True
+        """A run whose first losses were weighted by rows goes on so, or its best would be moot."""
         self._digests: dict[str, int | None] = {}
         self._loaded: set[str] = set()
         self._latest: dict[str, int | None] = {}
@@ -60,8 +62,10 @@ class EvaluatedData(Part):
 
     def save(self, draft: Draft) -> None:
         draft.record["evaluated"] = dict(self._digests)
+        draft.record["weighs_by_labels"] = self.weighs_by_labels
 
     def load(self, resume: Resume) -> None:
+        self.weighs_by_labels = resume.record.get("weighs_by_labels", False)
         is_shaped_alike = resume.changes.keys().isdisjoint(_SHAPING)
         self._digests = dict(resume.record.get("evaluated", {})) if is_shaped_alike else {}
         collator_varies = any(path.startswith("data_collator") for path in resume.found)

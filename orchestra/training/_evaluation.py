@@ -1,15 +1,14 @@
 """Evaluation and prediction."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from orchestra import events
-from orchestra.backends import IGNORED_LABEL, BatchResult
+from orchestra.backends import BatchResult
 from orchestra.callbacks import HookAdapter
 from orchestra.core import guarding_counters
 from orchestra.distributed import ProcessGroup
@@ -18,6 +17,8 @@ from orchestra.lifecycle import LiveRun, speed_metrics
 from orchestra.rng import global_rng
 from orchestra.training._batches import Batches, Feed
 from orchestra.training._evaluated_data import EvaluatedData
+from orchestra.training._evaluated_weights import EvaluatedWeights
+from orchestra.training._gathering import gathered
 from orchestra.training._rank_feed import feed_of
 
 
@@ -39,6 +40,13 @@ class PredictionOutput(NamedTuple):
 ComputeMetrics = Callable[[EvalPrediction], Mapping[str, Any]]
 
 
+class _Scored(NamedTuple):
+    result: BatchResult
+    rows: int
+    labels: int | None
+    """How many count, if the loss is a mean over those."""
+
+
 class _Left(BaseException):
     def __init__(self, signal: int) -> None:
         self.signal = signal
@@ -52,6 +60,7 @@ class Evaluator:
         self.is_overridden = False
         """Whether evaluations run inside an override, which may have swapped the weights."""
         self.data = EvaluatedData(ranks)
+        self.weights: EvaluatedWeights | None = None
         self._depth = 0
         self._leaves: LiveRun | None = None
         """The run whose signals end the evaluation under way."""
@@ -62,7 +71,8 @@ class Evaluator:
     ) -> dict[str, Any]:
         with self.apart_from_training(batches):
             metrics = _run(self, batches, compute_metrics, prefix, predicting=False).metrics
-            self.hooks.log_evaluation(metrics)
+            with self.weights.warning_of_edits() if self.weights is not None else nullcontext():
+                self.hooks.log_evaluation(metrics)
         return metrics
 
     def predict(
@@ -85,6 +95,7 @@ class Evaluator:
                 hooks.bus._nested(),
                 guarding_counters(hooks.fold),
                 global_rng.separate_stream(seed),
+                self.weights.in_place() if self.weights else nullcontext(),
                 batches._backend.evaluating(seed),
             ):
                 yield
@@ -155,44 +166,50 @@ def _run(
         for each in turn
         if each
     ]
-    results, sizes = [result for result, _ in dealt], [size for _, size in dealt]
-    if not results:
+    if not dealt:
         raise ValueError("The dataset to evaluate is empty: it gave no batch. Check its source.")
-    outputs = _concatenated([result.outputs for result in results]) or (None,)
-    gathered = EvalPrediction(
+    sizes, labels = [each.rows for each in dealt], [each.result.labels for each in dealt]
+    outputs = gathered([each.result.outputs for each in dealt], sizes, "outputs") or (None,)
+    prediction = EvalPrediction(
         outputs[0] if len(outputs) == 1 else outputs,
-        _concatenated([result.labels for result in results]),
+        None if any(each is None for each in labels) else gathered(labels, sizes, "labels"),
     )
     metrics: dict[str, Any] = {}
-    losses = [(r.loss, size) for r, size in zip(results, sizes, strict=True) if r.loss is not None]
-    if losses:
-        total = sum(loss * size for loss, size in losses)
-        metrics[f"{prefix}_loss"] = total / sum(size for _, size in losses)
-    if compute_metrics is not None and not (predicting and gathered.label_ids is None):
-        metrics.update(_prefixed(compute_metrics(gathered), prefix))
+    if scored := [each for each in dealt if each.result.loss is not None]:
+        metrics[f"{prefix}_loss"] = _mean_loss(scored, by_labels=evaluator.data.weighs_by_labels)
+    if compute_metrics is not None and not (predicting and prediction.label_ids is None):
+        metrics.update(_prefixed(compute_metrics(prediction), prefix))
     metrics.update(speed_metrics(prefix, started, sum(sizes), len(sizes)))
-    return PredictionOutput(*gathered, evaluator.ranks.from_leader(lambda: metrics))
+    return PredictionOutput(*prediction, evaluator.ranks.from_leader(lambda: metrics))
+
+
+def _mean_loss(batches: list[_Scored], *, by_labels: bool) -> float:
+    """Weight the batches as those of a step are. One without a label that counts may have NaN."""
+    by_labels &= all(each.labels is not None for each in batches)
+    terms: list[Any] = [(b.labels if by_labels else b.rows, b.result.loss) for b in batches]
+    total = sum(weight for weight, _ in terms)
+    return sum(loss * weight for weight, loss in terms if weight) / total if total else math.nan
 
 
 def _own_results(
     evaluator: Evaluator, feed: Feed, *, predicting: bool, keeps_outputs: bool
-) -> list[tuple[BatchResult, int]]:
-    """Return what the model made of each of this rank's batches, and their sizes."""
+) -> list[_Scored]:
+    """Return what the model made of each of this rank's batches."""
     backend, index = feed.batches._backend, 0
-    results: list[tuple[BatchResult, int]] = []
-    pending = []
+    results: list[_Scored] = []
+    pending: list[Any] = []
     with closing(feed.epoch()) as epoch:
         for batch, size in epoch:
             if batch is not None:
                 wants_loss = not predicting or backend.labels_of(batch) is not None
                 fetch = backend.evaluate_later(batch, loss=wants_loss, outputs=keeps_outputs)
-                pending += [(fetch, size)] if size else []
+                pending += [(fetch, size, backend.label_count(batch))] if size else []
             if len(pending) >= (evaluator.hooks.args.eval_accumulation_steps or 1):
-                results += [(fetch(), size) for fetch, size in pending]
+                results += [_Scored(fetch(), *counts) for fetch, *counts in pending]
                 pending.clear()
             evaluator.end_batches(index, feed.last_round)
             index += feed.last_round
-    return results + [(fetch(), size) for fetch, size in pending]
+    return results + [_Scored(fetch(), *counts) for fetch, *counts in pending]
 
 
 def _prefixed(metrics: object, prefix: str) -> dict[str, Any]:
@@ -202,25 +219,3 @@ def _prefixed(metrics: object, prefix: str) -> dict[str, Any]:
         )
     start = f"{prefix}_"
     return {k if str(k).startswith(start) else f"{start}{k}": v for k, v in metrics.items()}
-
-
-def _concatenated(parts: list[Any]) -> Any:
-    """Join each batch's arrays. Where their second axes differ, pad with -100."""
-    if any(part is None for part in parts):
-        return None
-    if isinstance(parts[0], dict):
-        return {name: _concatenated([part[name] for part in parts]) for name in parts[0]}
-    if isinstance(parts[0], tuple):
-        return tuple(_concatenated(list(each)) for each in zip(*parts, strict=True))
-    arrays = [np.atleast_1d(part) for part in parts]
-    if len({array.shape[1:2] for array in arrays}) > 1:
-        width = max(array.shape[1] for array in arrays)
-        arrays = [_padded(array, width) for array in arrays]
-    return np.concatenate(arrays)
-
-
-def _padded(array: Any, width: int) -> Any:
-    shape = (len(array), width, *array.shape[2:])
-    padded = np.full(shape, IGNORED_LABEL, np.promote_types(array.dtype, np.int8))
-    padded[:, : array.shape[1]] = array
-    return padded

@@ -8,6 +8,7 @@ import numpy as np
 from orchestra.codec import is_tensor
 from orchestra.core import TrainingArguments, unsupported
 from orchestra.support import checks
+from orchestra.training._evaluated_weights import EvaluatedWeights
 
 
 def check(args: object, optimizers: object) -> None:
@@ -81,3 +82,12 @@ def evaluation_set(given: Any, own: Any) -> Any:
         hint = checks.suggestion(given, own)
         raise KeyError(f"eval_dataset has the sets {list(own)}, and not {given!r}.{hint}")
     return own[given]
+
+
+def with_eval_weights(parts: Any, evaluated: EvaluatedWeights) -> Any:
+    """Return the user's *parts*, with the `eval_weights` among them if those hold state."""
+    source, named = evaluated.source, parts or {}
+    if source is None or evaluated.source_is_function or not isinstance(named, Mapping):
+        return parts
+    is_named = any(source is each for each in named.values())
+    return parts if is_named else {**named, "eval_weights": source}

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from orchestra import events
 from orchestra.backends import JaxModel, NumpyModel
 from orchestra.callbacks import RunStyleAdapter
-from orchestra.core import RunArguments, RunCallback, batches_a_step, is_at_limit
+from orchestra.core import RunArguments, RunCallback, batches_a_step, is_at_limit, watched_metric
 from orchestra.dataset.internal import Node, warn_of_hopeless_waits
 from orchestra.errors import PipelineError
 from orchestra.lifecycle import (
@@ -35,6 +35,7 @@ from orchestra.training._evaluation import Evaluator
 from orchestra.training._guard import Guard, Rollback, guard_of
 from orchestra.training._model import TrainedModel
 from orchestra.training._rank_feed import feed_of
+from orchestra.training._run_length import RunLength
 from orchestra.training._step import Step
 
 for kind in (NumpyModel, JaxModel):
@@ -83,7 +84,9 @@ class Loop(Driver):
         self._user_parts = UserParts(parts or {}, self._ranks.rank, model.parameters())
         self.feed = feed_of(batches, hooks.bus, eval_data)
         evaluator.data.reset(eval_data)
+        evaluator.weights = model.evaluated
         self._place = DataPlace(self.feed, hooks)
+        self._length = RunLength(hooks, self.feed, model, plan)
         self.run = LiveRun._driven_by(
             self, hooks, self._ranks, callbacks, resume, has_folder=has_folder
         )
@@ -167,7 +170,9 @@ class Loop(Driver):
         run, index, is_cut_short = self.run, self._fold.progress.epoch_index, self.step.is_cut_short
         # A checkpoint is written before the stop flags are read, so a resume reads them first.
         going = not (resumed and is_cut_short())
-        while going and (batches := self._fetch(index)):
+        while (going or self._length.may_have_more()) and (batches := self._fetch(index)):
+            if not going:
+                self._length.extend()
             if self.step.take(batches):
                 run._act()
             if going := not is_cut_short():
@@ -177,7 +182,10 @@ class Loop(Driver):
             self._report_empty_epoch(index)
         ran_out = self.feed.executor.epoch > index
         epoch = index + 1.0 if ran_out else self._fold.state.epoch
-        complete = ran_out or epoch >= index + 1 or bool(self.hooks.control.should_epoch_stop)
+        is_at_end = epoch >= index + 1 and not self._length.is_past_claimed_end()
+        complete = ran_out or is_at_end or bool(self.hooks.control.should_epoch_stop)
+        if ran_out:
+            self._length.after_whole_epoch()
         if complete:
             self.feed.executor.leave_epoch()
         self._publish(events.EpochEnded(index=index, epoch=float(epoch), complete=complete))
@@ -222,7 +230,7 @@ class Loop(Driver):
     # As the run's driver
 
     def plan(self) -> dict[str, Any]:
-        return self._plan
+        return self._length.plan()
 
     def seed(self) -> int:
         seed = self.hooks.args.seed
@@ -231,7 +239,15 @@ class Loop(Driver):
     def parts(self, callbacks: Part, generators: Part) -> list[Part]:
         feedback = Feedback(self.feed, self._run_style)
         trained = [self._model, self._user_parts, self._found_part()]
-        return [self._place, *trained, self._evaluator.data, callbacks, generators, feedback]
+        return [
+            self._place,
+            self._length,
+            *trained,
+            self._evaluator.data,
+            callbacks,
+            generators,
+            feedback,
+        ]
 
     def _found_part(self) -> Found:
         model, live, args = self.hooks.handler.model, self._user_parts.live, self.hooks.args
@@ -269,7 +285,23 @@ class Loop(Driver):
         self._output = TrainOutput(step, loss, metrics)
         if run._has_folder:
             self.hooks.log(metrics, "summary")
+        self._model.evaluated.end_training()
+        self._warn_of_unevaluated_steps()
         run._end()
+
+    def _warn_of_unevaluated_steps(self) -> None:
+        args, state = self.hooks.args, self._fold.state
+        if not (args.load_best_model_at_end and state.best_model_checkpoint):
+            return
+        name, last = watched_metric(args), state.global_step
+        scored = next((e.get("step", 0) for e in reversed(state.log_history) if name in e), last)
+        if scored < last:
+            logger.warning(
+                f"The last evaluation was at step {scored} of {last}, so load_best_model_at_end "
+                "discards the steps after it unevaluated. To have them compete, choose eval_steps "
+                f"and save_steps that divide {last}, or set control.should_evaluate in the last "
+                "step's on_step_end."
+            )
 
     def log(self) -> bool:
         if not self._fold.progress.unlogged_steps:

@@ -1,18 +1,26 @@
 """`TrainedModel`: the model, its optimiser and their schedule, as one part of a run."""
 
+import math
 import sys
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from orchestra.backends import Backend, PlateauSchedule, RateSchedule, optimizer_settings
+from orchestra.backends import (
+    Backend,
+    PlateauSchedule,
+    RateSchedule,
+    optimizer_settings,
+    uncompiled_name,
+)
 from orchestra.callbacks import HookAdapter
 from orchestra.checkpoint import EXTRA_STATE, Checkpoint, Contents, pack_state, whole
-from orchestra.codec import Number, is_tensor
+from orchestra.codec import Number, is_sharded, is_tensor
 from orchestra.codec.arrays import is_unmaterialized
 from orchestra.codec.packing import Unpacker
 from orchestra.core import PLATEAU, Curve, TrainingArguments, settings_for
@@ -28,7 +36,10 @@ from orchestra.state import (
 )
 from orchestra.support import logger
 from orchestra.training import _exporting
+from orchestra.training._evaluated_weights import EvaluatedWeights, copied
 
+_TRAINED = "model_trained"
+"""The file of the trained weights, in a checkpoint whose `model.safetensors` has evaluated ones."""
 _NAMES_SHOWN = 5
 _OF_SCHEDULES = ("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "warmup_ratio")
 _SETTING_OF_ARGUMENT = {
@@ -50,6 +61,7 @@ class TrainedModel(Part):
         *,
         resuming: bool,
         processor: Callable[[], Any] = lambda: None,
+        eval_weights: Any = None,
     ) -> None:
         """*given* are the user's optimiser and scheduler. A checkpoint gets `processor()`."""
         optimizer, scheduler = given
@@ -71,6 +83,12 @@ class TrainedModel(Part):
             *_OF_SCHEDULES * (scheduler is not None),
         ]
         backend.begin_training(self.optimizer, args.seed, resuming=resuming)
+        self.evaluated = EvaluatedWeights(
+            backend, hooks.handler.model, eval_weights, self.optimizer
+        )
+        if self.evaluated.optimizer is not None:
+            self.optimizer.train()
+        self._has_own_schedule, self._is_extended = scheduler is not None, False
         self.scheduler = (
             _schedule(self.optimizer, args, max_steps) if scheduler is None else scheduler
         )
@@ -82,8 +100,16 @@ class TrainedModel(Part):
         return self.backend.rate(self.optimizer)
 
     def after_step(self) -> None:
-        if not self._follows_metric:
+        if not (self._follows_metric or (self._is_extended and _has_ended(self.scheduler))):
             self.scheduler.step()
+
+    def end_schedule_at(self, max_steps: int, *, is_extended: bool) -> None:
+        """*is_extended* says that the run is longer than the user's own scheduler can know."""
+        if (is_extended or self._is_extended) and not (
+            self._has_own_schedule or self._follows_metric
+        ):
+            self.scheduler._follow(_curve(self._args, max_steps))
+        self._is_extended = is_extended
 
     def after_dropped_step(self) -> None:
         """The schedule follows `global_step`, which counts this step too."""
@@ -123,16 +149,30 @@ class TrainedModel(Part):
         def add_weights() -> None:
             put_buffers_back()
             self.backend._find_changed_weights()
-            draft.common |= Contents.of_weights(self.weights())
+            with self.evaluated.in_place() as replaced:
+                weights = self.weights()
+                weights |= {name: copied(weights[name]) for name in replaced}
+            draft.common |= Contents.of_weights(weights)
+            if replaced:
+                trained, draft.format = self.weights(), 2
+                draft.record["trained_weights_are_apart"] = True
+                draft.common |= Contents(
+                    {}, {f"{_TRAINED}.safetensors": {n: trained[n] for n in replaced}}
+                )
 
         draft.later(add_weights)
 
     def check_storable(self) -> None:
+        if self.evaluated.source and not self.evaluated.source_is_function:
+            self.evaluated.from_source()
         pack_state("optimizer", self._state())
         pack_state("model", {name: v for name, v in self.weights().items() if not is_tensor(v)})
 
     def write_extras(self, folder: Path) -> None:
-        _exporting.write_extras(self.backend, self._processor(), folder)
+        # Rank 0 is here alone, and adds nothing of a sharded model.
+        swaps = self.evaluated and not any(map(is_sharded, self.parameters()))
+        with self.evaluated.in_place() if swaps else nullcontext():
+            _exporting.write_extras(self.backend, self._processor(), folder)
 
     def load(self, resume: Resume, *, after_hooks: bool = False) -> None:
         for role, kind in self._kinds().items():
@@ -151,7 +191,8 @@ class TrainedModel(Part):
         if not self._is_default:
             warn_of_edited_settings(self.optimizer, resume.record.get("first_settings", []))
         self._mismatches = []
-        names = self._load_weights(resume.checkpoint)
+        is_apart = resume.record.get("trained_weights_are_apart")
+        names = self._load_weights(resume.checkpoint, _TRAINED if is_apart else "model")
         if resume.is_rollback:  # a new process would have built the frozen weights anew
             self.backend._find_changed_weights()
             self._mismatches += [
@@ -170,8 +211,9 @@ class TrainedModel(Part):
         resume.mismatches += self._mismatches
 
     def load_best(self, checkpoint: Checkpoint) -> None:
+        self.evaluated.source = None  # the model itself gets the weights that scored best
         self.backend._find_changed_weights()
-        if kept := sorted(self.weights().keys() - self._load_weights(checkpoint)):
+        if kept := sorted(self.weights().keys() - self._load_weights(checkpoint, "model")):
             logger.warning(
                 f"{checkpoint.path.name} lacks {kept[0]} and any other weight that was thawed "
                 "after it, so those keep their last values. Use from_pretrained for the best model."
@@ -187,10 +229,10 @@ class TrainedModel(Part):
         optimizer, scheduler = self.optimizer.state_dict(), self.scheduler.state_dict()
         return {"optimizer": optimizer, "scheduler": scheduler, "model": self.backend.snapshot()}
 
-    def _load_weights(self, checkpoint: Checkpoint) -> set[str]:
+    def _load_weights(self, checkpoint: Checkpoint, file: str) -> set[str]:
         """Read each straight into the model's own. Return their names."""
         extra = checkpoint.read(EXTRA_STATE) if checkpoint.has(EXTRA_STATE) else {}
-        with checkpoint.arrays("model", self._place) as saved:
+        with checkpoint.arrays(file, self._place) as saved:
             shapes = saved.shapes | {name: getattr(v, "shape", ()) for name, v in extra.items()}
             current = self.backend.weights_like(shapes)
             if difference := _weights_difference(shapes, current, self._buffer_names()):
@@ -210,12 +252,12 @@ class TrainedModel(Part):
                 stored = {key: v for key, v in traits.items() if key in ("dtype", "values")}
                 if found := digests.difference(stored, digests.traits(loaded[name])):
                     self._mismatches.append(f"the weight {name} {found}")
-        return set(shapes)
+        return set(map(uncompiled_name, shapes))
 
     def _buffer_names(self) -> set[str]:
         """A module may resize those as it loads them, as torch's observers do."""
         buffers: Any = getattr(self._hooks.handler.model, "named_buffers", list)()
-        return {name.removeprefix("_orig_mod.") for name, _ in buffers}
+        return {uncompiled_name(name) for name, _ in buffers}
 
     def _load_optimizer(self, resume: Resume, *, after_hooks: bool) -> None:
         checkpoint, backend, optimizer = resume.checkpoint, self.backend, self.optimizer
@@ -292,8 +334,18 @@ def _schedule(optimizer: Any, args: TrainingArguments, max_steps: int) -> Any:
     if kind == PLATEAU:
         settings["mode"] = settings["mode"] or ("max" if args.greater_is_better else "min")
         return PlateauSchedule(optimizer, **settings)
-    return RateSchedule(
-        optimizer, Curve(kind, args.get_warmup_steps(max_steps), max_steps, settings)
+    return RateSchedule(optimizer, _curve(args, max_steps))
+
+
+def _curve(args: TrainingArguments, max_steps: int) -> Curve:
+    settings = settings_for(args.lr_scheduler_type, args.lr_scheduler_kwargs)
+    return Curve(args.lr_scheduler_type, args.get_warmup_steps(max_steps), max_steps, settings)
+
+
+def _has_ended(scheduler: Any) -> bool:
+    """torch's OneCycleLR refuses a step beyond its last."""
+    return bool(
+        getattr(scheduler, "last_epoch", 0) + 1 >= getattr(scheduler, "total_steps", math.inf)
     )
 
 
@@ -309,7 +361,7 @@ def _weights_difference(
             more = " and more" * (len(names) > _NAMES_SHOWN)
             return f"{verdict} {', '.join(sorted(names)[:_NAMES_SHOWN])}{more}"
     for name, shape in saved.items():
-        if is_unmaterialized(current[name]) or name in buffers:
+        if is_unmaterialized(current[name]) or uncompiled_name(name) in buffers:
             continue
         old, new = tuple(shape), tuple(getattr(current[name], "shape", ()))
         if old != new:

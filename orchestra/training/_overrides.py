@@ -14,7 +14,7 @@ class StepMethods:
     def compute_loss(
         self,
         model: Any,
-        inputs: dict[str, Any],
+        inputs: Any,
         return_outputs: bool = False,
         num_items_in_batch: int | None = None,
     ) -> Any:
@@ -29,15 +29,13 @@ class StepMethods:
             raise no_loss(outputs, loss, inputs)
         return (loss, outputs) if return_outputs else loss
 
-    def training_step(
-        self, model: Any, inputs: dict[str, Any], num_items_in_batch: int | None = None
-    ) -> Any:
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: int | None = None) -> Any:
         """Run one batch forward and backward, and return its share of the step's loss.
 
         *num_items_in_batch* counts the labels of the whole step.
         """
         # Without the count that the loop took, the labels are counted as they are now.
-        batch = dict(inputs) if num_items_in_batch is None else inputs
+        batch = dict(inputs) if num_items_in_batch is None and isinstance(inputs, dict) else inputs
         return self._torch_backend().usual_step(model, batch)
 
     def compute_loss_context_manager(self) -> AbstractContextManager[Any]:
@@ -54,7 +52,7 @@ class StepMethods:
             unwrap_model=lambda model: getattr(model, "_orig_mod", model),
         )
 
-    def _prepare_inputs(self, inputs: dict[str, Any]) -> Any:
+    def _prepare_inputs(self, inputs: Any) -> Any:
         """Transformers' name for moving a batch to the device. A step's batch is there already."""
         return self._torch_backend()._mover.move(inputs)
 

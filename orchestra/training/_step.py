@@ -18,6 +18,7 @@ class Step:
         self.accumulation = batches_a_step(hooks.args)
         self._max_grad_norm = hooks.args.max_grad_norm
         self._gradients_last = self.accumulation == 1 and model.backend.apply_keeps_gradients()
+        self._optimizer_with_modes = model.evaluated.optimizer
         self.rows_trained = 0
         """In this attempt."""
         self.batches: list[SizedBatch] = []
@@ -47,6 +48,8 @@ class Step:
         self.batches, step = batches, self._fold.state.global_step + 1
         publish(events.StepBegan(step=step))
         backend.keeps_outputs = self._hooks.handler._wants("outputs")
+        if self._optimizer_with_modes is not None:
+            self._optimizer_with_modes.train()
         backend.begin_step(step)
         if self.guard:
             self.guard.before_forward()

@@ -1,7 +1,8 @@
 """`Trainer`: the public face of the loop."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -29,6 +30,7 @@ from orchestra.state import FoundState, mark_as_cache
 from orchestra.support import printable, sandbox
 from orchestra.training import _exporting, _inputs, _planning
 from orchestra.training._batches import Batches, Batching, batches_of, ready_batches
+from orchestra.training._evaluated_weights import EvaluatedWeights
 from orchestra.training._evaluation import ComputeMetrics, Evaluator, PredictionOutput
 from orchestra.training._loop import Loop, TrainOutput
 from orchestra.training._model import TrainedModel
@@ -41,6 +43,9 @@ class Trainer(StepMethods):
     A dataset is an `orchestra.dataset` pipeline, an iterable, or an indexable with a length.
     *eval_dataset* may be a dict of those by name. *backend* names a plugin for another model.
     *parts* are further objects that checkpoints hold and a resume restores, as for `LiveRun`.
+
+    *eval_weights* are evaluated and exported in place of the trained ones: a copy of the model,
+    such as an `AveragedModel`; a dict of weights by name; or a function that returns either.
     """
 
     def __init__(
@@ -59,6 +64,7 @@ class Trainer(StepMethods):
         preprocess_logits_for_metrics: Callable[[Any, Any], Any] | None = None,
         backend: str | None = None,
         parts: Mapping[str, Any] | None = None,
+        eval_weights: Any = None,
         **unsupported: NoReturn,
     ) -> None:
         _inputs.refuse_keywords(unsupported)
@@ -93,6 +99,8 @@ class Trainer(StepMethods):
         )
         self._hook_adapter = HookAdapter(self.callback_handler, args, self._trainer_ranks)
         self._loop_evaluator = Evaluator(self._hook_adapter, self._trainer_ranks)
+        self._eval_weights = eval_weights
+        self._loop_evaluator.weights = self._evaluated_weights()
         self._callbacks_part = CallbackStates(self._hook_adapter)
         self._callbacks_part.protected = lambda: self._model_backend.weights().values()
         self._check_setup()
@@ -134,6 +142,7 @@ class Trainer(StepMethods):
         self._refuse_while_training("replace the model")
         self._model_backend = trainer_backend_for(model, self._backend_name, self.args)
         self.callback_handler.model, self._found_state = model, None
+        self._loop_evaluator.weights = self._evaluated_weights()
 
     @property
     def bus(self) -> events.EventBus:
@@ -198,6 +207,7 @@ class Trainer(StepMethods):
             plan["max_steps"],
             resuming=bool(resume_from_checkpoint),
             processor=self._processor_to_save,
+            eval_weights=self._eval_weights,
         )
         self._callbacks_part.restore_by = self._load_callback_state
         loop = Loop(
@@ -208,11 +218,12 @@ class Trainer(StepMethods):
             plan=plan,
             resume=resume_from_checkpoint,
             eval_data=self._evaluation_sets(),
-            parts=self._further_parts,
+            parts=_inputs.with_eval_weights(self._further_parts, model.evaluated),
             roots={
                 "compute_loss_func": self.compute_loss_func,
                 "data_collator": self.data_collator,
                 "trainer": self,
+                "eval_weights": self._eval_weights if model.evaluated.source_is_function else None,
             },
             # Objects that have trained here have moved on from how the user's code builds them.
             found=self._found_state if resume_from_checkpoint else None,
@@ -275,12 +286,24 @@ class Trainer(StepMethods):
         A Transformers or PEFT model opens with `from_pretrained`. Any other is `model.safetensors`.
         """
         self._configure()
-        _exporting.save_model(
-            self._model_backend,
-            self._trainer_ranks,
-            self._processor_to_save(),
-            Path(sandbox.current.to_write(output_dir or self.args.output_dir)),
-        )
+        with self.using_eval_weights():
+            _exporting.save_model(
+                self._model_backend,
+                self._trainer_ranks,
+                self._processor_to_save(),
+                Path(sandbox.current.to_write(output_dir or self.args.output_dir)),
+            )
+
+    @contextmanager
+    def using_eval_weights(self) -> Iterator[None]:
+        """Give the model the weights that are evaluated, and the trained ones back afterwards.
+
+        Those differ under `eval_weights` or a schedule-free optimiser. `evaluate`, `predict` and
+        `save_model` do this themselves; use it around your own sampling or export.
+        """
+        weights = self._loop_evaluator.weights
+        with weights.in_place() if weights else nullcontext():
+            yield
 
     def save_state(self) -> None:
         """Write `trainer_state.json` into `args.output_dir`."""
@@ -319,6 +342,10 @@ class Trainer(StepMethods):
         self._model_backend.configure(self.args, custom)
         self._hook_adapter.log_override = overridden(self, "log", Trainer)
         self._loop_evaluator.is_overridden = bool(overridden(self, "evaluate", Trainer))
+
+    def _evaluated_weights(self) -> EvaluatedWeights:
+        optimizer = self._given_optimizers[0]
+        return EvaluatedWeights(self._model_backend, self.model, self._eval_weights, optimizer)
 
     def _processor_to_save(self) -> Any:
         given = self.processing_class
@@ -389,5 +416,5 @@ mark_as_cache(
     Trainer,
     *("compute_loss_func", "compute_metrics", "preprocess_logits_for_metrics", "data_collator"),
     *("train_dataset", "eval_dataset", "_given_optimizers", "_further_parts", "_is_training"),
-    "_model_backend",
+    *("_model_backend", "_eval_weights"),
 )

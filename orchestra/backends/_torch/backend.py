@@ -1,24 +1,24 @@
 """`TorchBackend`."""
 
-import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from orchestra.backends._idle import Idle
-from orchestra.backends._protocol import Backend, BatchResult, Customization
+from orchestra.backends._protocol import Backend, BatchResult, Customization, uncompiled_name
 from orchestra.backends._torch import device, optimizers, pretrained
-from orchestra.backends._torch.inputs import Columns, Prepared, Signature
-from orchestra.backends._torch.outputs import map_tensors, split, to_numpy
+from orchestra.backends._torch.closures import LazyClosure, use_of_closure
+from orchestra.backends._torch.inputs import Columns, Prepared, Signature, not_a_dict
+from orchestra.backends._torch.outputs import holds_data, map_tensors, split, to_numpy
 from orchestra.backends._torch.stepping import Stepper
 from orchestra.codec import Number, weighted_sum
 from orchestra.core import TrainingArguments
 from orchestra.state.torch_modules import hold_buffers, restore_settings
+from orchestra.support import logger
 
 _LEAVE_GRADIENTS_ALONE = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
 
@@ -32,8 +32,11 @@ class TorchBackend(Backend):
         self._signature = Signature(self._model)
         self._saved = pretrained.SavedWeights(self._model)
         self._kept: list[torch.Tensor | None] = []
-        self._step_batches: list[tuple[Any, float]] | None = None
-        self._share = 1.0
+        self._closure_use: str | None = None
+        self._step_batches: list[tuple[Any, float, Number]] = []
+        """For a closure: each batch of the step, with its share and its loss."""
+        self._share, self._max_norm = 1.0, 0.0
+        self._left_out: set[Any] = set()
         self._is_scaled = self._pins = self._is_dynamic = False
         self._compiler: Any = None
         self._configured_as: object = None
@@ -61,7 +64,7 @@ class TorchBackend(Backend):
         dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None
         self.label_names = signature.label_names if args.label_names is None else args.label_names
         self.stepper = Stepper(signature, custom, self._mover.device.type, dtype, self.label_names)
-        has_own_step = bool(custom.compute_loss or custom.training_step)
+        has_own_step = self._takes_any_batch = bool(custom.compute_loss or custom.training_step)
         kept = {*self.label_names, "shift_labels"} if args.remove_unused_columns else None
         self._columns = Columns(signature, kept, has_own_step=has_own_step)
         self._configured_as = wanted
@@ -75,9 +78,9 @@ class TorchBackend(Backend):
                 f"A torch model needs a torch optimiser, but got a {type(optimizer).__name__}."
             )
         self._optimizer = optimizer
-        closure = inspect.signature(optimizer.step).parameters.get("closure")
-        needs_closure = closure is not None and closure.default is closure.empty
-        self._step_batches = [] if needs_closure else None
+        self._closure_use, self._max_norm = use_of_closure(optimizer), 0.0
+        if self._closure_use == "required":
+            self._check_can_recompute()
         self._survey_model()
         own = set(map(id, self._parameters))
         optimized = [each for group in optimizer.param_groups for each in group["params"]]
@@ -96,11 +99,10 @@ class TorchBackend(Backend):
         return self._columns.row_cleaner(dataset, collator)
 
     def prepare(self, batch: Any) -> Any:
-        if not isinstance(batch, Mapping):
-            raise TypeError(
-                f"A torch model is called as model(**batch), so a batch must be a dict, but it "
-                f"is a {type(batch).__name__}. Return a dict from the data_collator."
-            )
+        if type(batch) is not dict and not isinstance(batch, Mapping):
+            if not self._takes_any_batch:
+                raise not_a_dict(batch)
+            return self._mover.move(batch)
         prepared = self._columns.for_model(batch)
         if self.stepper.counts_labels:
             prepared = Prepared({name: device.as_tensor(v) for name, v in prepared.items()})
@@ -112,16 +114,22 @@ class TorchBackend(Backend):
     def label_count(self, batch: Any) -> int | None:
         return batch.label_count if type(batch) is Prepared else None
 
+    def labels_of(self, batch: Any) -> Any:
+        if not isinstance(batch, tuple | list):
+            return super().labels_of(batch)
+        return batch[1] if len(batch) == 2 else tuple(batch[1:]) or None
+
     def begin_step(self, step: int) -> None:
         self._kept, self.outputs = [], None
 
     def accumulate(self, batch: Any, share: float) -> Number:
         if not self._model.training:
             self._model.train()
-        if self._step_batches is not None:
-            self._step_batches.append((batch, share))
         self._is_scaled = self.stepper.scaler is not None
-        return self._backward(batch, share)
+        loss = self._backward(batch, share)
+        if self._closure_use:
+            self._step_batches.append((batch, share, loss))
+        return loss
 
     def usual_step(self, model: Any, batch: Any) -> Any:
         """What an override of `training_step` calls. It returns its share of the step's loss."""
@@ -131,6 +139,7 @@ class TorchBackend(Backend):
 
     def clip(self, max_norm: float) -> Number:
         self._unscale()
+        self._max_norm = max_norm
         if self._has_sparse_gradients:
             norm = float(self.gradient_norm())
             for gradient in self._gradients():
@@ -145,15 +154,13 @@ class TorchBackend(Backend):
         return device.read(torch.nn.utils.get_total_norm(dense))
 
     def apply(self) -> bool:
+        closure = {"closure": self._closure()} if self._closure_use else {}
         if (scaler := self.stepper.scaler) and self._gradients():
             self._is_scaled, scale = False, scaler.get_scale()
-            scaler.step(self._optimizer)
+            scaler.step(self._optimizer, *closure.values())
             scaler.update()
             return scaler.get_scale() < scale
-        if self._step_batches is None:
-            self._optimizer.step()
-        else:
-            self._optimizer.step(self._recompute)
+        self._optimizer.step(**closure)
         return False
 
     def hold_buffers(self) -> Callable[[], None]:
@@ -175,8 +182,7 @@ class TorchBackend(Backend):
         for parameter in (*self._parameters, *self._foreign_parameters):
             parameter.grad = None
         self._is_scaled = False
-        if self._step_batches:
-            self._step_batches.clear()
+        self._step_batches.clear()
 
     @contextmanager
     def evaluating(self, seed: int) -> Iterator[None]:
@@ -203,10 +209,10 @@ class TorchBackend(Backend):
                 others = list(reduced) if isinstance(reduced, tuple) else [reduced]
         mean = None if value is None else device.read(value.mean())
         # Copies either way, since the model may return a buffer that it reuses.
-        held = to_numpy if self._mover.is_cpu else partial(map_tensors, torch.clone)
-        kept, labels = tuple(map(held, others if outputs else ())), held(labels)
+        is_cpu, both = self._mover.is_cpu, (tuple(others), labels)
+        held = to_numpy(both) if is_cpu else map_tensors(torch.clone, both)
         return lambda: BatchResult(
-            None if mean is None else float(mean), tuple(map(to_numpy, kept)), to_numpy(labels)
+            None if mean is None else float(mean), *(held if is_cpu else to_numpy(held))
         )
 
     def weights(self) -> dict[str, Any]:
@@ -217,7 +223,8 @@ class TorchBackend(Backend):
 
     def load_weights(self, weights: dict[str, Any]) -> None:
         own: Any = self._model.state_dict()
-        state: Any = OrderedDict(weights)
+        names = {uncompiled_name(name): name for name in own}
+        state: Any = OrderedDict((names.get(uncompiled_name(n), n), v) for n, v in weights.items())
         # Without the modules' versions, they would take the weights for an old format.
         state._metadata = getattr(own, "_metadata", None)
         self._model.load_state_dict(state, strict=own.keys() <= state.keys())
@@ -227,8 +234,7 @@ class TorchBackend(Backend):
 
     def save_natively(self, folder: Path) -> bool:
         if self._signature.is_pretrained:
-            model: Any = self._model
-            model.save_pretrained(folder)
+            pretrained.save(self._model, folder)
         return self._signature.is_pretrained
 
     def snapshot(self) -> dict[str, Any]:
@@ -296,8 +302,8 @@ class TorchBackend(Backend):
     def _infer(self, batch: Any, *, loss: bool, outputs: bool) -> tuple[Any, list[Any]]:
         custom, ignored = self._custom, pretrained.ignored_outputs(self._model)
         is_custom = custom.compute_loss or custom.compute_loss_func
-        if is_custom and not loss:
-            return None, split(self.stepper.forward(self._runner, batch), ignored)[1]
+        if is_custom and not loss and isinstance(batch, Mapping):
+            return None, self._data_in(split(self.stepper.forward(self._runner, batch), ignored)[1])
         value, returned = self.stepper.loss(self._runner, batch, outputs=outputs)
         if outputs and returned is None:
             raise TypeError(
@@ -305,7 +311,19 @@ class TorchBackend(Backend):
                 "(loss, outputs) when return_outputs is True."
             )
         own_loss, others = split(returned, ignored)
-        return value if is_custom else own_loss, others
+        return value if is_custom else own_loss, self._data_in(others) if outputs else []
+
+    def _data_in(self, outputs: dict[Any, Any]) -> list[Any]:
+        kept = {name: value for name, value in outputs.items() if holds_data(value)}
+        for name in outputs.keys() - kept.keys() - self._left_out:
+            if outputs[name] is not None:
+                self._left_out.add(name)
+                logger.warning(
+                    f"The model's output {name!r} is a {type(outputs[name]).__name__}, which is "
+                    "left out of the predictions. To keep it, return a tensor or a list with an "
+                    "item for each row."
+                )
+        return list(kept.values())
 
     def _backward(self, batch: Any, share: float) -> Number:
         stepper = self.stepper
@@ -325,11 +343,40 @@ class TorchBackend(Backend):
         # The loop weights each batch's loss itself.
         return weighted_sum([(1 / share if share else 0.0, device.read(part))])
 
+    def _closure(self) -> Callable[[], Any]:
+        if self._closure_use == "required":
+            return self._recompute
+        self._unscale()
+        return LazyClosure(
+            [each for group in self._optimizer.param_groups for each in group["params"]],
+            lambda: sum(share * float(loss) for _, share, loss in self._step_batches),
+            self._recompute,
+        )
+
     def _recompute(self) -> float:
-        """The closure for an optimiser such as LBFGS, which evaluates the step several times."""
-        self._optimizer.zero_grad()
-        batches = self._step_batches or []
-        return sum(share * float(self._backward(batch, share)) for batch, share in batches)
+        """Evaluate the step again, at the weights that the optimiser has moved to."""
+        self._check_can_recompute()
+        for parameter in (*self._parameters, *self._foreign_parameters):
+            parameter.grad = None
+        with torch.enable_grad():
+            loss = sum(
+                share * float(self._backward(b, share)) for b, share, _ in self._step_batches
+            )
+        if self._max_norm and self._closure_use == "optional":  # a line search needs them whole
+            self.clip(self._max_norm)
+        return loss
+
+    def _check_can_recompute(self) -> None:
+        name = type(self._optimizer).__name__
+        if self._ranks:
+            raise ValueError(
+                f"{name} evaluates a step several times, which several ranks cannot do in step. "
+                "Use another optimiser, or one process."
+            )
+        if self.stepper.scaler:
+            raise ValueError(
+                f"{name} evaluates a step several times, which fp16's scaler cannot. Use bf16."
+            )
 
 
 def _configuration(args: TrainingArguments) -> list[Any]:

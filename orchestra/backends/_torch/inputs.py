@@ -46,7 +46,9 @@ class Signature:
         is_usual = LABELS in self.names and not self.is_pretrained
         self.label_names = [LABELS] if is_usual or not named else named
 
-    def label_count(self, batch: Mapping[str, Any]) -> int | None:
+    def label_count(self, batch: Any) -> int | None:
+        if not isinstance(batch, Mapping):
+            return None
         labels = batch.get("shift_labels", batch.get(LABELS))
         if not isinstance(labels, torch.Tensor):
             return None
@@ -94,6 +96,13 @@ class Columns:
             return _CleanedRow({name: row[name] for name in self._of_rows.plan(tuple(row))})
 
         return clean
+
+
+def not_a_dict(batch: Any) -> TypeError:
+    return TypeError(
+        f"A torch model is called as model(**batch), so a batch must be a dict, but it is a "
+        f"{type(batch).__name__}. Return a dict from the data_collator, or override compute_loss."
+    )
 
 
 def _as_class_indices(labels: Any) -> Any:

@@ -41,14 +41,6 @@ class ParallelBackend(TorchBackend):
     def counts_labels(self) -> bool:
         return self.stepper.counts_labels
 
-    def begin_training(self, optimizer: Any, seed: int, *, resuming: bool) -> None:
-        super().begin_training(optimizer, seed, resuming=resuming)
-        if self._step_batches is not None:
-            raise ValueError(
-                f"{type(optimizer).__name__} evaluates a step several times, which several ranks "
-                "cannot do in step. Use another optimiser, or one process."
-            )
-
     def snapshot(self) -> dict[str, Any]:
         return super().snapshot() | ({"format_1": True} if self._is_of_format_1 else {})
 

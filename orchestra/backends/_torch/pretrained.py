@@ -6,6 +6,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from orchestra.backends._protocol import uncompiled_name
 from orchestra.codec.arrays import fingerprint
 from orchestra.support import logger
 
@@ -53,11 +54,29 @@ def enable_gradient_checkpointing(model: Any, settings: dict[str, Any] | None) -
     )
 
 
+def save(model: Any, folder: Path, **settings: Any) -> None:
+    """Call `save_pretrained` with the compiled layers unwrapped, whose weights it would misname."""
+    compiled = [
+        (parent._modules, name, child)
+        for parent in model.modules()
+        for name, child in parent._modules.items()
+        if "_orig_mod" in getattr(child, "_modules", ())
+    ]
+    try:
+        for children, name, child in compiled:
+            children[name] = child._orig_mod
+        model.save_pretrained(str(folder), **settings)
+    finally:
+        for children, name, child in compiled:
+            children[name] = child
+
+
 def write_extras(model: Any, folder: Path) -> None:
     """Add what `from_pretrained` needs beside `model.safetensors`."""
     if has_adapters(model):
-        model.save_pretrained(folder)
-    elif is_pretrained(model):
+        save(model, folder)
+    # A wrapper, such as a SentenceTransformer, has the config of a model with other weights' names.
+    elif is_pretrained(model) and hasattr(type(model), "can_generate"):
         config = copy.deepcopy(model.config)
         config.architectures, config.dtype = [type(model).__name__], model.dtype
         config.save_pretrained(folder)
@@ -85,22 +104,34 @@ class SavedWeights:
     def chosen(self, also: Collection[str] | None = None) -> dict[str, Any]:
         """With *also*, return those that any checkpoint has, and these names."""
         state = dict(self._model.state_dict())
+        asked = {uncompiled_name(name): name for name in also or ()}
         if self._always_saved is not None:
             self._frozen = {name: p for name, p in self._frozen.items() if not p.requires_grad}
-            if also is not None:
-                return {n: v for n, v in state.items() if n in self._always_saved or n in also}
-            return {name: value for name, value in state.items() if name not in self._frozen}
+            state = {
+                name: value
+                for name, value in state.items()
+                if (name not in self._frozen if also is None else name in self._always_saved)
+                or uncompiled_name(name) in asked
+            }
+        state = {uncompiled_name(name): value for name, value in state.items()}
+        if self._always_saved is None:
+            self._untie(state)
+        # An earlier release's checkpoint has the names of compiled layers as torch gives them.
+        return {asked.get(name, name): value for name, value in state.items()}
+
+    def _untie(self, state: dict[str, Any]) -> None:
         tied = getattr(self._model, "all_tied_weights_keys", None) or {}
-        parameters = dict(self._model.named_parameters(remove_duplicate=False)) if tied else {}
+        named = self._model.named_parameters(remove_duplicate=False) if tied else ()
+        parameters = {uncompiled_name(name): parameter for name, parameter in named}
         for name, source in tied.items():
             if name in parameters and parameters[name] is parameters.get(source):
                 del state[name]
-        return state
 
     def trained(self) -> dict[str, Any]:
         if self._always_saved is None:
             return self.chosen()
-        return self.chosen({name for name, p in self._model.named_parameters() if p.requires_grad})
+        named = self._model.named_parameters()
+        return self.chosen({uncompiled_name(name) for name, p in named if p.requires_grad})
 
     def find_changes(self) -> None:
         """By content, since merging an adapter writes to `.data`, which leaves no other trace."""

@@ -3,13 +3,13 @@
 import functools
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from orchestra.backends._protocol import LABELS, Customization
-from orchestra.backends._torch.inputs import ITEMS_KEYWORD, Prepared, Signature
+from orchestra.backends._torch.inputs import ITEMS_KEYWORD, Prepared, Signature, not_a_dict
 from orchestra.backends._torch.outputs import loss_of, map_tensors, no_loss
 
 
@@ -94,10 +94,13 @@ class Stepper:
         with self.precision(model):
             # A copy, since most such methods pop the labels.
             wants = {"return_outputs": True} if outputs else {}
-            result = self._own_loss(model, dict(batch), count, **wants)
+            inputs = dict(batch) if isinstance(batch, Mapping) else batch
+            result = self._own_loss(model, inputs, count, **wants)
         return (result[0], result[1]) if isinstance(result, tuple) else (result, None)
 
-    def usual_loss(self, model: Any, batch: Mapping[str, Any], count: Any) -> tuple[Any, Any]:
+    def usual_loss(self, model: Any, batch: Any, count: Any) -> tuple[Any, Any]:
+        if not isinstance(batch, (dict, Mapping)):
+            raise not_a_dict(batch)
         inputs = dict(batch)
         labels = inputs.pop(LABELS, None) if self._loss_func else None
         if count is not None and self._signature.takes_count:
@@ -109,7 +112,9 @@ class Stepper:
 
     def forward(self, model: Any, inputs: Mapping[str, Any]) -> Any:
         taken = {name: value for name, value in inputs.items() if name not in self._withheld}
-        with self.precision(model) if self._dtype else nullcontext():
+        if self._dtype is None:
+            return model(**{**self._fixed, **taken})
+        with self.precision(model):
             return model(**{**self._fixed, **taken})
 
     def train(self, model: Any, batch: Any, share: float, *, outputs: bool) -> tuple[Any, Any]:
