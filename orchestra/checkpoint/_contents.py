@@ -8,7 +8,7 @@ import attrs
 
 from orchestra.checkpoint import _shards, array_files
 from orchestra.checkpoint._log import EncodedLog
-from orchestra.checkpoint._manifest import RECORD_NAME, WEIGHTS_NAME
+from orchestra.checkpoint._manifest import RECORD_NAME
 from orchestra.checkpoint.array_files import Arrays
 from orchestra.codec import is_sharded, strict_json
 from orchestra.codec.packing import Packer
@@ -32,11 +32,13 @@ class Contents:
     """The earliest that has all which is in them."""
 
     @classmethod
-    def of_weights(cls, weights: dict[str, Any]) -> "Contents":
+    def of_weights(cls, weights: dict[str, Any], file: str = "model") -> "Contents":
+        """Keep them as `<file>.safetensors`, and what that cannot hold as `<file>_extra`."""
         arrays = {name: value for name, value in weights.items() if array_files.is_array(value)}
         # Such as sparse tensors; and a module's get_extra_state() may return anything.
         extra = {name: value for name, value in weights.items() if name not in arrays}
-        return cls({}, {WEIGHTS_NAME: arrays}) | (cls.of(EXTRA_STATE, extra) if extra else cls())
+        of_arrays = cls({}, {f"{file}.safetensors": arrays})
+        return of_arrays | cls.of(f"{file}_extra", extra) if extra else of_arrays
 
     @classmethod
     def of(cls, name: str, state: Any) -> "Contents":

@@ -19,7 +19,7 @@ from orchestra.backends import (
     uncompiled_name,
 )
 from orchestra.callbacks import HookAdapter
-from orchestra.checkpoint import EXTRA_STATE, Checkpoint, Contents, pack_state, whole
+from orchestra.checkpoint import Checkpoint, Contents, pack_state, whole
 from orchestra.codec import Number, is_sharded, is_tensor
 from orchestra.codec.arrays import is_unmaterialized
 from orchestra.codec.packing import Unpacker
@@ -154,11 +154,8 @@ class TrainedModel(Part):
                 weights |= {name: copied(weights[name]) for name in replaced}
             draft.common |= Contents.of_weights(weights)
             if replaced:
-                trained, draft.format = self.weights(), 2
-                draft.record["trained_weights_are_apart"] = True
-                draft.common |= Contents(
-                    {}, {f"{_TRAINED}.safetensors": {n: trained[n] for n in replaced}}
-                )
+                draft.common |= Contents.of_weights(self.weights(), _TRAINED)
+                draft.record["trained_weights_are_apart"], draft.format = True, 2
 
         draft.later(add_weights)
 
@@ -231,7 +228,7 @@ class TrainedModel(Part):
 
     def _load_weights(self, checkpoint: Checkpoint, file: str) -> set[str]:
         """Read each straight into the model's own. Return their names."""
-        extra = checkpoint.read(EXTRA_STATE) if checkpoint.has(EXTRA_STATE) else {}
+        extra = checkpoint.read(f"{file}_extra") if checkpoint.has(f"{file}_extra") else {}
         with checkpoint.arrays(file, self._place) as saved:
             shapes = saved.shapes | {name: getattr(v, "shape", ()) for name, v in extra.items()}
             current = self.backend.weights_like(shapes)
