@@ -1,6 +1,7 @@
 """What other packages of Orchestra use of the engine. None of this is public."""
 
 from orchestra.dataset._columns import function_names
+from orchestra.dataset._epoch_takers import number_shown_by, takers_in
 from orchestra.dataset._executor import Executor, check_state, plan_difference
 from orchestra.dataset._feedback.callbacks import overrides
 from orchestra.dataset._feedback.survey import waited_maps
@@ -41,6 +42,7 @@ __all__ = [
     "check_state",
     "function_names",
     "is_indexable",
+    "number_shown_by",
     "only_values",
     "overrides",
     "plan_difference",
@@ -48,6 +50,7 @@ __all__ = [
     "source_node",
     "source_positions",
     "source_samples",
+    "takers_in",
     "unshared_work",
     "waited_maps",
     "warn_of_hopeless_waits",

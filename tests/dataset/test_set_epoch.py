@@ -336,6 +336,15 @@ def test_an_own_loop_warns_of_a_number_that_it_cannot_see_at_first(warnings_logg
     assert "Keep it in the attribute `epoch`" in warning
 
 
+@pytest.mark.parametrize("tells", [False, True])
+def test_an_own_loop_warns_of_a_loader_that_has_already_started(tells, warnings_logged):
+    loader = plain()
+    before = loader.sampler.set_epoch if tells else None
+    seen = by_own_loop(lambda: islice(loader, ROWS), before=before)
+    assert seen == orders(range(EPOCHS) if tells else [0, 0, 0])
+    assert ["is at epoch 0 again" in each for each in warnings_logged()] == [True] * (not tells)
+
+
 def test_a_sampler_that_was_told_is_copied_as_before():
     loader = plain()
     rows_of(ds.GeneratorDataset(loader, "x").repeat(2))

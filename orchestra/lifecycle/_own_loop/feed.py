@@ -19,7 +19,7 @@ from orchestra.dataset.internal import (
     source_node,
 )
 from orchestra.errors import ResumeError
-from orchestra.lifecycle._own_loop.hazards import LastingIterators
+from orchestra.lifecycle._own_loop.hazards import LastingIterators, UntoldSamplers
 from orchestra.support import logger
 
 
@@ -32,7 +32,7 @@ class OwnFeed:
         self._data: Any = None
         self._plan_at_open: list[dict[str, Any]] = []
         """A loader's length may go by the epoch, so a resume may find this, or the first one."""
-        self._lasting = LastingIterators()
+        self._lasting, self._untold = LastingIterators(), UntoldSamplers()
         self.executor: Executor | None = None
         self._heard: dict[Knob, Any] = {}
         """It listens to its knobs only during its loop, since after a resume it is not built
@@ -50,6 +50,7 @@ class OwnFeed:
     ) -> Executor:
         """Return its reader, at the start of the *epoch* or where it was saved."""
         self._lasting.check(data)
+        self._untold.check(data)
         plan = _plan_of(data)
         wanted = _values_of(plan)
         if self.executor is None or data is not self._data:

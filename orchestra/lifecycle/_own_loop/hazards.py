@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from orchestra.dataset.internal import number_shown_by, takers_in
 from orchestra.distributed import ProcessGroup
 from orchestra.support import logger
 
@@ -51,6 +52,31 @@ class LastingIterators:
                 "run.batches goes on with an iterator that an earlier loop has read, which a "
                 "resume would read from its start. Make a new one for each loop, or read it in "
                 "a single loop."
+            )
+
+
+class UntoldSamplers:
+    """Notices a loader that had started before it came to `run.batches`, as one in a `zip` has."""
+
+    def __init__(self) -> None:
+        self._earlier: set[str] | None = set()
+
+    def check(self, data: Any) -> None:
+        if self._earlier is None:
+            return
+        started = [
+            each
+            for each in _iterators_in(data)
+            if type(each).__module__ == "torch.utils.data.dataloader"
+        ]
+        takers = [taker for each in started for taker in takers_in(each).values()]
+        at_zero = {type(each).__name__ for each in takers if number_shown_by(each) == 0}
+        earlier, self._earlier = self._earlier, at_zero
+        if names := sorted(earlier & at_zero):
+            self._earlier = None
+            logger.warning(
+                f"{names[0]} is at epoch 0 again, so its order repeats: its loader had started "
+                "before run.batches could tell it. Call its set_epoch before the loop."
             )
 
 
