@@ -1,13 +1,13 @@
 import pytest
 
-from tests.support.dataset_internals import csv_layout, lines, parquet
+from tests.support.dataset_internals import csv_layout, lines
 
 
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Files of a few rows span several blocks."""
     monkeypatch.setattr(lines, "CHUNK", 24)
-    monkeypatch.setattr(parquet, "BLOCK_ROWS", 2)
+    monkeypatch.setattr("orchestra.dataset._files._parquet.BLOCK_ROWS", 2)
 
 
 @pytest.fixture

@@ -5,7 +5,6 @@ They are imported only here, so that moving one changes no test.
 
 from orchestra.dataset._files import _csv_layout as csv_layout
 from orchestra.dataset._files import _lines as lines
-from orchestra.dataset._files import _parquet as parquet
 from orchestra.dataset._permutation import Permutation, splitmix64
 from orchestra.dataset._tuning import profile, tuner
 from orchestra.dataset._tuning.cores import available_cores
@@ -28,7 +27,6 @@ __all__ = [
     "csv_layout",
     "findings_of",
     "lines",
-    "parquet",
     "pickled",
     "profile",
     "splitmix64",

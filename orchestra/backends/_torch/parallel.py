@@ -62,8 +62,9 @@ class ParallelBackend(TorchBackend):
 
     def _to_send(self, batch: Any, dealt: int) -> bytes | None:
         """None has each rank repeat its own batch, if it has one."""
-        with suppress(pickle.PicklingError, TypeError, AttributeError):
-            return fillers.pickled(batch)
+        with suppress(Exception):  # a class that pickle cannot handle may raise anything
+            pickle.loads(data := fillers.pickled(batch))
+            return data
         return None
 
     def mean_loss(self, own: Number) -> Number:

@@ -85,7 +85,7 @@ class ReplicatedBackend(ParallelBackend):
         if batch is None:
             return 0.0
         has_own_step = bool(self.stepper.own_step)
-        if batch is self._filler:
+        if batch is self._filler and not share:  # it may be the very batch that it repeats
             outputs = self.outputs
             with (
                 fillers.unnoticed(self._model),
