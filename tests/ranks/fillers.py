@@ -189,20 +189,27 @@ def gathered_dtypes():
     }
 
 
+def jitter(x):
+    return x + torch.rand(())
+
+
 class Wide(nn.Module):
     """Its last two layers fill DDP's first bucket."""
 
     def __init__(self):
         super().__init__()
         self.layers = nn.Sequential(nn.Linear(3, 520), nn.Linear(520, 520), nn.Linear(520, 1))
+        self.jitter = torch.compiler.disable(jitter)  # it draws before any graph is compiled
 
     def forward(self, x, labels):
-        return {"loss": (self.layers(x).sum(1) - labels).square().mean()}
+        return {"loss": (self.layers(self.jitter(x)).sum(1) - labels).square().mean()}
 
 
 def compiled_pieces():
     def train(folder, compiles=True, callbacks=()):
         def keep(graph, inputs):
+            if "uncut" in folder and "DDP" in graph.compile_subgraph_reason.reason:
+                raise AttributeError("as torch does for some graphs")
             pieces.append(graph)
             return graph.forward
 
@@ -220,5 +227,5 @@ def compiled_pieces():
         train("compiled format 1", False, [CrashAt(2)])
     return {
         "plain": train("not compiled", False),
-        **{name: train(f"compiled {name}") for name in ("new", "format 1")},
+        **{name: train(f"compiled {name}") for name in ("new", "format 1", "uncut")},
     }

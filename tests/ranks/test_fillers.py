@@ -69,3 +69,9 @@ def test_a_compiled_model_is_cut_at_the_buckets_of_ddp_unless_the_run_is_of_form
     for found in results(two, "compiled_pieces"):
         assert (found["new"]["pieces"], found["format 1"]["pieces"]) == (2, 1)
         assert found["new"]["bias"] == found["plain"]["bias"]
+
+
+def test_a_compiled_model_that_cannot_be_cut_runs_whole_with_the_same_draws(two):
+    for found in results(two, "compiled_pieces"):
+        assert found["uncut"] == {"pieces": 1, "bias": found["plain"]["bias"]}
+    assert (two / "output.txt").read_text().count("cannot cut the compiled model") in (1, 2)

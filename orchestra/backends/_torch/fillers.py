@@ -2,7 +2,7 @@
 
 import io
 import pickle
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -32,20 +32,29 @@ class _BatchPickler(pickle.Pickler):
         return own.__reduce_ex__(pickle.DEFAULT_PROTOCOL)  # type: ignore[no-untyped-call]
 
 
-@contextmanager
-def unnoticed(model: torch.nn.Module) -> Iterator[None]:
-    """Put back the buffers, the modules' attributes and the global generators after the block."""
+def hold(model: torch.nn.Module) -> Callable[[], None]:
+    """Return what puts back the buffers, the modules' attributes and the global generators."""
     attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
     put_buffers_back, draws = hold_buffers(model), global_rng.capture()
-    try:
-        yield
-    finally:
+
+    def put_back() -> None:
         for live, held in attributes:
             live.update(held)
             for name in live.keys() - held.keys():
                 del live[name]
         put_buffers_back()
         global_rng.restore(draws)
+
+    return put_back
+
+
+@contextmanager
+def unnoticed(model: torch.nn.Module) -> Iterator[None]:
+    put_back = hold(model)
+    try:
+        yield
+    finally:
+        put_back()
 
 
 @contextmanager

@@ -46,6 +46,7 @@ def _no_rows_of(weight: torch.Tensor) -> torch.Tensor:
 class ReplicatedBackend(ParallelBackend):
     _gate: _Gate
     _ddp: Any = None
+    _cutter: Any = None
     _is_averaged = _averages_afterwards = _is_weightless = False
 
     def configure(self, args: TrainingArguments, custom: Customization) -> None:
@@ -119,9 +120,11 @@ class ReplicatedBackend(ParallelBackend):
     def _backward(self, batch: Any, share: float) -> Number:
         if not self._is_compiled() or self._averages_afterwards or self._is_of_format_1:
             return super()._backward(batch, share)
-        # Only inside DDP's forward does the compiler cut its graph where DDP's buckets end. In one
-        # piece, it would give no gradient to average until the whole backward pass is over.
-        vars(self.stepper)["loss"] = partial(self._inside_ddp, self.stepper.loss)
+        if self._cutter is None:
+            from orchestra.backends._torch.cutting import Cutter  # it loads the compiler
+
+            self._cutter = Cutter(self._model, has_constant_floats=self._signature.is_pretrained)
+        vars(self.stepper)["loss"] = partial(self._cutter.run, self._ddp, self.stepper.loss)
         try:
             return super()._backward(batch, share)
         finally:
@@ -130,12 +133,6 @@ class ReplicatedBackend(ParallelBackend):
     def _is_compiled(self) -> bool:
         in_place = getattr(self._model, "_compiled_call_impl", None)  # by model.compile()
         return self._runner is not self._model or in_place is not None
-
-    def _inside_ddp(self, work: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
-        results = []  # past DDP, which would copy the tensors among them
-        with self._ddp.no_sync():
-            self._ddp(None, lambda: results.append(work(*args, **keywords)))
-        return results.pop()
 
     def _before_backward(self, weighted_loss: torch.Tensor) -> Any:
         if self._is_weightless:
