@@ -108,8 +108,9 @@ BACKENDS = [Numpy, Torch, Jax]
 
 @pytest.fixture(params=BACKENDS, ids=["numpy", "torch", "jax"])
 def backend(request):
-    with jax.enable_x64(True):
-        yield request.param
+    jax.config.update("jax_enable_x64", True)
+    yield request.param
+    jax.config.update("jax_enable_x64", False)
 
 
 def weights(model):
