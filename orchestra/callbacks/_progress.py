@@ -4,7 +4,9 @@ from typing import Any
 
 from orchestra.callbacks._base import TrainerCallback, overridable
 from orchestra.callbacks._hooks import ignores_keywords
+from orchestra.codec import to_plain
 from orchestra.core import TrainerControl, TrainerState, TrainingArguments
+from orchestra.errors import UnstorableError
 
 
 class ProgressCallback(TrainerCallback):
@@ -97,7 +99,15 @@ class PrinterCallback(TrainerCallback):
 def _shown(logs: dict[str, Any] | None) -> str:
     # A dict's repr escapes whatever a terminal would obey.
     kept = {key: value for key, value in (logs or {}).items() if key != "total_flos"}
-    return repr({key: f"{v:.4g}" if isinstance(v, float) else v for key, v in kept.items()})
+    return repr({key: _shown_value(value) for key, value in kept.items()})
+
+
+def _shown_value(value: Any) -> Any:
+    try:
+        to_plain(value, "logs")
+    except UnstorableError:  # an earlier hook has added it, and it is about to be refused
+        return f"<{type(value).__name__}>"
+    return f"{value:.4g}" if isinstance(value, float) else value
 
 
 def _length(batches: Any) -> int | None:

@@ -3,6 +3,7 @@
 import json
 import secrets
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import attrs
@@ -40,6 +41,14 @@ class EncodedLog:
     def entries(self) -> list[Any]:
         """Return a new copy of the history."""
         return [each for p in self._pieces for each in strict_json.decode(b"[%b]" % p.strict)]
+
+    def holds(self, history: Any) -> bool:
+        """Tell whether *history* is still what `entries` gave."""
+        with suppress(TypeError):
+            return [p.strict for p in self.updated(history)._pieces] == [
+                p.strict for p in self._pieces
+            ]
+        return False
 
     def in_record(self, record: dict[str, Any]) -> list[bytes]:
         """Return the text of `resume.json`, in parts."""

@@ -187,7 +187,7 @@ def refill_composite_weights(model: Any, weights: dict[str, Any]) -> None:
     """`load_state_dict` refuses a sparse tensor that has gained or lost elements."""
     has_any = any(is_tensor(each) and is_composite(each) for each in weights.values())
     for name, own in model.state_dict(keep_vars=True).items() if has_any else ():
-        if _are_composite_alike(own, saved := weights.get(name.removeprefix("_orig_mod."))):
+        if _are_composite_alike(own, saved := weights.get(name)):
             _refill_composite(own, saved)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from orchestra.codec import is_jax_array, is_tensor
 from orchestra.codec.arrays import is_unmaterialized
+from orchestra.codec.unusual_tensors import is_composite, is_sparse
 
 
 class Refiller:
@@ -43,7 +44,8 @@ class Refiller:
 
 def _fits(current: Any, saved: Any) -> bool:
     if is_tensor(current) and is_tensor(saved):
-        return bool(current.shape == saved.shape and current.dtype == saved.dtype)
+        is_plain = not (is_composite(current) or is_composite(saved))
+        return is_plain and bool(current.shape == saved.shape and current.dtype == saved.dtype)
     if type(current) is not type(saved) or _is_jax_tree(current):
         return False
     if isinstance(current, np.ndarray):
@@ -63,7 +65,7 @@ def _is_jax_tree(value: Any) -> bool:
 
 
 def _identity(value: Any) -> tuple[str, int]:
-    if is_tensor(value) and not (is_unmaterialized(value) or value.is_sparse):
+    if is_tensor(value) and not (is_unmaterialized(value) or is_sparse(value)):
         return "memory", value.data_ptr()
     if isinstance(value, np.ndarray):
         return "memory", value.__array_interface__["data"][0]

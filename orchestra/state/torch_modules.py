@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from orchestra.codec import JSON_SCALARS
-from orchestra.codec.arrays import is_unmaterialized
+from orchestra.codec.arrays import fingerprint, is_unmaterialized
+from orchestra.codec.unusual_tensors import is_ordinary
 
 
 def unwrapped(model: Any) -> Any:
@@ -22,14 +23,16 @@ def hold_buffers(model: torch.nn.Module) -> Callable[[], None]:
         (module._buffers, name, buffer, buffer.detach().clone())
         for module in model.modules()
         for name, buffer in module._buffers.items()
-        if buffer is not None and not (is_unmaterialized(buffer) or buffer.is_sparse)
+        if buffer is not None and not is_unmaterialized(buffer)
     ]
 
     def put_back() -> None:
         for buffers, name, buffer, values in held:
             buffers[name] = buffer
             # By value, since batch normalisation writes without raising a tensor's version.
-            if not torch.equal(buffer, values):
+            if not is_ordinary(buffer):  # torch cannot compare it
+                buffers[name] = buffer if fingerprint(buffer) == fingerprint(values) else values
+            elif not torch.equal(buffer, values):
                 with torch.no_grad():
                     buffer.resize_as_(values).copy_(values)
 

@@ -31,7 +31,6 @@ from orchestra.state import (
     first_settings,
     load_optimizer,
     overwritten,
-    refill_composite_weights,
     warn_of_edited_settings,
 )
 from orchestra.support import logger
@@ -241,7 +240,6 @@ class TrainedModel(Part):
             for name in saved:
                 expected[name] = digests.traits(weights.setdefault(name, saved[name]))
                 weights[name] = overwritten(current[name], weights[name])
-        refill_composite_weights(self._hooks.handler.model, extra)
         self.backend.load_weights(weights)
         loaded = self.backend.weights_like(shapes)
         for name, traits in expected.items():

@@ -58,7 +58,6 @@ def test_too_much_is_refused_by_its_key_and_leaves_the_journal_whole(kind, way):
 
     hooks = [] if way == "metric" else [on("on_log" if way == "on_log" else "on_step_end", give)]
     trainer = make_trainer(callbacks=hooks, logging_steps=1, eval_strategy="steps", eval_steps=2)
-    trainer.remove_callback(orchestra.PrinterCallback)
     trainer.compute_metrics = lambda _: {"big": make()}
 
     def own_loop():
@@ -139,6 +138,21 @@ def test_each_checkpoint_has_the_whole_log_as_it_was_edited(save_async):
         resumed = make_trainer(f"from-{step}", max_steps=step)
         resumed.train(path)
         assert json.dumps(resumed.state.log_history[:-1]) == log
+
+
+@pytest.mark.parametrize("edits", [False, True])
+def test_a_late_on_save_has_its_own_copy_of_the_saved_log(edits, warnings_logged):
+    seen = []
+
+    def look(state, control, **_):
+        seen.append([entry["step"] for entry in state.log_history])
+        state.log_history[0].update({"step": -1} if edits else {})
+
+    arguments = {"logging_steps": 1, "save_steps": 2, "max_steps": 4, "save_async": True}
+    make_trainer(callbacks=[on("on_save", look)], **arguments).train()
+
+    assert seen == [[1, 2], [1, 2, 3, 4]]
+    assert ["is discarded" in text for text in warnings_logged()] == [True] * edits
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import orchestra
 import orchestra.hapi
 from orchestra import Run
 from orchestra.errors import UnstorableError
-from tests.support.toys import Crash, CrashAt, linear_model, make_trainer, scripted_metric
+from tests.support.toys import Crash, CrashAt, linear_model, make_trainer, rows, scripted_metric
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 
@@ -126,6 +126,33 @@ def test_the_best_model_has_them_as_they_were():
     assert model.held() == at_step(2)
 
 
+def test_a_rejected_step_leaves_them_as_they_were():
+    data = rows(3)
+    data[2]["labels"] = np.nan
+    pipeline = orchestra.dataset.GeneratorDataset(data, ["x", "labels"], shuffle=False)
+    parts = {"model": (model := Holder()), "train_dataset": pipeline}
+
+    make_trainer(callbacks=[orchestra.LossGuardCallback()], trainer=parts).train()
+
+    assert model.held() == at_step(1)
+
+
+def test_a_callback_may_export_them():
+    class Keeper(orchestra.TrainerCallback, orchestra.ExportableState):
+        def __init__(self):
+            self.kept = {name: make(0) for name, make in KINDS.items()}
+
+        def on_step_end(self, args, state, control, **kwargs):
+            self.kept = {name: make(state.global_step) for name, make in KINDS.items()}
+
+        def state(self):
+            return {"attributes": {"kept": self.kept}}
+
+    for keeper in (Keeper(), Keeper()):
+        make_trainer(callbacks=[keeper], max_steps=2).train("auto")
+        assert {name: shown(each) for name, each in keeper.kept.items()} == at_step(2)
+
+
 def test_as_parts_they_come_back_in_place(warnings_logged):
     def attempt(last):
         fixed = {name: make(0) for name, make in KINDS.items()}
@@ -180,10 +207,7 @@ def test_exports_keep_them(warnings_logged):
     (trainer := trainer_of(Holder())).train()
     trainer.save_model("model")
     orchestra.hapi.Model(trainer.model).save("hapi")
-    loaded = Holder()
-    for name in ("csr", "csc", "bsr", "bsc"):
-        setattr(loaded, name, KINDS[name](4) * 2)
-    orchestra.hapi.Model(loaded).load("hapi")
+    orchestra.hapi.Model(loaded := Holder()).load("hapi")
 
     assert loaded.held() == at_step(4)
     for name in ("model.safetensors", "model_extra.json", "model_extra.safetensors"):

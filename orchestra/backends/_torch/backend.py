@@ -17,6 +17,7 @@ from orchestra.backends._torch.outputs import holds_data, map_tensors, split, to
 from orchestra.backends._torch.stepping import Stepper
 from orchestra.codec import Number, weighted_sum
 from orchestra.core import TrainingArguments
+from orchestra.state import refill_composite_weights
 from orchestra.state.torch_modules import hold_buffers, restore_settings
 from orchestra.support import logger
 
@@ -227,6 +228,7 @@ class TorchBackend(Backend):
         state: Any = OrderedDict((names.get(uncompiled_name(n), n), v) for n, v in weights.items())
         # Without the modules' versions, they would take the weights for an old format.
         state._metadata = getattr(own, "_metadata", None)
+        refill_composite_weights(self._model, state)
         self._model.load_state_dict(state, strict=own.keys() <= state.keys())
 
     def write_extras(self, folder: Path) -> None:
