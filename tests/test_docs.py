@@ -255,6 +255,7 @@ def test_the_plain_loop_passes_the_drill():
     assert "lost" not in printed
 
 
+@pytest.mark.long
 def test_the_curriculum_resumes_exactly_after_a_kill():
     example = ROOT / "examples" / "curriculum.py"
     run_python(example, "unbroken")

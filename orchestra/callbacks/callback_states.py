@@ -31,7 +31,7 @@ class Exported:
 
     states: dict[str, Any]
     arrays: dict[str, Any]
-    has_tables: bool = False
+    needs_format_2: bool = False
     problems: list[str] = attrs.Factory(list)
     """What a resume would fail to restore."""
 
@@ -63,7 +63,7 @@ def export(callbacks: Iterable[object], control: TrainerControl) -> Exported:
                 problems.append(f"{error} Until then, a resume does not restore {name}.")
         states[name] = entries if len(entries) > 1 else entries[0]
     states[CONTROL_NAME] = TrainerControl.state(control)
-    return Exported(states, packer.arrays, packer.has_tables, problems)
+    return Exported(states, packer.arrays, packer.needs_format_2, problems)
 
 
 def has_state(callback: object) -> bool:

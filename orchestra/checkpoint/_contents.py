@@ -44,7 +44,7 @@ class Contents:
     def of(cls, name: str, state: Any) -> "Contents":
         packer = Packer(inline_bytes=_INLINE_BYTES)
         packed = cls.of_packed(name, packer.pack(state, f"the {name} state"), packer.arrays)
-        return attrs.evolve(packed, format=2 if packer.has_tables else 1)
+        return attrs.evolve(packed, format=2 if packer.needs_format_2 else 1)
 
     @classmethod
     def of_packed(cls, name: str, packed: Any, arrays: Arrays) -> "Contents":

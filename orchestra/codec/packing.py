@@ -49,7 +49,7 @@ class Packer:
         tables_from: float = math.inf,
     ) -> None:
         self.arrays: dict[str, Any] = {}
-        self.has_tables = False
+        self.needs_format_2 = False
         """Whether it has packed a table, or anything else that format 1 lacks."""
         self._inline_bytes = inline_bytes
         self._checksums = checksums
@@ -87,7 +87,7 @@ class Packer:
             elements, traits = jax_to_numpy(value)
             return {"$jax": [self.array(elements, where), traits]}
         if unusual_tensors.is_dtype(value):
-            self.has_tables = True
+            self.needs_format_2 = True
             return {"$dtype": unusual_tensors.name_of(value)}
         raise self.refusal(value, where)
 
@@ -95,7 +95,7 @@ class Packer:
         """Return what unpacks as a list of the *values*, which errors name by their *keys*."""
         if len(values) < self._tables_from or not self.is_bulk(values):
             return self._each(values, where, keys)
-        self.has_tables = True
+        self.needs_format_2 = True
         return {"$table": pack_table(list(values), lambda each: self._of_table(each, where))}
 
     def is_bulk(self, values: Sequence[Any]) -> bool:
@@ -119,7 +119,7 @@ class Packer:
     def _unusual(self, tensor: Any, where: str) -> Any:
         if obstacle := unusual_tensors.obstacle(tensor):
             raise UnstorableError(f"Cannot store {where}: {obstacle}.")
-        self.has_tables = True
+        self.needs_format_2 = True
         return {"$tensor": self.pack(unusual_tensors.taken_apart(tensor), where)}
 
     def array(self, array: Any, where: str) -> Any:

@@ -114,7 +114,7 @@ class CallbackStates(Part):
         draft.of_rank |= {**plain, "arrays": exported.arrays}
         if exported.arrays and draft.ranks.leads:
             draft.own |= Contents.of("callbacks", exported.arrays)
-        if exported.has_tables:
+        if exported.needs_format_2:
             draft.format = 2
 
     def load(self, resume: Resume) -> None:

@@ -4,12 +4,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from orchestra import Run
 from tests.pretrained import parts
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "lora_distilgpt2.py"
 
 
+@pytest.mark.long
 def test_it_resumes_bit_for_bit_after_a_kill_and_its_result_loads():
     tokenizer = parts.tokenizer()
     tokenizer.eos_token = "[MASK]"

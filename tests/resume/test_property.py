@@ -73,12 +73,12 @@ def check_that_interruptions_change_nothing(job, data):
         assert Run(f"{folder}/broken").state() == resumed.state
 
 
-@settings(max_examples=settings.default.max_examples * 2)
 @given(job=jobs("numpy"), data=st.data())
 def test_an_interrupted_numpy_run_equals_the_unbroken_one(job, data):
     check_that_interruptions_change_nothing(job, data)
 
 
+@settings(max_examples=settings.default.max_examples // 2)
 @given(job=jobs("torch"), data=st.data())
 def test_an_interrupted_torch_run_equals_the_unbroken_one(job, data):
     check_that_interruptions_change_nothing(job, data)

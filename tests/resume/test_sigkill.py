@@ -92,6 +92,7 @@ def test_a_run_that_is_killed_again_and_again_equals_the_unbroken_one(
     assert_same_runs(job, tmp_path / "broken", tmp_path / "unbroken")
 
 
+@pytest.mark.long
 def test_a_kill_at_each_fsync_of_a_run_changes_nothing(tmp_path):
     job = full_job("numpy", "pipeline")
     job["args"].update(max_steps=4, eval_steps=2, save_steps=2, save_total_limit=1)

@@ -5,7 +5,7 @@ import os
 import shutil
 import sys
 from contextlib import suppress
-from itertools import count
+from itertools import count, product
 
 import numpy as np
 import pytest
@@ -134,11 +134,14 @@ class Trial:
                     raise
 
 
-FAULTS = ["crash", "torn", "ENOSPC", "EIO", "one EIO"]
+QUICK = [("crash", True), ("torn", False), ("ENOSPC", False)]
+FAULTS = [
+    pytest.param(*case, marks=[] if case in QUICK else pytest.mark.long)
+    for case in product(["crash", "torn", "ENOSPC", "EIO", "one EIO"], [False, True])
+]
 
 
-@pytest.mark.parametrize("save_async", [False, True])
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize(("fault", "save_async"), FAULTS)
 def test_a_fault_at_any_file_operation_changes_nothing(fault, save_async, tmp_path):
     """After a crash the power fails too: what was not synced is dropped, with its name or not."""
     trial = Trial(tmp_path, {}, save_async=save_async)
