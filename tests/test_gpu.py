@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 from collections import namedtuple
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -15,6 +17,7 @@ from torch.nn.utils.rnn import pack_sequence
 import orchestra
 from tests.ranks.launching import LOOPBACK, PATIENCE, ROOT, free_port, torchrun
 from tests.ranks.parts import Net, rows, trainer, whole_weights
+from tests.support.toys import Crash, CrashAt
 
 pytestmark = [
     pytest.mark.gpu,
@@ -36,6 +39,58 @@ def test_named_tuples_and_packed_sequences_in_a_batch_reach_the_gpu():
         return {**batch, "x": Nested(batch["x"], pack_sequence(list(batch["x"])))}
 
     assert trainer("run", Reader, parts={"data_collator": collate}).train().global_step == 6
+
+
+class Recurrent(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.rnn = kind(1, 8, num_layers=2, dropout=0.5, batch_first=True)
+
+    def forward(self, x, labels):
+        return {"loss": (self.rnn(x[..., None])[0].sum((1, 2)) - labels).square().mean()}
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_evaluations_timed_saves_and_a_resume_leave_cudnns_dropout_as_it_is(kind):
+    model = partial(Recurrent, kind)
+    (plain := trainer("plain", model, save_strategy="no")).train()
+    disturbances = {"eval_strategy": "steps", "eval_steps": 2, "save_every_seconds": 1e-9}
+
+    with pytest.raises(Crash):
+        trainer("run", model, callbacks=[CrashAt(4)], **disturbances).train()
+    (resumed := trainer("run", model, **disturbances)).train("auto")
+
+    assert whole_weights(resumed) == whole_weights(plain)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_a_loop_of_your_own_resumes_cudnns_dropout(kind):
+    def train(folder, last_step):
+        orchestra.set_seed(0)
+        model = Recurrent(kind).cuda()
+        parts = {"model": model, "optimizer": torch.optim.SGD(model.parameters(), 0.01)}
+        with suppress(Crash), orchestra.LiveRun(folder, parts, save_steps=2) as run:
+            for step in run.steps(6):
+                model.zero_grad()
+                model(torch.ones(2, 3).cuda(), 1)["loss"].backward()
+                parts["optimizer"].step()
+                if step == last_step:
+                    raise Crash
+        return [each.tolist() for each in model.parameters()]
+
+    train("run", 3)
+
+    assert train("run", None) == train("plain", None)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+def test_a_resume_takes_no_memory_on_a_gpu_that_the_model_is_not_on():
+    trainer("run", lambda: Net().to("cuda:1"), max_steps=2).train()
+    torch.cuda.reset_peak_memory_stats(0)
+
+    trainer("run", lambda: Net().to("cuda:1"), max_steps=3).train("auto")
+
+    assert torch.cuda.max_memory_allocated(0) == torch.cuda.memory_allocated(0)
 
 
 def test_two_ranks_take_their_own_gpus_and_agree_under_sync_batch_norm():

@@ -43,8 +43,6 @@ class Customization:
 class Ranks(Protocol):
     """What the backend of several ranks does beyond that of one."""
 
-    needs_fillers: bool
-    """Whether a rank without a batch has to run the model all the same, on any batch."""
     closes_step: bool
     """Whether the next batch to be accumulated is its step's last."""
 
@@ -53,6 +51,9 @@ class Ranks(Protocol):
 
     @property
     def counts_labels(self) -> bool: ...
+
+    def filler(self, latest: Any, dealt: int) -> Any:
+        """Return what this rank runs if the *dealt* batches leave it one short. All call it."""
 
     def mean_loss(self, own: Number) -> Number:
         """End the step's backward passes, and return the mean of the ranks' losses."""

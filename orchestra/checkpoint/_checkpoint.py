@@ -1,5 +1,6 @@
 """`Checkpoint`: verifies and reads the files of one saved folder."""
 
+import re
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -24,6 +25,7 @@ from orchestra.journal import Bookmark, check_snapshot
 
 # Beside the usual errors, torch and JAX answer senseless state with these.
 _REFUSALS = (*untrusted.MALFORMED, RuntimeError, AssertionError)
+_NO_MEMORY = re.compile("out of memory|can't allocate memory", re.IGNORECASE)
 
 
 class _Record(TypedDict):
@@ -149,6 +151,7 @@ class Checkpoint:
         except OrchestraError:
             raise
         except _REFUSALS as error:
+            self._blame_memory_for(error)
             raise ResumeError(
                 f"Cannot resume from {self.path}: its state does not fit this job "
                 f"({error!r:.300}). Build the job as it was, or give an earlier checkpoint."
@@ -161,4 +164,13 @@ class Checkpoint:
         except DamagedCheckpointError:
             raise
         except (*_REFUSALS, OSError, SafetensorError) as error:
+            self._blame_memory_for(error)
             raise _manifest.damaged(self.path, f"{name} cannot be read ({error!s:.300})") from error
+
+    def _blame_memory_for(self, error: Exception) -> None:
+        """torch and JAX raise a RuntimeError for a full device, as they do for senseless state."""
+        if isinstance(error, RuntimeError) and _NO_MEMORY.search(str(error)):
+            raise ResumeError(
+                f"Ran out of memory while loading {self.path}, which is no fault of the "
+                f"checkpoint ({error!s:.300}). Free some on that device, and resume again."
+            ) from error

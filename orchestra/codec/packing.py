@@ -6,6 +6,7 @@ Plain data stays as it is. Anything else becomes a dict whose one key is a tag, 
 
 import base64
 import math
+import sys
 from collections import Counter, OrderedDict, deque
 from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum
@@ -139,6 +140,9 @@ class Packer:
         entry: dict[str, Any] = {"dtype": dtype_name(array), "shape": list(array.shape)}
         if tensor and array.device.type != "cpu":
             entry["device"] = array.device.type
+            # The current GPU is not named, since each rank that reads this has another.
+            if array.is_cuda and array.device.index != sys.modules["torch"].cuda.current_device():
+                entry["gpu"] = array.device.index
         if order := memory_order(array):
             entry["order"] = order
         if is_added:
@@ -230,7 +234,9 @@ def _unpack_array(entry: dict[str, Any], arrays: Mapping[str, Any]) -> Any:
     if entry.get("device") == "cuda":
         import torch
 
-        return array.cuda() if torch.cuda.is_available() else array
+        if torch.cuda.is_available():
+            gpu = entry.get("gpu")
+            return array.cuda(gpu if gpu in range(torch.cuda.device_count()) else None)
     return array
 
 

@@ -37,6 +37,7 @@ from orchestra.lifecycle._own_loop.arguments import set_up
 from orchestra.lifecycle._own_loop.loop import OwnLoop
 from orchestra.lifecycle._part import Draft, Driver, Pending
 from orchestra.lifecycle._resume import Resume
+from orchestra.lifecycle._rnn_dropout import RnnDropout
 from orchestra.lifecycle._saves import Saves
 from orchestra.lifecycle._signals import TIME_LIMIT, Interruption, Signals
 from orchestra.lifecycle._start import AUTO, ResumeRequest, Start
@@ -201,7 +202,8 @@ class LiveRun:
         self._deadline = monotonic() + (self.args.time_limit_seconds or math.inf)
         self._has_timers = bool(self.args.time_limit_seconds or self.args.save_every_seconds)
         generators = GlobalGenerators(ranks, self.args.seed)
-        self._parts = [self._folded, *driver.parts(self._callbacks, generators)]
+        stack.enter_context((rnn_dropout := RnnDropout()).renewing(self.bus))
+        self._parts = [self._folded, rnn_dropout, *driver.parts(self._callbacks, generators)]
         self._parts.append(
             Suspects(self._callbacks.exportables(), driver.apart, self.args.output_dir)
         )

@@ -68,7 +68,7 @@ class RankFeed(Feed):
             self.digest = digests.chained(self.digest, batch)
         fillers: list[SizedBatch] = []
         if with_more := len(dealt) % process_group.size:
-            filler = self._ranks.filler(made[-1][0] if made else None, len(dealt))  # type: ignore[attr-defined]
+            filler = self._ranks.filler(made[-1][0] if made else None, len(dealt))
             fillers = [(filler, 0)] if process_group.rank >= with_more else []
         return [(self._prepare(batch), size) for batch, size in made] + fillers
 

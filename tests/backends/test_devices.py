@@ -2,9 +2,12 @@
 
 import dataclasses
 import os
+import random
 from collections import OrderedDict, UserDict, defaultdict, namedtuple
 from collections.abc import Mapping, MutableMapping
+from contextlib import suppress
 from types import MappingProxyType, SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,7 +16,10 @@ from torch.nn.utils.rnn import pack_sequence
 
 import orchestra
 from orchestra.backends._torch.device import Mover
-from tests.ranks.parts import trainer
+from orchestra.codec import packing
+from orchestra.distributed import ProcessGroup, torch_group
+from tests.ranks.parts import Net, trainer
+from tests.support.toys import Crash, CrashAt
 
 Pair = namedtuple("Pair", "name x")
 
@@ -126,6 +132,108 @@ def test_the_arguments_give_a_rank_its_gpu_unless_the_script_has(
     orchestra.TrainingArguments(use_cpu=use_cpu)
 
     assert current_gpu[-1] == after
+
+
+def test_a_loop_of_your_own_is_left_on_the_gpu_that_it_has(current_gpu, monkeypatch):
+    monkeypatch.setattr(torch_group, "join", lambda args: ProcessGroup())
+
+    orchestra.LiveRun("run", {})
+
+    assert current_gpu == [0]
+
+
+@pytest.mark.parametrize(("saved_on", "goes_to"), [({}, None), ({"gpu": 3}, 3), ({"gpu": 4}, None)])
+def test_a_tensor_returns_to_its_own_gpu_if_there_is_one(
+    saved_on, goes_to, current_gpu, monkeypatch
+):
+    monkeypatch.setattr(torch.Tensor, "cuda", lambda tensor, gpu: gpu)
+    entry = {"dtype": "torch.uint8", "shape": [1], "data": "AA==", "device": "cuda", **saved_on}
+
+    assert packing.unpack({"$array": entry}, {}) == goes_to
+
+
+@pytest.mark.parametrize(
+    "place", [(packing, "_unpack_array"), (torch.optim.Optimizer, "load_state_dict")]
+)
+def test_running_out_of_memory_in_a_resume_does_not_blame_the_checkpoint(place):
+    trainer("run", max_steps=1).train()
+    full = torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+    with (
+        mock.patch.object(*place, side_effect=full),
+        pytest.raises(orchestra.errors.ResumeError, match=r"^Ran out of memory while loading"),
+    ):
+        trainer("run", max_steps=2).train("auto")
+
+    assert trainer("run", max_steps=2).train(True).global_step == 2
+
+
+class Cudnn:
+    """A GPU's generator, and the dropout state that torch seeds from it once it has been set."""
+
+    def __init__(self, monkeypatch):
+        self.seed(0)
+        for name, stand_in in {
+            "is_initialized": lambda: True,
+            "device_count": lambda: 1,
+            "get_device_name": lambda: "none",
+            "manual_seed_all": self.seed,
+            "get_rng_state_all": lambda: [torch.tensor([self.offset])],
+            "set_rng_state": lambda state, device: self.seed(int(state)),
+            "set_rng_state_all": lambda states: self.seed(int(states[0])),
+        }.items():
+            monkeypatch.setattr(torch.cuda, name, stand_in)
+        monkeypatch.setattr(torch.backends.cudnn, "is_available", lambda: True)
+        monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 0)
+
+    def seed(self, offset):
+        self.offset, self.masks = offset, None
+
+    def mask(self):
+        if self.masks is None:
+            self.offset, self.masks = self.offset + 1, random.Random(self.offset)
+        return self.masks.random()
+
+
+def train_by_trainer(folder, last_step, **arguments):
+    class Recurrent(Net):
+        def forward(self, x, labels):
+            return super().forward(x * (Cudnn.current.mask() if self.training else 1), labels)
+
+    with suppress(Crash):
+        trainer(folder, Recurrent, callbacks=[CrashAt(last_step)], **arguments).train("auto")
+
+
+def train_by_own_loop(folder, last_step, **arguments):
+    with suppress(Crash), orchestra.LiveRun(folder, {}, **arguments) as run:
+        for step in run.steps(6):
+            run.log(loss=Cudnn.current.mask())
+            if step == last_step:
+                raise Crash
+
+
+@pytest.mark.parametrize(
+    ("train", "arguments"),
+    [
+        (train_by_trainer, {"eval_strategy": "steps", "eval_steps": 2, "save_steps": 3}),
+        (train_by_own_loop, {"save_every_seconds": 1e-9}),
+    ],
+)
+def test_evaluations_saves_and_resumes_leave_the_masks_of_cudnn_as_they_are(
+    train, arguments, monkeypatch
+):
+    monkeypatch.setattr(Cudnn, "current", Cudnn(monkeypatch), raising=False)
+    train("plain", 7, save_strategy="no")
+
+    for last_step in (5, 7):
+        train("disturbed", last_step, **arguments)
+
+    plain, disturbed = (
+        [step.loss for step in orchestra.Run(folder).events(orchestra.events.StepEnded)]
+        for folder in ("plain", "disturbed")
+    )
+    assert disturbed == plain
+    assert len(set(plain)) == 6
 
 
 def test_full_determinism_reaches_flash_attention_cublas_and_cudnn(monkeypatch):

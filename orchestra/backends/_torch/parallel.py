@@ -22,7 +22,7 @@ _BROADCAST_BYTES = 1 << 25
 class ParallelBackend(TorchBackend):
     """The ranks' gradients are averaged, so a batch's share is of one rank's part of the step."""
 
-    needs_fillers = closes_step = True
+    closes_step = True
     _filler: Any = None
     _is_of_format_1 = False
     """Whether the run began in that format, and so keeps its roundings."""

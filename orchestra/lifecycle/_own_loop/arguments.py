@@ -32,6 +32,9 @@ _HOOKS_INSIDE_A_STEP = ("on_substep_end", "on_pre_optimizer_step", "on_optimizer
 
 
 class _OwnArguments(TrainingArguments):
+    def _take_own_gpu(self) -> None:
+        """The script chooses its devices."""
+
     def to_dict(self) -> dict[str, Any]:
         """The journal and the trackers are not to show a learning rate that nothing used."""
         kept = ("output_dir", *_NAMES, *_OF_EVALUATIONS)
