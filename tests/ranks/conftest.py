@@ -54,6 +54,8 @@ def two(launch):
         "unnoticed_fillers",
         "gathered_dtypes",
         "compiled_pieces",
+        "token_losses",
+        "schedule_free",
     ]
     others = ["slow_and_full_disks", "interruptions", "elastic_start", "pretrained"]
     return launch("two", ranks(2), ["parting", *ON_ANY_NUMBER, *own, *others])

@@ -10,6 +10,7 @@ import orchestra
 import orchestra.dataset as ds
 from orchestra import ExportableState, TrainerCallback
 
+MODES = {"ddp": {}, "fsdp": {"fsdp": True}}
 GLOBAL_BATCHES = 12
 """In a step, of one row each unless a job says otherwise: 1, 2, 3 and 4 ranks all divide it."""
 

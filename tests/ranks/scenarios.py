@@ -24,8 +24,9 @@ import orchestra
 import orchestra.dataset as ds
 from orchestra import LossGuardCallback, events
 from orchestra.checkpoint import _manifest, array_files
-from tests.ranks import fillers
+from tests.ranks import evaluated, fillers
 from tests.ranks.parts import (
+    MODES,
     Net,
     Tagger,
     fragile,
@@ -41,7 +42,6 @@ from tests.ranks.parts import (
 from tests.support.toys import Crash, CrashAt, Poke, linear_model, on
 
 RANK = int(os.environ.get("RANK", "0"))
-MODES = {"ddp": {}, "fsdp": {"fsdp": True}}
 
 
 class OwnStep(orchestra.Trainer):
@@ -578,5 +578,5 @@ def failure():
 
 if __name__ == "__main__":
     for name in sys.argv[1:]:
-        scenario = globals().get(name) or getattr(fillers, name)
+        scenario = {**vars(evaluated), **vars(fillers), **globals()}[name]
         Path(f"{name}-{RANK}.json").write_text(json.dumps(scenario()))

@@ -14,7 +14,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 from torch.utils._pytree import tree_leaves
 
-from orchestra.backends._protocol import Customization
+from orchestra.backends._protocol import Customization, uncompiled_name
 from orchestra.backends._torch import device, fillers, pretrained
 from orchestra.backends._torch.gathering import Gathering
 from orchestra.backends._torch.parallel import ParallelBackend
@@ -91,7 +91,7 @@ class ShardedBackend(ParallelBackend):
                     module.reshard()
 
     def load_weights(self, weights: dict[str, Any]) -> None:
-        own = self._model.state_dict()
+        own = self.weights_like(weights)
         super().load_weights({name: self._like(own.get(name), v) for name, v in weights.items()})
 
     def _restore_optimizer(self, optimizer: Any, state: dict[str, Any]) -> None:
@@ -127,13 +127,12 @@ class ShardedBackend(ParallelBackend):
                 with self.process_group.talking():
                     full = cast(DTensor, value.detach()).full_tensor()
                 gathered[id(value)] = full.cpu() if self.process_group.leads else None
-            whole[name] = gathered.get(id(value), value)
+            whole[uncompiled_name(name)] = gathered.get(id(value), value)
         return whole
 
     def save_natively(self, folder: Path) -> bool:
         if self._signature.is_pretrained:
-            model: Any = self._model
-            model.save_pretrained(folder, state_dict=self._whole)
+            pretrained.save(self._model, folder, state_dict=self._whole)
         return self._signature.is_pretrained
 
     def write_extras(self, folder: Path) -> None:

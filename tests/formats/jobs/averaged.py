@@ -17,12 +17,11 @@ class Stream:
 
 def train(*callbacks):
     model = numpy_model()
-    average = {name: np.zeros_like(value) for name, value in model.params.items()}
+    average = {"w": np.zeros(2)}
 
     class Averager(orchestra.TrainerCallback):
         def on_step_end(self, args, state, control, **keywords):
-            for name, value in average.items():
-                value += (model.params[name] - value) / 2
+            average["w"] += (model.params["w"] - average["w"]) / 2
 
     orchestra.Trainer(
         model,
