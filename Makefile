@@ -24,7 +24,7 @@ CORE_TESTS ?= $(addprefix tests/, \
 # Tests start hundreds of processes, which would each compile whatever has no bytecode yet.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo dev test test-gpu lint format soak exits bench bench-peers
+.PHONY: demo dev test test-long test-gpu lint format soak exits bench bench-peers
 .PHONY: test-versions test-lowest test-lowest-fsdp test-newest
 
 demo: $(DEMO)/.installed
@@ -33,7 +33,10 @@ demo: $(DEMO)/.installed
 dev: $(DEV)/.installed
 
 test: $(DEV)/.installed
-	$(DEV)/bin/pytest -q -n auto --maxprocesses 4 --dist worksteal
+	$(DEV)/bin/pytest -q -n auto --maxprocesses 4 --dist worksteal -m "not long"
+
+test-long: $(DEV)/.installed
+	$(DEV)/bin/pytest -q -n auto --maxprocesses 4 --dist worksteal -m long
 
 test-gpu: $(DEV)/.installed
 	HF_HUB_OFFLINE=1 $(DEV)/bin/pytest -q -m gpu
