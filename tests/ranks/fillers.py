@@ -89,9 +89,13 @@ class Unlabelled(Centring):
 
 
 def batches_without_labels():
-    built = trainer("no labels", Unlabelled, token_rows(7), gradient_accumulation_steps=2)
-    built.train()
-    return whole_weights(built)
+    """Of three rows, one has no label, so it meets a row that has some, or a filler."""
+    found = {}
+    for name, arguments in {"ddp": {}, "fsdp": {"fsdp": True}}.items():
+        settings = {"gradient_accumulation_steps": 2, "num_train_epochs": 4, **arguments}
+        (built := trainer(f"no labels {name}", Unlabelled, token_rows(3), **settings)).train()
+        found[name] = whole_weights(built)
+    return found
 
 
 class Restless(Net):

@@ -35,8 +35,9 @@ def test_three_batches_with_collectives_train_and_predict_on_two_ranks(
     assert Run(two / f"uneven {mode} {accumulation}").state().global_step == steps
 
 
-def test_a_batch_without_labels_takes_part_in_backward_and_adds_no_nan(two):
-    first, second = results(two, "batches_without_labels")
+@pytest.mark.parametrize("mode", MODES)
+def test_a_batch_without_labels_takes_part_in_backward_and_adds_no_nan(mode, two):
+    first, second = (each[mode] for each in results(two, "batches_without_labels"))
 
     assert first == second
     assert all(np.isfinite(values).all() for values in first.values())

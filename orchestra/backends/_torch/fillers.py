@@ -57,6 +57,28 @@ def unnoticed(model: torch.nn.Module) -> Iterator[None]:
         put_back()
 
 
+def times_zero(loss: torch.Tensor) -> torch.Tensor:
+    """A mean over no labels has NaN gradients even so. Each is dropped where it arises, before a
+    collective can take it to the other ranks.
+    """
+    zero = loss * 0
+    seen, nodes = set(), [zero.grad_fn]
+    while nodes:
+        # A parameter's node has none after it, and would keep the hook for later passes.
+        if (node := nodes.pop()) is not None and node not in seen and node.next_functions:
+            seen.add(node)
+            node.register_hook(lambda gradients, _: tuple(map(_finite, gradients)))
+            nodes += [each for each, _ in node.next_functions]
+    return zero
+
+
+def _finite(gradient: Any) -> Any:
+    """An overflow that comes from another rank shows in that rank's own gradients."""
+    if gradient is None:
+        return None
+    return (gradient.coalesce() if gradient.is_sparse else gradient).nan_to_num(0, 0, 0)
+
+
 @contextmanager
 def sifting_gradients(parameters: Iterable[torch.Tensor], *, keeps_zeros: bool) -> Iterator[None]:
     """For the backward pass of a loss times 0: keep only what other ranks' losses send through it.
@@ -74,9 +96,7 @@ def _sifted(gradients: tuple[Any], *, keeps_zeros: bool) -> tuple[Any]:
     [gradient] = gradients
     if gradient is None:
         return gradients
-    gradient = gradient.coalesce() if gradient.is_sparse else gradient
-    # An overflow that comes from another rank shows in that rank's own gradients.
-    finite = gradient.nan_to_num(0, 0, 0)
+    finite = _finite(gradient)
     values = finite.values() if finite.is_sparse else finite
     return (finite if keeps_zeros or values.any() else None,)
 

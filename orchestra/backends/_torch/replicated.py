@@ -136,7 +136,7 @@ class ReplicatedBackend(ParallelBackend):
 
     def _before_backward(self, weighted_loss: torch.Tensor) -> Any:
         if self._is_weightless:
-            weighted_loss = weighted_loss * 0
+            weighted_loss = fillers.times_zero(weighted_loss)
         if self._averages_afterwards:
             return weighted_loss
         if not self._is_weightless:

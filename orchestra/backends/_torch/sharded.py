@@ -66,7 +66,7 @@ class ShardedBackend(ParallelBackend):
         if share:
             return super().accumulate(batch, share)
         put_back = self.hold_buffers()
-        self.stepper.before_backward = lambda loss: loss * 0
+        self.stepper.before_backward = fillers.times_zero
         # A step of the user's own may call backward() itself.
         silencing = self._model.register_forward_hook(_without_gradients)
         try:
