@@ -42,27 +42,18 @@ _thread = _Thread()
 
 
 def takers_in(source: Any) -> dict[str, Any]:
-    """Return them by their shortest paths, so that a wrapper comes before what it wraps.
+    """Return them by their shortest paths, so that a wrapper comes before what it wraps."""
+    own = {"": source} if hasattr(source, "set_epoch") else {}
+    return own | _held_by(source, _takes_epoch)
 
-    A function may name all sorts of things, so of those only a DataLoader is looked into.
-    """
-    found = {"": source} if hasattr(source, "set_epoch") else {}
-    torch = sys.modules.get("torch")
-    seen, queue = {id(source): source}, deque([("", source)])
-    while queue and len(seen) < _MOST_OBJECTS:
-        path, value = queue.popleft()
-        with suppress(Exception):  # a proxy may raise anything when it is asked for its class
-            if path and _is_outside(value):
-                continue
-            if path and _takes_epoch(type(value)):
-                found[path] = value
-            for name, part in parts_of(value):
-                is_named_loader = torch and isinstance(part, torch.utils.data.DataLoader)
-                is_followed = is_named_loader or not isinstance(value, FunctionType)
-                if is_followed and id(part) not in seen:
-                    seen[id(part)] = part
-                    queue.append((path + (name or f".{type(part).__name__}"), part))
-    return found
+
+def end_persistent_workers(source: Any) -> None:
+    """Those of a loader inside *source* have a copy of its dataset that nobody can tell."""
+    if torch := sys.modules.get("torch"):
+        loaders = _held_by(source, lambda kind: issubclass(kind, torch.utils.data.DataLoader))
+        for loader in loaders.values():
+            if getattr(loader, "persistent_workers", False):
+                loader._iterator = None
 
 
 def calls_of(taker: Any) -> Calls:
@@ -94,6 +85,27 @@ def engine_at_work() -> Iterator[set[int]]:
         yield reached
     finally:
         _thread.reached = outer
+
+
+def _held_by(source: Any, is_wanted: Callable[[type], bool]) -> dict[str, Any]:
+    """A function may name all sorts of things, so of those only a DataLoader is looked into."""
+    found = {}
+    torch = sys.modules.get("torch")
+    seen, queue = {id(source): source}, deque([("", source)])
+    while queue and len(seen) < _MOST_OBJECTS:
+        path, value = queue.popleft()
+        with suppress(Exception):  # a proxy may raise anything when it is asked for its class
+            if path and _is_outside(value):
+                continue
+            if path and is_wanted(type(value)):
+                found[path] = value
+            for name, part in parts_of(value):
+                is_named_loader = torch and isinstance(part, torch.utils.data.DataLoader)
+                is_followed = is_named_loader or not isinstance(value, FunctionType)
+                if is_followed and id(part) not in seen:
+                    seen[id(part)] = part
+                    queue.append((path + (name or f".{type(part).__name__}"), part))
+    return found
 
 
 def _is_outside(value: Any) -> bool:

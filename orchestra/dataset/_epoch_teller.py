@@ -7,6 +7,7 @@ import attrs
 from orchestra.dataset._epoch_takers import (
     Calls,
     calls_of,
+    end_persistent_workers,
     engine_at_work,
     number_shown_by,
     takers_in,
@@ -68,6 +69,8 @@ class EpochTeller:
         """Call it before the pass is read."""
         self._find()
         self._pass, is_new = pass_index, pass_index != self._pass
+        if is_new and self.has_inner_takers:
+            end_persistent_workers(self._source)
         with engine_at_work() as reached:
             for path, taker in self._takers.items():
                 if self._telling == "source" or self._is_frozen:

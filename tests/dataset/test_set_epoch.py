@@ -190,6 +190,14 @@ def test_each_epoch_has_its_order_across_resumes(make, drive, warnings_logged):
     assert warnings_logged() == []
 
 
+def test_persistent_workers_inside_a_wrapper_get_each_epoch():
+    def attempt(**crash):
+        return by_trainer(DataLoader(Shuffled(), SIZE, num_workers=1, **kept), **crash)
+
+    kept = {"persistent_workers": True, "multiprocessing_context": "fork"}
+    assert resumed(attempt, [7]) == orders(range(EPOCHS))
+
+
 def test_hapi_tells_the_training_loader():
     class Network(Model):
         def forward(self, rows):
