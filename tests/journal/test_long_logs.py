@@ -73,6 +73,16 @@ def test_too_much_is_refused_by_its_key_and_leaves_the_journal_whole(kind, way):
     assert Path("run/journal/000001.jsonl").stat().st_size < 20_000
 
 
+def test_an_own_loop_logs_an_integer_that_no_float_can_hold():
+    with orchestra.LiveRun("run", {}, logging_steps=1, disable_tqdm=True) as run:
+        for _ in run.steps(1):
+            run.log(big=10**400)
+            with pytest.raises(UnstorableError, match="over 14,000 bits"):
+                run.log(bigger=10**5000)
+
+    assert Run("run").metrics()[0]["big"] == 10**400
+
+
 def test_an_entry_that_is_put_into_itself_is_refused():
     def tie(state, control, **_):
         state.log_history[0]["me"] = state.log_history[0]

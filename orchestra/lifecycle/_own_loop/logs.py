@@ -75,7 +75,10 @@ class StepLogs:
 
 def _as_number(value: Any) -> Number | None:
     if isinstance(value, float | Real):
-        return float(value)
+        try:
+            return float(value)
+        except OverflowError:  # such an integer has no mean, and is logged as it is
+            return None
     if not hasattr(value, "shape") or prod(value.shape) != 1:
         return None
     if is_tensor(value):
