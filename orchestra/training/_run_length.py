@@ -29,6 +29,7 @@ class RunLength(Part):
         self._is_unsure = has_stream and hooks.args.max_steps <= 0 and plan["max_steps"] > 0
         self._added: int | None = 0
         """The steps beyond those of the arguments; None in a run that takes `len()` on trust."""
+        self._is_replanned = False
 
     def plan(self) -> dict[str, Any]:
         return {**self._plan, "max_steps": self._plan["max_steps"] + (self._added or 0)}
@@ -46,6 +47,8 @@ class RunLength(Part):
             return False
         if not is_at_limit(state) or progress.epoch_index + 1 > self._hooks.args.num_train_epochs:
             return False
+        if not self._is_replanned and progress.steps_in_epoch < self._epoch_steps():
+            return False  # len() is right so far, and the steps went to an epoch that began again
         if progress.epoch_index == 0 and progress.steps_in_epoch >= self._longest_first_pass():
             logger.warning(
                 f"train_dataset has given {progress.steps_in_epoch} steps without ending, although "
@@ -68,7 +71,9 @@ class RunLength(Part):
         """Expect the remaining epochs to be as long as this one."""
         state, progress, args = self._hooks.fold.state, self._hooks.fold.progress, self._hooks.args
         steps = progress.steps_in_epoch
-        if not (self._is_adjustable() and steps and (self._added or self.is_past_claimed_end())):
+        if not (
+            self._is_adjustable() and steps and (self._is_replanned or self.is_past_claimed_end())
+        ):
             return
         self._feed.batches_per_epoch = steps * self._accumulation
         left = math.ceil(max(0, args.num_train_epochs - progress.epoch_index - 1) * steps)
@@ -83,16 +88,18 @@ class RunLength(Part):
 
     def save(self, draft: Draft) -> None:
         if self._added is not None:
-            draft.record["length"] = [self._added, self._added and self._feed.batches_per_epoch]
-        if self._added:
+            batches = self._feed.batches_per_epoch if self._is_replanned else 0
+            draft.record["length"] = [self._added, batches]
+        if self._is_replanned:
             draft.format = 2
 
     def load(self, resume: Resume) -> None:
         self._added, batches = resume.record.get("length", (None, 0))
-        if self._added and not self._is_unsure:  # the arguments now give the steps
+        if batches and not self._is_unsure:  # the arguments now give the steps
             self._added = batches = 0
         self._feed.batches_per_epoch = batches or self._claimed
-        self._model.end_schedule_at(self.plan()["max_steps"], is_extended=bool(self._added))
+        self._is_replanned = bool(batches)
+        self._model.end_schedule_at(self.plan()["max_steps"], is_extended=self._is_replanned)
 
     def reload(self, resume: Resume) -> None:
         """Hooks cannot change it."""
@@ -108,13 +115,13 @@ class RunLength(Part):
         return self._epoch_steps() + max(self._epoch_steps(), _LEAST_PATIENCE)
 
     def _replan(self, max_steps: int) -> None:
-        if not self._added:
+        if not self._is_replanned:
             logger.warning(
                 f"train_dataset gives more than the {self._claimed} batches that its len() "
                 "promised. The run gets more steps, so that every epoch has all its rows. Correct "
                 "its __len__, so that the schedule knows its end from the start."
             )
-        self._added = max_steps - self._plan["max_steps"]
+        self._added, self._is_replanned = max_steps - self._plan["max_steps"], True
         self._model.end_schedule_at(max_steps, is_extended=True)
         self._hooks.bus.publish(
             events.Replanned(

@@ -108,6 +108,27 @@ def test_such_a_run_resumes_exactly(epochs, crashes, accumulation, warnings_logg
     assert attempt(build).state.global_step == 7 * epochs
 
 
+def test_an_epoch_that_begins_again_casts_no_doubt_on_a_true_length(warnings_logged):
+    def build(folder):
+        arguments = {"max_steps": -1, "num_train_epochs": 2, "ignore_data_skip": True}
+        return trainer_of(folder, arguments=arguments, train_dataset=Stream(24, 24))
+
+    attempt(build, crash_at=11)
+    assert attempt(build).state.global_step == 12
+    assert not any("promised" in each for each in warnings_logged())
+
+
+def test_a_resume_knows_the_latest_length_although_the_steps_are_as_first_planned():
+    def build(folder, *true):
+        data = {"train_dataset": Batches(5, *true)}
+        arguments = {"per_device_train_batch_size": 1, "save_steps": 13, "logging_steps": 1}
+        return make_trainer(folder, trainer=data, **arguments)
+
+    attempt(lambda folder: build(folder, 7, 4), crash_at=14)
+    history = attempt(lambda folder: build(folder, 4)).state.log_history
+    assert [log["epoch"] for log in history[11:15]] == [2.25, 2.5, 2.75, 3]
+
+
 def test_a_scheduler_with_a_last_step_stays_there():
     model = Net()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
