@@ -147,11 +147,15 @@ class Backend(ABC):
     def _find_changed_weights(self) -> None:  # noqa: B027
         """Have `weights` include the frozen ones that have changed. This reads them all."""
 
+    def _by_name(self, given: Any) -> Any:
+        """Return weights that are in the framework's own form by their names."""
+        return given
+
     def _trained_weights(self) -> dict[str, Any]:
         return self.weights()
 
     def rate(self, optimizer: Any) -> float:
-        return float(optimizer.param_groups[0]["lr"])
+        return float(optimizer.param_groups[0].get("lr") or 0.0)
 
     def prepare(self, batch: Any) -> Any:
         """Return *batch* in the form and on the device that the model takes it."""

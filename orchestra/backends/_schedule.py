@@ -25,7 +25,7 @@ class RateSchedule:
         self._refresh()
 
     def get_last_lr(self) -> list[float]:
-        return [group["lr"] for group in self.optimizer.param_groups]
+        return [group.get("lr") or 0.0 for group in self.optimizer.param_groups]
 
     def state_dict(self) -> dict[str, Any]:
         return {"last_epoch": self.last_epoch, "base_lrs": self.base_lrs, "rates": self._rates}
@@ -43,14 +43,15 @@ class RateSchedule:
     def _refresh(self) -> None:
         if len(groups := self.optimizer.param_groups) > len(self.base_lrs):
             added = groups[len(self.base_lrs) :]
-            self.base_lrs += [group.setdefault("initial_lr", float(group["lr"])) for group in added]
+            self.base_lrs += [g.setdefault("initial_lr", float(g.get("lr") or 0.0)) for g in added]
         factor = self._curve.factor(self.last_epoch, self.base_lrs[0] if groups else 0.0)
         rates = [base * factor for base in self.base_lrs] if factor != 1 else self.base_lrs
         # Written only when they change, so under a constant schedule a callback's rate stays.
         if rates != self._rates:
             self._rates = list(rates)
             for group, rate in zip(groups, rates, strict=False):
-                group["lr"] = rate
+                if group.get("lr") is not None:  # or the optimiser finds its own step sizes
+                    group["lr"] = rate
 
 
 @attrs.define

@@ -33,7 +33,7 @@ from orchestra.training._batches import Batches, SizedBatch
 from orchestra.training._data import DataPlace, Feedback
 from orchestra.training._evaluation import Evaluator
 from orchestra.training._guard import Guard, Rollback, guard_of
-from orchestra.training._model import TrainedModel
+from orchestra.training._model import ComputedWeights, TrainedModel
 from orchestra.training._rank_feed import feed_of
 from orchestra.training._run_length import RunLength
 from orchestra.training._step import Step
@@ -247,6 +247,7 @@ class Loop(Driver):
             callbacks,
             generators,
             feedback,
+            ComputedWeights(self._model, leads=self._ranks.leads),
         ]
 
     def _found_part(self) -> Found:

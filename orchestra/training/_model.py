@@ -83,7 +83,11 @@ class TrainedModel(Part):
         ]
         backend.begin_training(self.optimizer, args.seed, resuming=resuming)
         self.evaluated = EvaluatedWeights(
-            backend, hooks.handler.model, eval_weights, self.optimizer
+            backend,
+            hooks.handler.model,
+            eval_weights,
+            self.optimizer,
+            lambda: hooks.fold.state.global_step > 0,
         )
         if self.evaluated.optimizer is not None:
             self.optimizer.train()
@@ -141,6 +145,8 @@ class TrainedModel(Part):
         draft.record |= {"kinds": self._kinds(), "gradient_norm": self.measured_norm()}
         if not self._is_default:
             draft.record["first_settings"] = first_settings(self.optimizer)
+        if self.evaluated.optimizer is not None:
+            draft.record["switches_modes"] = True
         draft.common |= Contents.of("optimizer", state := self._state())
         draft.of_rank["model"] = state["model"]
         put_buffers_back = self.backend.hold_buffers() if draft.is_held else lambda: None
@@ -186,6 +192,8 @@ class TrainedModel(Part):
             )
         if not self._is_default:
             warn_of_edited_settings(self.optimizer, resume.record.get("first_settings", []))
+        if not resume.record.get("switches_modes"):  # its scores are those of the trained weights
+            self.evaluated.optimizer = None
         self._mismatches = []
         is_apart = resume.record.get("trained_weights_are_apart")
         names = self._load_weights(resume.checkpoint, _TRAINED if is_apart else "model")
@@ -321,6 +329,35 @@ class TrainedModel(Part):
             name = _SETTING_OF_ARGUMENT[argument]
             for group in groups[:1] if name == "weight_decay" else groups:
                 group.update({name: settings[name]} if name in settings else {})
+
+
+class ComputedWeights(Part):
+    """Tells if an `eval_weights` function reads something that a resume has not restored."""
+
+    def __init__(self, model: TrainedModel, *, leads: bool) -> None:
+        self._model, self._leads = model, leads
+
+    def save(self, draft: Draft) -> None:
+        if self._is_checked():
+            draft.later(lambda: draft.record.update(computed_weights=self._digest()))
+
+    def load(self, resume: Resume) -> None:
+        """What the function reads may be built by a begin hook."""
+
+    def reload(self, resume: Resume) -> None:
+        saved = resume.record.get("computed_weights") if resume.is_exact else None
+        if saved is not None and self._is_checked() and self._digest() != saved and self._leads:
+            resume.mismatches.append(
+                "the weights that the eval_weights function gives (put what it reads into parts)"
+            )
+
+    def _is_checked(self) -> bool:
+        model = self._model
+        return model.evaluated.source_is_function and not any(map(is_sharded, model.parameters()))
+
+    def _digest(self) -> int:
+        with self._model.evaluated.in_place():
+            return digests.of_weights(self._model.digested())
 
 
 def _schedule(optimizer: Any, args: TrainingArguments, max_steps: int) -> Any:

@@ -12,7 +12,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import orchestra
 from orchestra import hapi
-from tests.drift.jobs import Net, assert_resumes_exactly, attempt, table, trainer_of
+from tests.drift.jobs import Net, assert_resumes_exactly, attempt, outcome, table, trainer_of
 from tests.pretrained.parts import bert, same_weights, sentences, trainer_for, with_lora
 from tests.support.toys import linear_model, make_trainer, on
 
@@ -129,6 +129,107 @@ def test_a_callback_that_switches_the_modes_itself_goes_on_working():
     switched = attempt(lambda folder: schedule_free(folder, callbacks=[switch], **often), "a")
     left = attempt(lambda folder: schedule_free(folder, **often), "b")
     torch.testing.assert_close(switched.model.state_dict(), left.model.state_dict())
+
+
+def test_a_callback_that_switches_back_after_an_evaluation_is_not_warned(warnings_logged):
+    switches = [
+        on("on_step_end", lambda *_, optimizer, **__: optimizer.eval()),
+        on("on_evaluate", lambda *_, optimizer, **__: optimizer.train()),
+    ]
+    attempt(lambda folder: schedule_free(folder, False, switches, **BEST))
+    assert warnings_logged() == []
+
+
+class Counting(torch.nn.Module):
+    passes = 0
+
+    def forward(self, x):
+        self.passes += self.training
+        return x / (1 + self.passes)
+
+    def get_extra_state(self):
+        return self.passes
+
+    def set_extra_state(self, state):
+        self.passes = state
+
+
+def with_a_parameter_of_the_loss(scale):
+    def loss(outputs, labels, num_items_in_batch):
+        return torch.nn.functional.cross_entropy(outputs["logits"], labels) + scale.square().sum()
+
+    model = Net()
+    optimizer = schedulefree.AdamWScheduleFree([*model.parameters(), scale], 0.5)
+    return {"model": model, "optimizers": (optimizer, None), "compute_loss_func": loss}
+
+
+UNNOTICED = {
+    "extra state": lambda _: {"model": Net(Counting()), "eval_weights": Net(Counting())},
+    "a function that draws": lambda _: {"eval_weights": Net},
+    "a parameter of the loss": with_a_parameter_of_the_loss,
+}
+
+
+@pytest.mark.parametrize("name", UNNOTICED)
+def test_training_does_not_notice_a_save(name):
+    def trained(folder, **arguments):
+        orchestra.set_seed(0)
+        scale = torch.nn.Parameter(torch.randn(200))
+        trainer = trainer_of(folder, arguments=arguments, **UNNOTICED[name](scale))
+        trainer.train()
+        return outcome(trainer), scale.tolist()
+
+    assert trained("often", save_steps=2) == trained("never", save_strategy="no")
+
+
+def test_a_nan_in_a_buffer_is_not_taken_for_a_switch_of_modes():
+    trainer = schedule_free("run")
+    trainer.model.register_buffer("unset", torch.tensor(float("nan")))
+    trainer.train()
+    assert trainer.evaluate()["eval_loss"] == trainer.evaluate()["eval_loss"]
+
+
+def test_an_optimiser_is_not_switched_before_its_first_step():
+    class Averaging(schedulefree.AdamWScheduleFree):
+        def eval(self):
+            assert self.state
+            super().eval()
+
+    model, first = Net(), {"eval_on_start": True}
+    parts = {"optimizers": (Averaging(model.parameters()), None), "eval_dataset": table(seed=1)}
+    expected = loss_of(model.state_dict())
+    trainer = trainer_of("run", model, arguments=first, **parts)
+    trainer.train()
+    assert trainer.state.log_history[0]["eval_loss"] == pytest.approx(expected)
+
+
+def test_a_resume_tells_if_a_function_reads_an_average_that_was_not_saved(warnings_logged):
+    class Average(orchestra.TrainerCallback):
+        def on_train_begin(self, args, state, control, model, **kwargs):
+            self.ema = AveragedModel(model)
+
+        def on_optimizer_step(self, args, state, control, model, **kwargs):
+            self.ema.update_parameters(model)
+
+    def build(folder):
+        average = Average()
+        return trainer_of(folder, callbacks=[average], eval_weights=lambda: average.ema)
+
+    attempt(build, crash_at=8)
+    attempt(build)
+    [warning] = warnings_logged()
+    assert "eval_weights function gives (put what it reads into parts)" in warning
+
+
+def test_a_jax_model_evaluates_a_tree_like_its_own():
+    def loss(params, batch, key):
+        return ((batch["x"] @ params["line"]["w"] - batch["labels"]) ** 2).mean()
+
+    model = orchestra.JaxModel({"line": {"w": np.zeros(2)}}, loss)
+    perfect = {"line": {"w": np.array([2.0, 0.0])}}
+    trainer = make_trainer(trainer={"model": model, "eval_weights": perfect})
+    assert trainer.evaluate()["eval_loss"] == 0
+    assert model.params["line"]["w"].tolist() == [0, 0]
 
 
 def test_hapi_trains_and_saves_with_a_schedule_free_optimiser():

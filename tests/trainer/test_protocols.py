@@ -109,6 +109,65 @@ def test_an_optimiser_that_only_asks_for_the_loss_costs_no_second_pass():
     assert losses == pytest.approx([log["loss"] for log in trainer.state.log_history[:-1]])
 
 
+class ScalingGradients(torch.optim.SGD):
+    def step(self, closure=None):
+        for each in self.param_groups[0]["params"]:
+            each.grad.div_(each.grad.norm())
+        if closure is not None:
+            closure()
+        super().step()
+
+
+class Decaying(torch.optim.SGD):
+    def step(self, closure=None):
+        for each in self.param_groups[0]["params"]:
+            each.data.mul_(0.9)
+        super().step(closure)
+
+
+class ByName(torch.optim.SGD):
+    def step(self, *, closure=None):
+        super().step(closure)
+
+
+class ByPlace(torch.optim.SGD):
+    def step(self, closure=None, /):
+        super().step(closure)
+
+
+@pytest.mark.parametrize("fp16", [False, True])
+@pytest.mark.parametrize("kind", [ScalingGradients, Decaying, ByName, ByPlace])
+def test_an_optimiser_that_needs_no_closure_trains_as_without_one(kind, fp16):
+    class WithoutClosure(kind):
+        def step(self):
+            super().step()
+
+    def trained(cls):
+        def build(folder):
+            model, arguments = Net(), {"fp16": fp16, "max_steps": 3}
+            optimizers = (cls(model.parameters(), 0.1), None)
+            return trainer_of(folder, model, optimizers=optimizers, arguments=arguments)
+
+        return attempt(build, cls.__name__).model
+
+    assert same_weights(trained(kind), trained(WithoutClosure))
+
+
+def test_an_optimiser_without_a_rate_is_given_none():
+    class Polyak(torch.optim.Optimizer):
+        @torch.no_grad()
+        def step(self, closure=None):
+            parameters = self.param_groups[0]["params"]
+            size = closure() / sum(each.grad.square().sum() for each in parameters)
+            for each in parameters:
+                each.sub_(0.1 * size * each.grad)
+
+    model = Net()
+    optimizer = Polyak(model.parameters(), {})
+    assert trainer_of("run", model, optimizers=(optimizer, None)).train().global_step == 12
+    assert "lr" not in optimizer.param_groups[0]
+
+
 def with_a_compiled_layer(model):
     layers = next(each for each in model.modules() if isinstance(each, nn.ModuleList))
     layers[0] = torch.compile(layers[0], backend="eager")

@@ -141,6 +141,9 @@ class JaxBackend(Backend):
     def load_weights(self, weights: dict[str, Any]) -> None:
         self._model.params = trees.refilled(self._params(), batches.with_arrays(weights))
 
+    def _by_name(self, given: Any) -> Any:
+        return trees.named(given)
+
     def _params(self) -> Any:
         """Return the model's tree, after taking on whatever the user has put in or for it."""
         leaves, structure = jax.tree.flatten(self._model.params)

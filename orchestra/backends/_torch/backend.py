@@ -11,7 +11,7 @@ import torch
 from orchestra.backends._idle import Idle
 from orchestra.backends._protocol import Backend, BatchResult, Customization, uncompiled_name
 from orchestra.backends._torch import device, optimizers, pretrained
-from orchestra.backends._torch.closures import LazyClosure, use_of_closure
+from orchestra.backends._torch.closures import LazyClosure, takes_closure_first, use_of_closure
 from orchestra.backends._torch.inputs import Columns, Prepared, Signature, not_a_dict
 from orchestra.backends._torch.outputs import holds_data, map_tensors, split, to_numpy
 from orchestra.backends._torch.stepping import Stepper
@@ -80,6 +80,7 @@ class TorchBackend(Backend):
             )
         self._optimizer = optimizer
         self._closure_use, self._max_norm = use_of_closure(optimizer), 0.0
+        self._closure_is_first = takes_closure_first(optimizer)
         if self._closure_use == "required":
             self._check_can_recompute()
         self._survey_model()
@@ -155,13 +156,14 @@ class TorchBackend(Backend):
         return device.read(torch.nn.utils.get_total_norm(dense))
 
     def apply(self) -> bool:
-        closure = {"closure": self._closure()} if self._closure_use else {}
+        named = {"closure": self._closure()} if self._closure_use else {}
+        first = [named.pop("closure")] if named and self._closure_is_first else []
         if (scaler := self.stepper.scaler) and self._gradients():
             self._is_scaled, scale = False, scaler.get_scale()
-            scaler.step(self._optimizer, *closure.values())
+            scaler.step(self._optimizer, *first)  # it refuses a closure by name
             scaler.update()
             return scaler.get_scale() < scale
-        self._optimizer.step(**closure)
+        self._optimizer.step(*first, **named)
         return False
 
     def hold_buffers(self) -> Callable[[], None]:
@@ -245,12 +247,15 @@ class TorchBackend(Backend):
         scaler = self.stepper.scaler and self.stepper.scaler.state_dict()
         base = self._saved.base_checksum()
         own = {"groups": groups, "scaler": scaler, "base": base, "dynamic": self._is_dynamic}
+        own |= {"closure": True} if self._closure_use == "optional" else {}
         return {"attributes": {}, "buffers": {}, **own}  # format 1 has those two
 
     def restore(self, snapshot: dict[str, Any]) -> None:
         restore_settings(self._model, snapshot)
         if self._is_dynamic and not snapshot.get("dynamic"):  # the run began with torch's default
             self._compile(is_dynamic=None)
+        if self._closure_use == "optional" and not snapshot.get("closure"):  # it began without one
+            self._closure_use = None
         self._saved.check_base(snapshot.get("base"))
         if self.stepper.scaler and snapshot.get("scaler"):
             self.stepper.scaler.load_state_dict(snapshot["scaler"])
