@@ -29,9 +29,13 @@ _ROWS = _ATOMS | {dict, list, tuple}
 # The code of these is not followed. Their objects' attributes are, except for Orchestra's.
 _LIBRARIES = sys.stdlib_module_names | {
     *("orchestra", "numpy", "scipy", "pandas", "pyarrow", "torch", "torchvision", "jax", "PIL"),
-    *("transformers", "tokenizers", "datasets"),
+    *("transformers", "tokenizers", "datasets", "huggingface_hub", "fsspec"),
 }
-_OPAQUE = ("orchestra", "logging", "threading")
+# Clients of remote stores reach thousands of objects, and none that decides a row's values.
+_OPAQUE = (
+    *("orchestra", "logging", "threading"),
+    *("huggingface_hub", "fsspec", "s3fs", "gcsfs", "botocore"),
+)
 
 Parts = Iterator[tuple[str, Any]]
 

@@ -30,6 +30,8 @@ __all__ = [
 _UNSET_SEED = 5489
 _MAX_INT = 2**31 - 1
 _seed: int | None = None
+_general_seed: int | None = None
+"""That of `orchestra.set_seed`. If `_seed` is another, the data was given its own on purpose."""
 _settings: dict[str, Any] = {
     "autotune_file": None,
     "autotune_interval": 0,

@@ -22,6 +22,7 @@ def set_seed(seed: int) -> None:
     It does not load torch: one that is imported later is seeded then.
     """
     config.set_seed(seed)
+    config._general_seed = config.get_seed()
     global_rng.seed_all(config.get_seed())
 
 

@@ -6,6 +6,7 @@ from orchestra import events
 from orchestra.callbacks import HookAdapter, RunStyleAdapter
 from orchestra.checkpoint import Contents
 from orchestra.core import TrainingArguments, batches_a_step
+from orchestra.dataset import config
 from orchestra.dataset.internal import Executor, check_state, plan_difference
 from orchestra.distributed import ProcessGroup
 from orchestra.errors import RankError, ResumeError
@@ -122,11 +123,13 @@ class DataPlace(Part):
 
 
 def _warn_of_idle_seed(seed: int, executor: Executor) -> None:
-    if seed not in (executor.seed, TrainingArguments.seed) and executor.plan.is_shuffled():
+    expected = (executor.seed, config._general_seed, TrainingArguments.seed)
+    if seed not in expected and executor.plan.is_shuffled():
         logger.warning(
             f"seed={seed} does not reorder this pipeline, which keeps the order of "
             f"set_seed({executor.seed}). For each seed to have its own, call "
-            f"orchestra.set_seed({seed}), or orchestra.dataset.config.set_seed({seed})."
+            f"orchestra.set_seed({seed}). To keep one order on purpose, follow that with "
+            f"orchestra.dataset.config.set_seed({executor.seed})."
         )
 
 

@@ -151,3 +151,11 @@ def test_a_seed_that_cannot_reorder_a_pipeline_is_named(
     pipeline = ds.GeneratorDataset(rows(4), shuffle=shuffle)
     make_trainer(seed=seed, max_steps=1, trainer={"train_dataset": pipeline}).train()
     assert ["seed=1 does not reorder" in each for each in warnings_logged()] == [True] * warns
+
+
+def test_an_order_that_is_fixed_on_purpose_gets_no_warning(warnings_logged):
+    orchestra.set_seed(1)
+    ds.config.set_seed(0)
+    pipeline = ds.GeneratorDataset(rows(4), shuffle=True)
+    make_trainer(seed=1, max_steps=1, trainer={"train_dataset": pipeline}).train()
+    assert warnings_logged() == []

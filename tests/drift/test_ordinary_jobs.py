@@ -68,7 +68,8 @@ JOBS = {
         parts.sentences(20),
         callbacks=[EarlyStoppingCallback(5)],
         load_best_model_at_end=True,
-        **EVALUATED,
+        eval_strategy="steps",
+        eval_steps=1,
     ),
     "BERT with LoRA": lambda folder: text_job(
         folder, parts.with_lora(parts.bert(dropout=0.1)), parts.sentences(20), **EVALUATED

@@ -11,7 +11,6 @@ from tests.pretrained import parts
 ARGUMENTS = {
     "max_steps": 50,
     "per_device_train_batch_size": 4,
-    "per_device_eval_batch_size": 5,
     "learning_rate": 3e-3,
     "weight_decay": 0.1,
     "warmup_steps": 5,
@@ -31,9 +30,11 @@ class InOrder(torch.utils.data.IterableDataset):
 
 
 def history(library, build, rows, given, arguments, subclass=lambda base: base):
+    # Transformers weights evaluated batches by their rows, which is right only for a single one.
+    size = {"per_device_eval_batch_size": 5 if library is orchestra else 13}
     trainer = subclass(library.Trainer)(
         model=build(),
-        args=library.TrainingArguments("run", **{**ARGUMENTS, **arguments}),
+        args=library.TrainingArguments("run", **{**ARGUMENTS, **size, **arguments}),
         train_dataset=InOrder(rows),
         eval_dataset=rows[:13],
         processing_class=parts.tokenizer(),

@@ -62,10 +62,10 @@ no_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA 
     ("backend", "data", "device"),
     [
         ("numpy", "pipeline", "cpu"),
-        ("numpy", "stream", "cpu"),
+        pytest.param("numpy", "stream", "cpu", marks=pytest.mark.long),
         ("numpy", "workers", "cpu"),
         ("torch", "getitem", "cpu"),
-        ("jax", "workers", "cpu"),
+        pytest.param("jax", "workers", "cpu", marks=pytest.mark.long),
         pytest.param("torch", "getitem", "cuda", marks=[pytest.mark.gpu, no_gpu]),
     ],
 )
