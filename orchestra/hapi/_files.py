@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from safetensors import SafetensorError
 
-from orchestra.backends import Backend
+from orchestra.backends import Backend, uncompiled_name
 from orchestra.checkpoint import array_files, pack_state
 from orchestra.codec import strict_json
 from orchestra.codec.arrays import is_unmaterialized
@@ -50,7 +50,8 @@ def load(prefix: Prefix, backend: Backend, optimizer: Any, *, skip_mismatch: boo
             f"There is no {weights_file}. Give the path that save() got, without an extension."
         )
     arrays, extra = _read(weights_file)
-    saved, current = {**arrays, **extra}, backend.weights()
+    saved = {uncompiled_name(name): value for name, value in {**arrays, **extra}.items()}
+    current = backend.weights()
     problems = {name: p for name in current if (p := _mismatch(name, saved, current[name]))}
     if problems and not skip_mismatch:
         raise ValueError(
