@@ -9,7 +9,7 @@ import transformers
 from torch import nn
 
 from tests.drift.jobs import Net, table, trainer_of
-from tests.pretrained.parts import bert, llama, pad_labels_too, sentences, trainer_for
+from tests.pretrained.parts import bert, gpt2, llama, pad_labels_too, sentences, trainer_for
 
 
 def uneven_completions(counts):
@@ -126,3 +126,11 @@ def test_last_steps_that_the_best_model_discards_unevaluated_are_named(
     assert [log["step"] for log in trainer.state.log_history if "eval_loss" in log] == [5, 10]
     assert len(warnings_logged()) == warnings
     assert all("step 10 of 12" in each and "divide 12" in each for each in warnings_logged())
+
+
+def test_gpt2_reports_its_own_loss_once_it_has_a_loss_type():
+    model, rows = gpt2(), uneven_completions([16, 3] * 2)
+    model.loss_type = "ForCausalLM"
+    expected = model.eval()(**pad_labels_too()(rows)).loss.item()
+    trainer = trainer_for(model, rows, per_device_eval_batch_size=3)
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(expected, rel=1e-6)

@@ -5,10 +5,12 @@ from typing import NamedTuple
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import orchestra
+from orchestra import hapi
 from tests.drift.jobs import Net, assert_resumes_exactly, attempt, table, trainer_of
 from tests.pretrained.parts import (
     bert,
@@ -197,6 +199,13 @@ def test_a_model_with_a_compiled_layer_resumes_exactly(warnings_logged):
 
     with torch.compiler.set_stance("force_eager"):
         assert_resumes_exactly(build, warnings_logged)
+
+
+def test_hapi_loads_a_file_that_names_a_compiled_layer_as_torch_does():
+    old, new = (nn.Sequential(torch.compile(nn.Linear(2, 2), backend="eager")) for _ in range(2))
+    save_file(old.state_dict(), "old.safetensors")
+    hapi.Model(new).load("old")
+    assert same_weights(new, old)
 
 
 class Wrapper(nn.Module):

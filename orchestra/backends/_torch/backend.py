@@ -287,6 +287,10 @@ class TorchBackend(Backend):
         self._is_dynamic, self._runner = bool(self._compiler and is_dynamic), self._given
         if self._compiler:
             self._runner = torch.compile(self._model, backend=self._compiler, dynamic=is_dynamic)  # type: ignore[assignment]
+        if self._is_dynamic and self._signature.is_pretrained:
+            # torch fails on a float that it has made dynamic, inside a checkpointed block.
+            constant_floats: Any = torch._dynamo.config.patch(specialize_float=True)
+            vars(self._runner)["forward"] = constant_floats(self._runner.forward)
 
     def _survey_model(self) -> None:
         self._parameters = list(self._model.parameters())
