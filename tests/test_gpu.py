@@ -83,6 +83,25 @@ def test_a_loop_of_your_own_resumes_cudnns_dropout(kind):
     assert train("run", None) == train("plain", None)
 
 
+class Offloading(torch.optim.SGD):
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            if parameter.grad is not None:
+                total = self.state[parameter].setdefault("total", torch.zeros(parameter.shape))
+                parameter.data -= 0.01 * total.add_(parameter.grad.cpu()).cuda()
+
+
+def test_state_that_an_optimiser_keeps_on_the_cpu_resumes_there(warnings_logged):
+    for steps in (2, 3):
+        model = Net().cuda()
+        optimizer = Offloading(model.parameters())
+        parts = {"optimizers": (optimizer, None)}
+        trainer("run", lambda model=model: model, parts=parts, max_steps=steps).train("auto")
+
+    assert {state["total"].device.type for state in optimizer.state.values()} == {"cpu"}
+    assert warnings_logged() == []
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
 def test_a_resume_takes_no_memory_on_a_gpu_that_the_model_is_not_on():
     trainer("run", lambda: Net().to("cuda:1"), max_steps=2).train()

@@ -10,6 +10,7 @@ from orchestra.state._kinds import (
     refill_composite_weights,
     warn_of_edited_settings,
 )
+from orchestra.state._offloading import offload_again, offloaded_state
 from orchestra.state._parts import Parts
 from orchestra.state._search import Changes, Search
 from orchestra.state._slots import mark_as_cache
@@ -26,6 +27,8 @@ __all__ = [
     "kind_of",
     "load_optimizer",
     "mark_as_cache",
+    "offload_again",
+    "offloaded_state",
     "overwritten",
     "refill_composite_weights",
     "state_of",

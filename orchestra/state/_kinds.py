@@ -13,6 +13,7 @@ from orchestra.codec.unusual_tensors import is_composite, is_sparse
 from orchestra.errors import UnstorableError
 from orchestra.rng import generators
 from orchestra.state import digests
+from orchestra.state._offloading import offload_again, offloaded_state
 from orchestra.support import logger
 
 FIRST_SETTINGS = "_orchestra_first_settings"
@@ -119,6 +120,7 @@ class Optimizer(Stateful):
             "parameters": {str(n): Array(p).save() for n, p in own if id(p) in self.loose},
             "has_stepped": getattr(self._inner(), "_opt_called", False),
             "first_settings": first_settings(self.value) if self.is_first else [],
+            **offloaded_state(self.value),
         }
 
     def differences(self, packed: Any, read: Read, path: str) -> Iterator[str]:
@@ -126,6 +128,7 @@ class Optimizer(Stateful):
 
     def load(self, packed: Any, read: Read) -> None:
         load_optimizer(self.value, lambda: read(packed["state"]), self.value.load_state_dict)
+        offload_again(self.value, read(packed.get("offloaded", [])))
         warn_of_edited_settings(self.value, read(packed["first_settings"]))
         # Or a scheduler whose first step comes right after the resume would warn of a wrong order.
         self._inner()._opt_called = packed["has_stepped"]

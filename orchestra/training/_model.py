@@ -30,6 +30,8 @@ from orchestra.state import (
     digests,
     first_settings,
     load_optimizer,
+    offload_again,
+    offloaded_state,
     overwritten,
     warn_of_edited_settings,
 )
@@ -231,7 +233,8 @@ class TrainedModel(Part):
 
     def _state(self) -> dict[str, Any]:
         optimizer, scheduler = self.optimizer.state_dict(), self.scheduler.state_dict()
-        return {"optimizer": optimizer, "scheduler": scheduler, "model": self.backend.snapshot()}
+        state = {"optimizer": optimizer, "scheduler": scheduler, "model": self.backend.snapshot()}
+        return state | offloaded_state(self.optimizer)
 
     def _load_weights(self, checkpoint: Checkpoint, file: str) -> set[str]:
         """Read each straight into the model's own. Return their names."""
@@ -289,6 +292,7 @@ class TrainedModel(Part):
             )
             if self._optimizer_waits:
                 return
+            offload_again(optimizer, saved.get("offloaded", []))
             self._compare(checkpoint, "optimizer", optimizer)
             self._load_schedule(saved["scheduler"], set(resume.changes))
         except ResumeError:

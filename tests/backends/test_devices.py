@@ -18,6 +18,7 @@ import orchestra
 from orchestra.backends._torch.device import Mover
 from orchestra.codec import packing
 from orchestra.distributed import ProcessGroup, torch_group
+from orchestra.state import offloaded_state
 from tests.ranks.parts import Net, trainer
 from tests.support.toys import Crash, CrashAt
 
@@ -247,3 +248,12 @@ def test_full_determinism_reaches_flash_attention_cublas_and_cudnn(monkeypatch):
     assert os.environ["FLASH_ATTENTION_DETERMINISTIC"] == "1"
     assert os.environ["CUBLAS_WORKSPACE_CONFIG"] == ":4096:8"
     assert torch.backends.cudnn.deterministic
+
+
+def test_only_state_that_is_apart_from_its_parameter_counts_as_offloaded():
+    on_cpu, on_device = torch.zeros(1), torch.zeros(1, device="meta")
+    optimizer = torch.optim.SGD([on_cpu, on_device])
+    optimizer.state[on_cpu] = {"moment": on_cpu}
+    assert offloaded_state(optimizer) == {}
+    optimizer.state[on_device] = {"step": on_cpu, "moment": on_device, "total": on_cpu}
+    assert offloaded_state(optimizer) == {"offloaded": [[1, "total"]]}

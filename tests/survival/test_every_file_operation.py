@@ -107,7 +107,12 @@ class Trial:
         trees = [tree_of(disk.root)]
         if fault in ("crash", "one EIO"):
             trees += [disk.tree(data="synced"), disk.tree(names="synced", data="synced")]
-        if fault == "one EIO":
+        if trainer.error is None and fault in ("ENOSPC", "EIO"):
+            # A deletion behind training may be the last that the run asks of its disk.
+            assert self._arguments["save_async"]
+            assert ".deleting-" in at[1] or at[:2] == ("fsync", "run")
+            assert outcome(trainer)[:2] == self.expected[:2]
+        elif fault == "one EIO":
             assert trainer.error is None
             assert outcome(trainer) == self.expected
         elif fault in ("crash", "torn"):
