@@ -3,7 +3,6 @@
 import contextlib
 from functools import partial
 
-import schedulefree
 import torch
 
 import orchestra
@@ -20,6 +19,8 @@ def token_losses():
 
 
 def schedule_free_job(folder, callbacks=(), **arguments):
+    import schedulefree  # the environments of other versions lack it
+
     orchestra.set_seed(0)
     model = Net()
     model.layers[0][0] = torch.compile(model.layers[0][0], backend="eager")
