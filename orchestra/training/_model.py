@@ -365,9 +365,8 @@ class ComputedWeights(Part):
 
 
 def _schedule(optimizer: Any, args: TrainingArguments, max_steps: int) -> Any:
-    kind = args.lr_scheduler_type
-    settings = settings_for(kind, args.lr_scheduler_kwargs)
-    if kind == PLATEAU:
+    if args.lr_scheduler_type == PLATEAU:
+        settings = settings_for(PLATEAU, args.lr_scheduler_kwargs)
         settings["mode"] = settings["mode"] or ("max" if args.greater_is_better else "min")
         return PlateauSchedule(optimizer, **settings)
     return RateSchedule(optimizer, _curve(args, max_steps))

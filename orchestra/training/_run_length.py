@@ -6,7 +6,6 @@ from typing import Any
 from orchestra import events
 from orchestra.callbacks import HookAdapter
 from orchestra.core import batches_a_step, is_at_limit, stop_was_requested
-from orchestra.dataset.internal import StreamSource
 from orchestra.lifecycle import Draft, Part, Resume
 from orchestra.support import logger
 from orchestra.training._batches import Feed
@@ -25,7 +24,7 @@ class RunLength(Part):
     ) -> None:
         self._hooks, self._feed, self._model, self._plan = hooks, feed, model, plan
         self._accumulation, self._claimed = batches_a_step(hooks.args), feed.batches_per_epoch
-        has_stream = any(isinstance(each, StreamSource) for each in feed.executor.plan.walk())
+        has_stream = feed.executor.plan.has_stream()
         self._is_unsure = has_stream and hooks.args.max_steps <= 0 and plan["max_steps"] > 0
         self._added: int | None = 0
         """The steps beyond those of the arguments; None in a run that takes `len()` on trust."""
