@@ -74,7 +74,105 @@ _OPTIONAL_FLAGS = ("greater_is_better", "restore_callback_states_from_checkpoint
 
 @dataclasses.dataclass
 class TrainingArguments:
-    """The settings of a run, under the names that Transformers gives them."""
+    """The settings of a run, under the names that Transformers gives them.
+
+    A *step* is one update of the weights. A *strategy* is `"no"`, `"steps"` or `"epoch"`. An
+    *interval* is a whole number of steps, or a fraction of the run if it is below 1.
+
+    Args:
+        output_dir: The run folder, which gets the checkpoints and the journal. It may be an
+            `s3://`, `gs://` or `az://` URL; the attribute is then a local working folder.
+        num_train_epochs: How many times to go through the training data. It may be a fraction.
+        max_steps: If positive, train for this many steps and ignore `num_train_epochs`. Data
+            without a length needs it.
+        per_device_train_batch_size: The rows in a training batch, on each rank.
+        per_device_eval_batch_size: The rows in an evaluation batch, on each rank.
+        gradient_accumulation_steps: How many batches add their gradients to one step.
+        dataloader_drop_last: Drop an epoch's last batch if it is short. Evaluation always sees
+            every row.
+        dataloader_num_workers: Load data ahead in this many processes for each stage that has no
+            workers of its own, and for the collator. Their code must remember nothing from one
+            row to the next.
+        dataloader_pin_memory: Pin batches, so that copying them to a GPU overlaps with computing.
+        remove_unused_columns: Leave out the columns that a torch model's `forward` does not name.
+        label_names: The columns that are labels. By default `labels`, or the label arguments of a
+            Transformers model's `forward`.
+        seed: Seeds the order of the data, the model's random draws and evaluation. It does not
+            seed the initial weights: call `set_seed` before you build the model.
+        full_determinism: Ask torch, cuDNN and flash-attn for deterministic kernels. An exact
+            resume on a GPU usually needs this.
+        use_cpu: Stay on the CPU even if there is a GPU.
+        bf16: Run the model under bfloat16 autocast. Its outputs are float32.
+        fp16: Run the model under float16 autocast, with a loss scaler. A step that overflows
+            changes neither the weights nor the schedule.
+        torch_compile: Run the model through `torch.compile`, with `dynamic=True`.
+        torch_compile_backend: The backend for `torch.compile`. It turns `torch_compile` on.
+        gradient_checkpointing: Save memory by recomputing a Transformers model's activations.
+        gradient_checkpointing_kwargs: Keywords for that. By default it is not reentrant.
+        fsdp: Under `torchrun`, shard the model over the ranks with FSDP2, in place of DDP.
+        ddp_backend: The `torch.distributed` backend, such as `"gloo"`. By default it is chosen
+            for the device.
+        ddp_timeout: How many seconds a rank waits for the others before it fails.
+        optim: The default optimiser: `"adamw_torch"`, `"adamw_torch_fused"`, `"sgd"`,
+            `"adagrad"` or `"rmsprop"`. For any other, give the Trainer `optimizers`.
+        learning_rate: The default optimiser's rate, which the schedule scales.
+        weight_decay: The default optimiser's weight decay. Biases and norms get none.
+        adam_beta1: How slowly AdamW's mean of the gradients changes.
+        adam_beta2: How slowly AdamW's mean of the squared gradients changes.
+        adam_epsilon: What AdamW adds to its denominator.
+        max_grad_norm: Clip the gradients to this norm. 0 turns clipping off.
+        lr_scheduler_type: How the rate changes after the warm-up: `"linear"`, `"constant"`,
+            `"constant_with_warmup"`, `"cosine"`, `"cosine_with_restarts"`,
+            `"cosine_with_min_lr"`, `"polynomial"`, `"inverse_sqrt"` or `"reduce_lr_on_plateau"`.
+        lr_scheduler_kwargs: The schedule's own settings, such as `{"min_lr": 1e-5}`.
+        warmup_steps: The interval over which the rate rises from 0.
+        warmup_ratio: The warm-up as a fraction of the run. Give this or `warmup_steps`.
+        logging_strategy: The strategy for logging the loss, the gradient norm and the rate.
+        logging_steps: The interval between logs, under the strategy `"steps"`.
+        logging_first_step: Also log after the first step.
+        disable_tqdm: Print each log as a line, without a progress bar.
+        report_to: The trackers to write to: `"csv"`, `"tensorboard"`, `"mlflow"`, `"wandb"`, a
+            plugin's name, or a list of those.
+        run_name: The run's name in MLflow and W&B. By default the folder's name.
+        eval_strategy: The strategy for evaluating on `eval_dataset`.
+        eval_steps: The interval between evaluations. By default `logging_steps`.
+        eval_delay: Do not evaluate before this step, or before this epoch under `"epoch"`.
+        eval_on_start: Also evaluate once before the first step.
+        eval_accumulation_steps: How many batches' outputs stay on the device before they move to
+            the CPU. None is 1.
+        save_strategy: The strategy for saving checkpoints, or `"best"` to save each new best
+            model. `"steps"` also saves the last step.
+        save_steps: The interval between checkpoints, under the strategy `"steps"`.
+        save_total_limit: Delete the oldest checkpoints beyond this many. The newest and the best
+            are always kept.
+        save_async: Write checkpoints on a thread. Training waits only while the state is copied,
+            and the copy takes one checkpoint's worth of memory.
+        save_every_seconds: Also save whenever this long has passed since the last save.
+        time_limit_seconds: After this long, save and exit with the status 124.
+        load_best_model_at_end: End with the weights of the best evaluation. Saves must then
+            follow evaluations, so give both the same strategy, or use `save_strategy="best"`.
+        metric_for_best_model: The evaluation metric that decides which model is best, with or
+            without `eval_` in front. It is `"loss"` by default under `load_best_model_at_end`.
+        greater_is_better: Whether that metric should rise. By default it should, unless its name
+            ends in `loss`.
+        on_divergence: What a resume does if it finds that it differs from the interrupted run:
+            `"warn"`, or `"raise"` a `DivergenceError`.
+        ignore_data_skip: On a resume, start the epoch's data afresh. This accepts changed data or
+            another batch size, and the resume is no longer exact.
+        restore_callback_states_from_checkpoint: None restores each callback's state in place,
+            which is the only exact choice. True replaces the callbacks with new ones, as
+            Transformers does. False restores nothing.
+
+    Raises:
+        TypeError: An argument is unknown or has the wrong type. For one that only Transformers
+            has, the message says what to use instead.
+        ValueError: A value is out of range, or two arguments contradict each other.
+
+    Example:
+        >>> args = TrainingArguments("runs/mine", max_steps=1000, warmup_steps=0.1)
+        >>> args.get_warmup_steps(args.max_steps)
+        100
+    """
 
     output_dir: str = "trainer_output"
     _: dataclasses.KW_ONLY
@@ -179,28 +277,34 @@ class TrainingArguments:
     # Transformers' callbacks and subclasses read these.
     @property
     def world_size(self) -> int:
+        """The number of ranks, which is 1 without a launcher such as `torchrun`."""
         return launcher.world_size()
 
     @property
     def process_index(self) -> int:
+        """This process's rank, from 0."""
         return launcher.rank()
 
     @property
     def local_process_index(self) -> int:
+        """This process's rank among those on its machine."""
         return launcher.local_rank()
 
     @property
     def should_log(self) -> bool:
+        """Whether this is rank 0, which writes the logs and the files."""
         return self.process_index == 0
 
     should_save = should_log
 
     @property
     def train_batch_size(self) -> int:
+        """Another name for `per_device_train_batch_size`."""
         return self.per_device_train_batch_size
 
     @property
     def eval_batch_size(self) -> int:
+        """Another name for `per_device_eval_batch_size`."""
         return self.per_device_eval_batch_size
 
     @property
@@ -217,6 +321,7 @@ class TrainingArguments:
 
     @property
     def n_gpu(self) -> int:
+        """1 if this process trains on a GPU, and otherwise 0."""
         return int(self.device.type == "cuda")
 
     def get_warmup_steps(self, num_training_steps: int) -> int:
@@ -226,6 +331,7 @@ class TrainingArguments:
         return math.ceil(num_training_steps * (self.warmup_steps or self.warmup_ratio))
 
     def to_json_string(self) -> str:
+        """Return `to_dict()` as indented JSON."""
         return json.dumps(self.to_dict(), indent=2, default=repr)
 
     def to_dict(self) -> dict[str, Any]:
