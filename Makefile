@@ -24,7 +24,7 @@ CORE_TESTS ?= $(addprefix tests/, \
 # Tests start hundreds of processes, which would each compile whatever has no bytecode yet.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo dev test test-long test-gpu lint format soak soak-buckets exits bench bench-peers
+.PHONY: demo dev test test-long test-gpu lint format docs soak soak-buckets exits bench bench-peers
 .PHONY: test-versions test-lowest test-lowest-fsdp test-newest
 
 demo: $(DEMO)/.installed
@@ -53,11 +53,14 @@ test-lowest-fsdp: $(LOWEST_FSDP)/.installed
 test-newest: $(NEWEST)/.installed
 	$(NEWEST)/bin/pytest -q $(CORE_TESTS)
 
-lint: $(DEV)/.installed
+lint: docs
 	$(DEV)/bin/ruff check .
 	$(DEV)/bin/ruff format --check .
 	$(DEV)/bin/mypy
 	$(DEV)/bin/lint-imports
+
+docs: $(DEV)/.installed
+	$(DEV)/bin/mkdocs build
 
 format: $(DEV)/.installed
 	$(DEV)/bin/ruff check --fix-only .

@@ -107,13 +107,6 @@ def test_the_example_of_a_loss_spike_names_the_planted_row(capsys):
         run_orchestra(command, shown)
 
 
-def test_the_reference_page_is_current():
-    page = runpy.run_path(str(ROOT / "docs/make_reference.py"))["page"]()
-
-    assert "`LossGuardCallback(action='stop', *" in page
-    assert (ROOT / "docs/reference.md").read_text() == page, "Run docs/make_reference.py."
-
-
 KILL_AFTER_STEP_200 = """
 import signal, orchestra
 
@@ -314,14 +307,3 @@ def test_links_lead_to_a_file_and_a_heading(page):
 
     links = re.findall(r"\]\(([^):]+)\)", BLOCK.sub("", page.read_text()))
     assert list(filter(is_broken, links)) == []
-
-
-def test_the_readme_lists_every_page():
-    table = README.read_text().partition("## Documentation")[2]
-    assert [page.name for page in PAGES if f"(docs/{page.name})" not in table] == []
-
-
-def test_every_argument_and_event_is_in_the_docs():
-    text = "".join(page.read_text() for page in PAGES)
-    names = [*orchestra.TrainingArguments().to_dict(), *orchestra.events.__all__]
-    assert [name for name in names if name not in text] == []

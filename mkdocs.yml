@@ -1,0 +1,83 @@
+site_name: Orchestra
+strict: true
+use_directory_urls: false  # so the built site opens from the disk
+site_dir: build/manual
+exclude_docs: |
+  *.py
+  __pycache__/
+hooks:
+  - docs/link_repository.py
+
+theme:
+  name: readthedocs
+  highlightjs: false  # it would be fetched from the network
+  navigation_depth: 3
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_bases: false
+            inherited_members: [state_dict, load_state_dict, stop, step]  # from private bases
+            filters: ["!^_"]
+            members_order: source
+            docstring_section_style: list
+            merge_init_into_class: true
+            docstring_options:
+              warn_missing_types: false
+              returns_named_value: false
+              returns_multiple_items: false
+
+nav:
+  - Start here: index.md
+  - How-to guides:
+      - training.md
+      - own-loop.md
+      - transformers.md
+      - callbacks.md
+      - surviving.md
+      - buckets.md
+      - distributed.md
+      - trackers.md
+      - inspecting.md
+      - going-back.md
+      - drill.md
+      - testing.md
+      - datasets.md
+      - files.md
+      - images.md
+      - feedback.md
+      - tuning.md
+      - jax.md
+      - hapi.md
+      - plugins.md
+      - moving.md
+  - Explanation:
+      - resuming.md
+      - checks.md
+      - events.md
+      - architecture.md
+      - performance.md
+  - Reference:
+      - reference.md
+      - reference-dataset.md
+      - reference-hapi.md
+      - reference-events.md
+      - reference-testing.md
+      - format.md
