@@ -19,11 +19,26 @@ Params = dict[str, Array]
 
 
 class NumpyModel:
-    """A model made of a dict of arrays and two functions.
+    """A model made of a dict of arrays and two functions. It needs no torch.
 
-    `loss_and_grad(params, batch, rng)` returns the batch's mean loss and a dict of gradients; a
-    parameter without one is not updated. `predict(params, batch)` returns the outputs that
-    `compute_metrics` and `Trainer.predict` get. Training updates the arrays in place.
+    Args:
+        params: The weights by name. Training updates these arrays in place.
+        loss_and_grad: `(params, batch, rng)`, which returns the batch's mean loss and a dict of
+            gradients. A parameter without a gradient is not updated.
+        predict: `(params, batch)`, which returns the outputs that `compute_metrics` and
+            `Trainer.predict` get.
+
+    Examples:
+        >>> import orchestra
+        >>> def loss_and_grad(params, batch, rng):
+        ...     error = params["w"] - batch["labels"]
+        ...     return (error**2).mean(), {"w": 2 * error.mean()}
+        >>> model = orchestra.NumpyModel({"w": 0.0}, loss_and_grad)
+        >>> args = orchestra.TrainingArguments("runs/mean", max_steps=200, learning_rate=0.1)
+        >>> result = orchestra.Trainer(model, args, train_dataset=[{"labels": 3.0}]).train()
+        {...'train_loss': ...}
+        >>> round(float(model.params["w"]), 1)
+        3.0
     """
 
     def __init__(

@@ -34,9 +34,11 @@ class NumpyOptimizer(ABC):
                     self._update(self.params[name], grads[name], state, group)
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the moments and the settings, in the form that torch's optimisers use."""
         return {"state": self.state, "param_groups": self.param_groups}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take on a copy of what `state_dict` returned."""
         state = copy.deepcopy(state)
         self.state, self.param_groups = state["state"], state["param_groups"]
 

@@ -89,7 +89,8 @@ class Backend(ABC):
         """Return `args.optim`. Its first group has the parameters that weight decay applies to."""
 
     @abstractmethod
-    def begin_training(self, optimizer: Any, seed: int, *, resuming: bool) -> None: ...
+    def begin_training(self, optimizer: Any, seed: int, *, resuming: bool) -> None:
+        """Take the optimiser that `apply` is to use, and the run's seed."""
 
     @abstractmethod
     def accumulate(self, batch: Any, share: float) -> Number:
@@ -159,6 +160,7 @@ class Backend(ABC):
         return self.weights()
 
     def rate(self, optimizer: Any) -> float:
+        """Return the learning rate to log: by default that of the first parameter group."""
         return float(optimizer.param_groups[0].get("lr") or 0.0)
 
     def prepare(self, batch: Any) -> Any:

@@ -28,12 +28,27 @@ overridable = typed_as(_any_keywords)
 
 
 class TrainerCallback:
-    """Override the hooks that you need; the others are never called.
+    """Watches and steers training. Override the hooks that you need; the others are never called.
 
-    Each hook gets the keywords `model`, `processing_class`, `optimizer`, `lr_scheduler`,
-    `train_dataloader`, `eval_dataloader` and `bus`; those of a step also get `batch`, `loss` and
-    `outputs`. A hook may change *control* in place, or return one that replaces it, and
-    logs values of its own with `control.log`.
+    Every hook is called as `hook(args, state, control, **kwargs)`. The keywords are `model`,
+    `processing_class`, `optimizer`, `lr_scheduler`, `train_dataloader`, `eval_dataloader` and
+    `bus`. The hooks of a step also get `batch`, `loss` and `outputs`. A hook without `**kwargs`
+    gets only the keywords that it names.
+
+    A hook may set the flags of *control*, or return a new control. It logs values of its own with
+    `control.log`. A callback that remembers anything must also be an `ExportableState`.
+
+    Examples:
+        >>> import orchestra
+        >>> class StopWhenGood(orchestra.TrainerCallback):
+        ...     def on_step_end(self, args, state, control, loss):
+        ...         control.should_training_stop |= loss < 0.3
+        >>> with orchestra.LiveRun("runs/good", {}, callbacks=[StopWhenGood()]) as run:
+        ...     for step in run.steps(100):
+        ...         run.log(loss=1 / step)
+        {'train_runtime': ...}
+        >>> run.state.global_step
+        4
     """
 
     _shows_history = False

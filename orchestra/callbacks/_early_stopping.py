@@ -16,9 +16,27 @@ from orchestra.support import logger
 
 
 class EarlyStoppingCallback(TrainerCallback, ExportableState):
-    """Stops after *patience* evaluations in a row that gain no more than *threshold*.
+    """Stops training once `metric_for_best_model` has stopped improving.
 
-    It watches `metric_for_best_model`. Its counter is checkpointed, so a resume does not reset it.
+    Its counter is checkpointed, so a resume does not reset it.
+
+    Args:
+        early_stopping_patience: Stop after this many evaluations in a row without a gain.
+        early_stopping_threshold: A gain over the best value has to be larger than this.
+
+    Raises:
+        AssertionError: When training begins, if there are no evaluations or no metric to watch.
+
+    Examples:
+        >>> import orchestra
+        >>> stopping = orchestra.EarlyStoppingCallback(early_stopping_patience=2)
+        >>> best = {"metric_for_best_model": "loss", "load_best_model_at_end": True}
+        >>> with orchestra.LiveRun("runs/early", {}, callbacks=[stopping], **best) as run:
+        ...     for step in run.steps(100):
+        ...         run.log_evaluation(loss=abs(step - 3))
+        {...}
+        >>> run.state.best_global_step, run.state.global_step
+        (3, 5)
     """
 
     def __init__(

@@ -16,13 +16,33 @@ _FEWEST_LOSSES = 5
 
 
 class LossGuardCallback(TrainerCallback, ExportableState):
-    """Keeps a step whose loss or gradients are not finite, or whose loss spikes, from the weights.
+    """Drops the update of a step whose loss spikes, or whose loss or gradients are not finite.
 
-    Then it stops the run; or skips on to the next step; or rolls back to the last checkpoint, and
-    goes on without that step's batches and those of the *lookback* steps before it. It stops
-    anyway after *max_skips* skips in a row, or *max_rollbacks* in all.
+    Args:
+        action: What happens next. `"stop"` ends the run. `"skip"` goes on with the next step.
+            `"rollback"` returns to the last checkpoint, and goes on without that step's batches.
+        spike_factor: A spike is a loss of more than this many times the largest recent one. None
+            turns that test off.
+        window: How many accepted losses count as recent.
+        max_skips: After this many skips in a row, the next bad step stops the run.
+        max_rollbacks: After this many rollbacks in all, the next bad step stops the run.
+        lookback: A rollback also drops the batches of this many steps before the bad one.
 
-    A spike is a loss of more than *spike_factor* times the largest of the last *window*.
+    Raises:
+        ValueError: *action* is unknown, or a number is out of range.
+
+    Examples:
+        >>> import orchestra
+        >>> result = orchestra.Trainer(
+        ...     orchestra.NumpyModel({}, lambda params, batch, rng: (batch["x"].mean(), {})),
+        ...     orchestra.TrainingArguments("runs/nan", num_train_epochs=1),
+        ...     train_dataset=[{"x": 1.0}] * 31 + [{"x": float("nan")}],
+        ...     callbacks=[orchestra.LossGuardCallback("skip")],
+        ... ).train()
+        {...'train_loss': ...}
+        >>> [rejected] = orchestra.Run("runs/nan").events(orchestra.events.StepRejected)
+        >>> 31 in rejected.rows
+        True
     """
 
     def __init__(

@@ -39,7 +39,7 @@ def demo(output_dir: Path) -> None:
     """Train on digits twice, kill one run, and compare the results.
 
     \b
-    Example:
+    Examples:
       orchestra demo --output-dir /tmp/demo
     """
     if importlib.util.find_spec("sklearn") is None:

@@ -27,7 +27,7 @@ def diff(a: str, b: str, as_json: bool) -> None:
     rows, rate or loss part. Exit with 0 if the histories are the same, and else with 1.
 
     \b
-    Example:
+    Examples:
       orchestra diff runs/digits runs/digits-slower
     """
     found = Run(run_folder(a)).diff(run_folder(b))

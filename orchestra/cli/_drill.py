@@ -51,7 +51,7 @@ def drill(
     2 if the script fails or no resume could be tested.
 
     \b
-    Example:
+    Examples:
       orchestra drill --max-steps 500 -- python train.py --lr 3e-4
     """
     with unwinding_on_signals():

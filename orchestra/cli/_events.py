@@ -51,7 +51,7 @@ def events(
     A step runs from the fetching of its batches to the logs, evaluation and save that follow it.
 
     \b
-    Example:
+    Examples:
       orchestra events runs/digits --steps 100:102
       orchestra events runs/digits --kind train.logged --follow
     """

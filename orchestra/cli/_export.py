@@ -38,7 +38,7 @@ def export(run: str, to: str, output: Path | None, as_json: bool) -> None:
     run, and TensorBoard gets a folder for each. Nothing in a run is ever overwritten.
 
     \b
-    Example:
+    Examples:
       orchestra export runs/digits --to csv > digits.csv
       orchestra export runs/digits --to tensorboard -o boards/digits
     """

@@ -24,7 +24,7 @@ def fork(run: str, step: int, to: str, as_json: bool) -> None:
     the step has no checkpoint, it first redoes the steps since the one before, as the parent did.
 
     \b
-    Example:
+    Examples:
       orchestra fork runs/digits --step 200 --to runs/digits-slower
     """
     Run(run_folder(run)).fork(step, to)

@@ -74,6 +74,6 @@ def main() -> None:
     It may be live, crashed or finished.
 
     \b
-    Example:
+    Examples:
       orchestra show runs/digits
     """

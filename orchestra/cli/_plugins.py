@@ -16,7 +16,7 @@ def plugins(check: bool, as_json: bool) -> None:
     """List the built-in and the installed plugins, without loading any.
 
     \b
-    Example:
+    Examples:
       orchestra plugins --check
     """
     offered = offers()

@@ -46,7 +46,7 @@ def replay(run: str, name: str, settings: tuple[str, ...], as_json: bool) -> Non
     MODULE may lie in the current directory.
 
     \b
-    Example:
+    Examples:
       orchestra replay runs/digits --callback EarlyStoppingCallback --set early_stopping_patience=2
       orchestra replay runs/digits --callback my_callbacks:StopOnSpike --set factor=3.0
     """

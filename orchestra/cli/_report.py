@@ -28,7 +28,7 @@ def report(runs: tuple[str, ...], output: Path) -> None:
     extra "report".
 
     \b
-    Example:
+    Examples:
       orchestra report runs/baseline runs/noisy -o report.html
     """
     from orchestra.report import write_report  # slow to import, for the other commands

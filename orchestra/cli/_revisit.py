@@ -70,7 +70,7 @@ def revisit(
     or if a step differs from the journal's.
 
     \b
-    Example:
+    Examples:
       orchestra revisit runs/digits --step 87 -- python train.py
       orchestra revisit runs/digits --step 1:500 -- python train.py
     """

@@ -54,7 +54,7 @@ def rows(
     A row is its index in its source, or its line in a file. Steps count from 1.
 
     \b
-    Example:
+    Examples:
       orchestra rows runs/digits --step 412
       orchestra rows runs/digits --row 77
       orchestra rows runs/digits --worst 20

@@ -38,7 +38,7 @@ def run(script: str, arguments: tuple[str, ...], is_module: bool, **options: Any
     in its output_dir. Options come before SCRIPT; what follows it is the script's own.
 
     \b
-    Example:
+    Examples:
       orchestra run --save-every-seconds 600 train.py --lr 3e-4
     """
     if not (is_module or os.path.isfile(script)):

@@ -59,7 +59,7 @@ def show(run: str, sort: str | None, reverse: bool, watch: bool, as_json: bool) 
     exit with 1 if any is damaged.
 
     \b
-    Example:
+    Examples:
       orchestra show runs/digits --watch
       orchestra show runs --sort eval_accuracy --reverse
     """

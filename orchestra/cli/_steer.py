@@ -40,7 +40,7 @@ def steer(
       knob NAME=VALUE       Set a knob of the data. VALUE is JSON, or else text.
 
     \b
-    Example:
+    Examples:
       orchestra steer runs/digits lr_scale 0.5
       orchestra steer runs/digits-fork skip --step 87
     """

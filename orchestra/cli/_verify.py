@@ -16,7 +16,7 @@ def verify(run: str, as_json: bool) -> None:
     It reads every byte. Exit with 1, and name each part that is not intact, if there is one.
 
     \b
-    Example:
+    Examples:
       orchestra verify runs/digits
     """
     problems, checked, others, gone = findings_in(run_folder(run))

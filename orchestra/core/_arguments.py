@@ -168,7 +168,8 @@ class TrainingArguments:
             has, the message says what to use instead.
         ValueError: A value is out of range, or two arguments contradict each other.
 
-    Example:
+    Examples:
+        >>> from orchestra import TrainingArguments
         >>> args = TrainingArguments("runs/mine", max_steps=1000, warmup_steps=0.1)
         >>> args.get_warmup_steps(args.max_steps)
         100

@@ -14,7 +14,15 @@ TO_LOG = "_to_log"
 
 @dataclasses.dataclass
 class TrainerControl(ExportableState):
-    """What the loop is to do next. Set a flag in a hook to ask for it."""
+    """What the loop is to do next. Set a flag in a hook to ask for it.
+
+    Attributes:
+        should_training_stop: End the run. This saves no checkpoint unless `should_save` is set.
+        should_epoch_stop: Go on to the next epoch.
+        should_save: Save a checkpoint when this step or epoch ends.
+        should_evaluate: Evaluate when this step or epoch ends.
+        should_log: Log when this step or epoch ends.
+    """
 
     should_training_stop: bool = False
     should_epoch_stop: bool = False
@@ -38,7 +46,8 @@ class TrainerControl(ExportableState):
 
         They become one entry when every callback has had this hook; inside a step, when it ends.
 
-        Example:
+        Examples:
+            >>> import math, orchestra
             >>> class Perplexity(orchestra.TrainerCallback):
             ...     def on_evaluate(self, args, state, control, metrics, **kwargs):
             ...         control.log(eval_perplexity=math.exp(metrics["eval_loss"]))

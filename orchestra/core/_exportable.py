@@ -4,7 +4,19 @@ from typing import Any, Self, TypeGuard
 
 
 class ExportableState:
-    """A mixin for callbacks whose state is saved with each checkpoint and restored on resume."""
+    """A mixin for callbacks whose state is saved with each checkpoint and restored on resume.
+
+    Examples:
+        >>> import orchestra
+        >>> class Counter(orchestra.TrainerCallback, orchestra.ExportableState):
+        ...     seen = 0
+        ...     def on_evaluate(self, args, state, control):
+        ...         self.seen += 1
+        ...     def state(self):
+        ...         return {"attributes": {"seen": self.seen}}
+        >>> Counter.from_state({"attributes": {"seen": 3}}).seen
+        3
+    """
 
     def state(self) -> dict[str, Any]:
         """Return `{"args": {constructor keywords}, "attributes": {name: value}}`.

@@ -23,6 +23,7 @@ class RunContext:
         self._stop_requested = True
 
     def get_stop_requested(self) -> bool:
+        """Tell whether `request_stop` was called."""
         return self._stop_requested
 
 
@@ -62,21 +63,27 @@ class RunCallback:
         """Training is over."""
 
     def on_train_begin(self, run_context: RunContext) -> None:
+        """The long spelling of `begin`."""
         self.begin(run_context)
 
     def on_train_epoch_begin(self, run_context: RunContext) -> None:
+        """The long spelling of `epoch_begin`."""
         self.epoch_begin(run_context)
 
     def on_train_step_begin(self, run_context: RunContext) -> None:
+        """The long spelling of `step_begin`."""
         self.step_begin(run_context)
 
     def on_train_step_end(self, run_context: RunContext) -> None:
+        """The long spelling of `step_end`."""
         self.step_end(run_context)
 
     def on_train_epoch_end(self, run_context: RunContext) -> None:
+        """The long spelling of `epoch_end`."""
         self.epoch_end(run_context)
 
     def on_train_end(self, run_context: RunContext) -> None:
+        """The long spelling of `end`."""
         self.end(run_context)
 
 

@@ -37,9 +37,29 @@ class _Watchable:
 
 @dataclasses.dataclass
 class TrainerState(_Watchable):  # noqa: PLW1641
-    """Where a run stands: the fold of its events.
+    """Where a run stands. It is computed from the run's events.
 
-    A callback may write to any field but `global_step` and `epoch`; the write is journaled.
+    A callback may write to any field but `global_step` and `epoch`. The write is journaled.
+
+    Attributes:
+        epoch: How many epochs are done, with a fraction for the one under way.
+        global_step: How many steps are done.
+        max_steps: How many steps the run is planned to take.
+        num_train_epochs: How many epochs those steps reach into.
+        logging_steps: The interval between logs, in whole steps.
+        eval_steps: The interval between evaluations, in whole steps.
+        save_steps: The interval between checkpoints, in whole steps.
+        train_batch_size: The rows in a batch, on each rank.
+        log_history: A dict for each log, with its `step` and `epoch`.
+        best_metric: The best value of `metric_for_best_model` so far.
+        best_global_step: The step that had it.
+        best_model_checkpoint: The path of that step's checkpoint.
+        stateful_callbacks: What the callbacks exported at the last save, by class name.
+        is_local_process_zero: Whether this is the first rank on its machine.
+        is_world_process_zero: Whether this is rank 0 of all ranks.
+
+    The other fields are there for code that was written for Transformers. Only an adopted trainer
+    fills them in.
     """
 
     epoch: float = 0

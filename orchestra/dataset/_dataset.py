@@ -48,7 +48,18 @@ OnError = Literal["raise", "skip"]
 
 
 class Dataset:
-    """A pipeline. Each operation returns a new one, reads no rows and calls no user code."""
+    """A pipeline: a source of rows, and the operations on them. Start from one of the sources.
+
+    A row has named columns, and each value is a NumPy array. Each operation returns a new dataset,
+    and reads nothing until you iterate. An *epoch* goes through the whole pipeline once. A *pass*
+    goes through one operation's input once, so `repeat(2)` makes two passes in an epoch.
+
+    Examples:
+        >>> import orchestra.dataset as ds
+        >>> numbers = ds.NumpySlicesDataset([1, 2, 3, 4], shuffle=False)
+        >>> [batch.tolist() for [batch] in numbers.map(lambda x: 10 * x).batch(2)]
+        [[10, 20], [30, 40]]
+    """
 
     def __init__(self, plan: Node) -> None:
         self._plan = plan
@@ -94,11 +105,28 @@ class Dataset:
     ) -> "Dataset":
         """Apply a function, or several in turn, to each row.
 
-        It gets an array for each of *input_columns* (by default the first column alone), and
-        returns a value or a tuple of values. If it has a keyword-only `rng` parameter, that is a
-        NumPy `Generator` which depends only on the seed, the epoch, this stage and the row.
-        Two or more workers declare it pure, and run it in processes. With *callbacks* it runs on
-        the consumer's thread. The value of each of *knobs* is a keyword under the knob's name.
+        Args:
+            operations: A function or a list of them. It gets an array for each input column, and
+                returns a value or a tuple. If it has a keyword-only `rng` parameter, that is a
+                NumPy `Generator` which depends only on the seed, the epoch, the stage and the row.
+            input_columns: The columns that it gets. By default the first column alone.
+            output_columns: The names of its results. By default those of the inputs.
+            num_parallel_workers: With 2 or more, or `"auto"`, it runs ahead in that many workers.
+                It must then remember nothing from one row to the next.
+            callbacks: `DSCallback`s to call around each row. The map then uses no workers.
+            knobs: `Knob`s, whose values it gets as keywords under their names.
+            python_multiprocessing: Whether the workers are processes, or else threads.
+            on_error: `"skip"` drops a row for which it raises. By default the iterator raises a
+                `PipelineError`.
+
+        Returns:
+            A new dataset, with the results in place of the input columns.
+
+        Examples:
+            >>> import orchestra.dataset as ds
+            >>> pairs = ds.NumpySlicesDataset({"a": [1, 2], "b": [10, 20]}, shuffle=False)
+            >>> [int(total) for [total] in pairs.map(lambda a, b: a + b, ["a", "b"], "total")]
+            [11, 22]
         """
         functions = _validation.functions("operations", operations)
         threads = not checks.flag("python_multiprocessing", python_multiprocessing)
@@ -177,8 +205,22 @@ class Dataset:
     ) -> "Dataset":
         """Stack consecutive rows on a new first axis. A batch never spans two passes.
 
-        `per_batch_map(column, ..., info)` runs before stacking, on a list of arrays for each of
-        *input_columns* (by default all), and returns such a list for each output column.
+        Args:
+            batch_size: A number, a `Knob`, or a function of a `BatchInfo`.
+            drop_remainder: Drop a pass's last batch if it is short.
+            num_parallel_workers: The workers for *per_batch_map*.
+            per_batch_map: `(column, ..., info)`, which runs before stacking. It gets a list of
+                arrays for each input column, and returns such a list for each output column.
+            input_columns: The columns that *per_batch_map* gets. By default all.
+            output_columns: The names of its results. By default those of the inputs.
+
+        Returns:
+            A new dataset, whose rows are the batches.
+
+        Examples:
+            >>> import orchestra.dataset as ds
+            >>> [x.tolist() for [x] in ds.NumpySlicesDataset([1, 2, 3], shuffle=False).batch(2)]
+            [[1, 2], [3]]
         """
         grouping = (
             self._plan,
@@ -285,12 +327,24 @@ class Dataset:
     def pack(
         self, length: int, drop_remainder: bool = True, *, whole: bool = False, window: int = 1024
     ) -> "Dataset":
-        """Join the rows' sequences end to end, in every column, and cut rows of *length*.
+        """Join the rows' sequences end to end, in every column, and cut rows of equal length.
 
-        With *whole*, only a row longer than that is cut. About *window* rows at a time are fitted
-        into packs, which are padded with 0, so there is no remainder to drop. The new column
-        `position_ids` counts from 0 in each document, and `segment_ids` numbers a pack's documents
-        from 1, with 0 for padding.
+        Args:
+            length: The number of tokens in each output row.
+            drop_remainder: Drop the tokens that are left over at the end of a pass.
+            whole: Keep each document in one pack, unless it is longer than *length*, and pad with
+                0. No token is dropped. The new column `position_ids` counts from 0 in each
+                document, and `segment_ids` numbers a pack's documents from 1, with 0 for padding.
+            window: With *whole*, about this many rows at a time are fitted into packs.
+
+        Returns:
+            A new dataset, whose length is not known in advance.
+
+        Examples:
+            >>> import orchestra.dataset as ds
+            >>> documents = ds.GeneratorDataset([([1, 2, 3],), ([4, 5],)], "ids", shuffle=False)
+            >>> [ids.tolist() for [ids] in documents.pack(2)]
+            [[1, 2], [3, 4]]
         """
         length, window = checks.whole("length", length, 1), checks.whole("window", window, 1)
         drops = checks.flag("drop_remainder", drop_remainder)
@@ -315,10 +369,25 @@ class Dataset:
     def split(
         self, sizes: Sequence[float], randomize: bool | None = None, *, seed: int = 0
     ) -> tuple["Dataset", ...]:
-        """Return parts that share no row, and that hold the same rows in every epoch and run.
+        """Divide the rows into parts, which hold the same rows in every epoch and every run.
 
-        *sizes* are counts or fractions that add up to the whole. The rows are dealt at random, by
-        *seed* alone, if *randomize*; by default, if the source is shuffled.
+        Args:
+            sizes: Counts or fractions that add up to the whole.
+            randomize: Deal the rows at random, and not in order. By default that is done if the
+                source is shuffled.
+            seed: The seed of that deal. The dataset seed has no effect on it.
+
+        Returns:
+            A dataset for each size. No two share a row.
+
+        Raises:
+            ValueError: The sizes do not add up.
+
+        Examples:
+            >>> import orchestra.dataset as ds
+            >>> train, held_out = ds.NumpySlicesDataset(list(range(10))).split([0.8, 0.2])
+            >>> len(train), len(held_out)
+            (8, 2)
         """
         split = Split(
             _validation.numbers("sizes", sizes, _validation.positive),
@@ -364,14 +433,26 @@ class Dataset:
         until: Literal["all", "first"] = "all",
         num_samples: int | None = None,
     ) -> "Dataset":
-        """Draw each row from this dataset or one of *others*, by their *weights*.
+        """Draw each row from this dataset or one of the others.
 
-        It goes on *until* all of them have run out, or until the first has. A `Knob` can stand
-        for one weight, or for the list.
+        Args:
+            others: One dataset or a list, with the same columns as this one.
+            weights: A weight for each dataset, this one first. A `Knob` can stand for one weight,
+                or for the list. By default they are equal.
+            until: End when `"all"` have run out, or when the `"first"` has.
+            num_samples: Give this many rows in each epoch, in just the weights' proportions. A
+                dataset that runs out starts again, and each epoch goes on where the last one
+                ended. Every dataset then needs a length.
 
-        With *num_samples*, an epoch has that many rows, in just those proportions. A dataset that
-        runs out begins its next pass, and each epoch goes on where the last has left it. They all
-        need a length.
+        Returns:
+            A new dataset.
+
+        Examples:
+            >>> import orchestra.dataset as ds
+            >>> web, code = ds.NumpySlicesDataset(["web"]), ds.NumpySlicesDataset(["code"])
+            >>> mixture = web.mix(code, [3, 1], num_samples=256)
+            >>> [text.item() for [text] in mixture].count("code")
+            64
         """
         plans = _plans(self, others)
         if until not in ("all", "first"):
@@ -445,7 +526,22 @@ class Dataset:
     def create_dict_iterator(
         self, num_epochs: int = -1, output_numpy: bool = True, *, bus: EventBus | None = None
     ) -> DictIterator:
-        """Return an iterator of `{name: array}`, which publishes its events on *bus*."""
+        """Return an iterator of `{name: array}`, whose place can be saved and restored.
+
+        Args:
+            num_epochs: How many epochs it may read; -1 is no limit. One `for` loop reads one.
+            output_numpy: Ignored, since values are always NumPy arrays.
+            bus: An `EventBus` on which to publish its events.
+
+        Examples:
+            >>> import orchestra.dataset as ds
+            >>> rows = ds.NumpySlicesDataset({"x": list(range(100))})
+            >>> first, second = rows.create_dict_iterator(), rows.create_dict_iterator()
+            >>> skipped = next(first)
+            >>> second.load_state_dict(first.state_dict())
+            >>> next(first) == next(second)
+            True
+        """
         epochs = _validation.count_or_endless("num_epochs", num_epochs)
         return DictIterator(self._executor(bus), epochs)
 
@@ -457,7 +553,7 @@ class Dataset:
         *,
         bus: EventBus | None = None,
     ) -> TupleIterator:
-        """Return an iterator of lists of arrays, which publishes its events on *bus*."""
+        """As `create_dict_iterator`, but each row is a list of the arrays of *columns*, or all."""
         epochs = _validation.count_or_endless("num_epochs", num_epochs)
         return TupleIterator(self._executor(bus), epochs, _validation.names("columns", columns))
 

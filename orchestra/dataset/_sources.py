@@ -26,8 +26,22 @@ from orchestra.support import checks
 class NumpySlicesDataset(Dataset):
     """Rows sliced from arrays along their first axis, shuffled unless `shuffle=False`.
 
-    A list or an array is one column, a tuple is a column for each item, and a dict is a column
-    for each key. Arrays are not copied, so leave them unchanged while the dataset is in use.
+    Args:
+        data: A list or an array is one column, a tuple is a column for each item, and a dict is a
+            column for each key. Arrays are not copied, so leave them unchanged while in use.
+        column_names: The names. By default a dict's keys, or else `column_0`, `column_1` and so on.
+        num_samples: End each pass after this many rows.
+        num_parallel_workers: Accepted, but slicing needs no workers.
+        shuffle: Give the rows in a new order in each pass. This is the default.
+
+    Raises:
+        ValueError: The columns differ in length.
+
+    Examples:
+        >>> import orchestra.dataset as ds
+        >>> rows = ds.NumpySlicesDataset({"x": [[1, 2], [3, 4]], "label": [0, 1]}, shuffle=False)
+        >>> [(x.tolist(), int(label)) for x, label in rows]
+        [([1, 2], 0), ([3, 4], 1)]
     """
 
     def __init__(
@@ -78,9 +92,24 @@ def _handed_out(column: Any, was_list: bool) -> Column:
 class GeneratorDataset(Dataset):
     """Rows from Python code. Each item is a tuple with a value for each column, or a dict.
 
-    *source* is an indexable with a length, which is shuffled unless `shuffle=False`; an iterable;
-    or a callable that returns an iterator, and is called afresh for every pass. torch's and
-    Hugging Face's datasets are of the first two kinds. Workers read an indexable's items.
+    Args:
+        source: An indexable with a length, an iterable, or a function that returns an iterator and
+            is called for every pass. This includes torch's and Hugging Face's datasets.
+        column_names: The names. By default a dict's keys, or else `column_0`, `column_1` and so on.
+        num_samples: End each pass after this many rows.
+        num_parallel_workers: The workers that read an indexable's items. A stream uses none.
+        shuffle: Give an indexable's rows in a new order in each pass. This is the default.
+        python_multiprocessing: Whether the workers are processes, or else threads.
+        on_error: `"skip"` drops an item that cannot be read.
+
+    Raises:
+        ValueError: `shuffle=True` is given for a stream. Use `.shuffle(buffer_size)` for that.
+
+    Examples:
+        >>> import orchestra.dataset as ds
+        >>> squares = ds.GeneratorDataset(lambda: ((n, n * n) for n in range(3)), ["n", "square"])
+        >>> [int(square) for n, square in squares]
+        [0, 1, 4]
     """
 
     def __init__(

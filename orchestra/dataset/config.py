@@ -60,6 +60,7 @@ def set_max_bad_share(share: float) -> None:
 
 
 def get_max_bad_share() -> float:
+    """Return the share of a pass's rows that a stage may skip."""
     return float(_settings["max_bad_share"])
 
 
@@ -69,6 +70,7 @@ def set_read_ahead_bytes(size: int) -> None:
 
 
 def get_read_ahead_bytes() -> int:
+    """Return how many bytes the rows that one stage has read ahead may take."""
     return int(_settings["read_ahead_bytes"])
 
 
@@ -78,6 +80,7 @@ def set_worker_timeout(seconds: float) -> None:
 
 
 def get_worker_timeout() -> float:
+    """Return how many seconds a worker may spend on one row."""
     return float(_settings["worker_timeout"])
 
 
@@ -87,6 +90,7 @@ def set_callback_timeout(seconds: int) -> None:
 
 
 def get_callback_timeout() -> int:
+    """Return how many seconds a `WaitedDSCallback` may wait for training."""
     return int(_settings["callback_timeout"])
 
 
@@ -96,6 +100,7 @@ def set_enable_autotune(enable: bool) -> None:
 
 
 def get_enable_autotune() -> bool:
+    """Return whether the next pipeline that is created is tuned."""
     return bool(_settings["enable_autotune"])
 
 
@@ -105,6 +110,7 @@ def set_autotune_interval(steps: int) -> None:
 
 
 def get_autotune_interval() -> int:
+    """Return the delivered rows between two tunings, where 0 means each epoch."""
     return int(_settings["autotune_interval"])
 
 
@@ -121,6 +127,7 @@ def set_autotune_file(path: str | os.PathLike[str] | None) -> None:
 
 
 def get_autotune_file() -> Path | None:
+    """Return the file in which tuned pipelines keep their results, or None."""
     file: Path | None = _settings["autotune_file"]
     return file
 

@@ -50,16 +50,26 @@ class UnknownEvent(Event):
 
 @dataclass_transform(frozen_default=True, field_specifiers=(attrs.field,))
 def event(kind: str, *, version: int = 1) -> Callable[[type[T]], type[T]]:
-    """Declare a class of annotated fields as an event, stored under *kind*.
+    """Declare a class of annotated fields as an event, which a run's journal then stores.
 
-    ::
+    Args:
+        kind: The name under which it is stored. Start it with your project's name.
+        version: Raise this when the fields change, and override `Event.upcast`.
 
-        @orchestra.event("myapp.spike")
-        class Spike:
-            step: int
-            loss: float
+    Returns:
+        A decorator, which makes the class frozen and gives it a constructor.
 
-    When the fields change, raise *version* and override `Event.upcast`.
+    Examples:
+        >>> import orchestra
+        >>> @orchestra.event("myapp.overheated")
+        ... class Overheated:
+        ...     degrees: float
+        >>> with orchestra.LiveRun("runs/hot", {}) as run:
+        ...     for step in run.steps(1):
+        ...         run.bus.publish(Overheated(91.5))
+        {'train_runtime': ...}
+        >>> [each.degrees for each in orchestra.Run("runs/hot").events(Overheated)]
+        [91.5]
     """
     if not isinstance(kind, str) or not kind:
         raise TypeError(f'An event needs a kind, as in @event("myapp.spike"), but got {kind!r}.')

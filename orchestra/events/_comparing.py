@@ -19,7 +19,8 @@ def mark_as_timing(*keys: str) -> None:
 
     Call it before training, so that the journal has them for `orchestra diff` and the drill.
 
-    Example:
+    Examples:
+        >>> import orchestra
         >>> orchestra.mark_as_timing("step_time", "tokens_per_second")
     """
     if not all(isinstance(key, str) for key in keys):

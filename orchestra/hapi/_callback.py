@@ -31,9 +31,11 @@ class Callback:
         return {}
 
     def set_params(self, params: dict[str, Any]) -> None:
+        """Keep the settings of the call, such as `epochs` and `steps`, as `self.params`."""
         self.params = params
 
     def set_model(self, model: Any) -> None:
+        """Keep the `Model` as `self.model`."""
         self.model = model
 
     @overridable
@@ -126,29 +128,37 @@ class CallbackList:
         self.callbacks.append(callback)
 
     def set_params(self, params: dict[str, Any]) -> None:
+        """Give each callback the settings of the call."""
         self.params = params
         self._call("set_params", params)
 
     def set_model(self, model: Any) -> None:
+        """Give each callback the `Model`."""
         self.model = model
         self._call("set_model", model)
 
     def on_begin(self, mode: str, logs: Logs | None = None) -> None:
+        """Call each `on_<mode>_begin`."""
         self._call(_hook(mode, "begin"), logs)
 
     def on_end(self, mode: str, logs: Logs | None = None) -> None:
+        """Call each `on_<mode>_end`."""
         self._call(_hook(mode, "end"), logs)
 
     def on_epoch_begin(self, epoch: int | None = None, logs: Logs | None = None) -> None:
+        """Call each `on_epoch_begin`."""
         self._call("on_epoch_begin", epoch, logs)
 
     def on_epoch_end(self, epoch: int | None = None, logs: Logs | None = None) -> None:
+        """Call each `on_epoch_end`."""
         self._call("on_epoch_end", epoch, logs)
 
     def on_batch_begin(self, mode: str, step: int | None = None, logs: Logs | None = None) -> None:
+        """Call each `on_<mode>_batch_begin`."""
         self._call(_hook(mode, "batch_begin"), step, logs)
 
     def on_batch_end(self, mode: str, step: int | None = None, logs: Logs | None = None) -> None:
+        """Call each `on_<mode>_batch_end`."""
         self._call(_hook(mode, "batch_end"), step, logs)
 
     def _call(self, method: str, *args: Any) -> None:

@@ -37,6 +37,7 @@ class Accuracy(ExportableState):
         return names if len(names) > 1 else names[0]
 
     def reset(self) -> None:
+        """Forget the rows that were counted."""
         self.correct = [0] * len(self.topk)
         self.total = 0
 

@@ -25,11 +25,26 @@ _TRAIN_LOG_STEPS = 100
 
 
 class Model:
-    """Trains, evaluates and runs *network*: a `torch.nn.Module`, or any model of a Trainer's.
+    """Trains, evaluates and runs a network, in the style of Paddle and MindSpore.
 
     Data is an indexable of tuples, a pipeline, or an iterable of ready batches. A batch's first
     fields are the inputs, one for each parameter of `forward` without a default. The others are
     the labels.
+
+    Args:
+        network: A `torch.nn.Module`, or any other model that a Trainer takes.
+
+    Examples:
+        >>> import torch, orchestra
+        >>> from orchestra import hapi
+        >>> orchestra.set_seed(0)
+        >>> rows = [(torch.tensor([x]), int(x > 0)) for x in (-2.0, -1.0, 1.0, 2.0)]
+        >>> model = hapi.Model(torch.nn.Linear(1, 2))
+        >>> optimizer = torch.optim.SGD(model.network.parameters(), lr=1.0)
+        >>> model.prepare(optimizer, torch.nn.CrossEntropyLoss(), hapi.Accuracy())
+        >>> model.fit(rows, batch_size=4, epochs=5, verbose=0)
+        >>> model.evaluate(rows, verbose=0)["acc"]
+        1.0
     """
 
     def __init__(self, network: Any) -> None:
@@ -79,10 +94,33 @@ class Model:
         time_limit_seconds: float | None = None,
         on_divergence: str = "warn",
     ) -> None:
-        """Train for *epochs*, and evaluate after every *eval_freq* of them.
+        """Train the network.
 
-        With an *output_dir*, the run is journaled, and checkpointed every *save_steps* or after
-        each epoch. *save_dir* is for the weights that `ModelCheckpoint` writes.
+        Args:
+            train_data: The data to train on.
+            eval_data: The data to evaluate on, if any.
+            batch_size: The rows in a batch, unless the data is batched already.
+            epochs: How many times to go through *train_data*.
+            eval_freq: Evaluate after the epochs 0, *eval_freq*, and so on.
+            log_freq: Print progress after this many batches.
+            save_dir: Where `ModelCheckpoint` writes files for `load`. They are not for a resume.
+            save_freq: It writes them after the epochs 0, *save_freq*, and so on.
+            verbose: 0 prints nothing, 1 a progress bar, and 2 a line for each log.
+            drop_last: Drop an epoch's last batch if it is short.
+            shuffle: Shuffle an indexable in each epoch.
+            num_workers: Load the data in this many processes.
+            callbacks: `hapi.Callback`s, `RunCallback`s or `TrainerCallback`s.
+            output_dir: The run folder. Without one there is no journal and no resume.
+            resume_from_checkpoint: As for `Trainer.train`.
+            seed: Seeds the global generators and the order of the rows, at each call.
+            save_steps: The steps between checkpoints. By default one follows each epoch.
+            save_async: As in `TrainingArguments`.
+            save_every_seconds: As in `TrainingArguments`.
+            time_limit_seconds: As in `TrainingArguments`.
+            on_divergence: As in `TrainingArguments`.
+
+        Raises:
+            ValueError: `prepare` was not given an optimiser and a loss.
         """
         network = network_for(self.network, self._loss, optimizes=True)
         if self._optimizer is None or not network.has_loss:

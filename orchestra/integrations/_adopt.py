@@ -21,8 +21,8 @@ def adopt(
 ) -> T:
     """Give a `transformers.Trainer`, or any subclass of it, an exact resume and a journal.
 
-    It returns the same object, whose methods, arguments and callbacks work as before. Its `train`
-    now also takes `resume_from_checkpoint="auto"`, and `trainer.bus` has its events.
+    Its methods, arguments and callbacks work as before. Its `train` now also takes
+    `resume_from_checkpoint="auto"`, and `trainer.bus` has its events.
 
     Args:
         trainer: Such as TRL's `SFTTrainer`, a `Seq2SeqTrainer` or one of sentence-transformers.
@@ -32,13 +32,25 @@ def adopt(
         time_limit_seconds: Save after that long, and exit with the status 124.
         on_divergence: Whether a resume that is not exact warns or raises.
 
+    Returns:
+        The same trainer.
+
     Raises:
         ValueError: For an argument that Orchestra cannot honour, such as `deepspeed`.
         ImportError: If this release of Transformers lacks a name that Orchestra relies on.
 
-    Example:
-        >>> trainer = orchestra.adopt(SFTTrainer(model, args, train_dataset=rows))
-        >>> trainer.train(resume_from_checkpoint="auto")
+    Examples:
+        >>> import transformers, orchestra
+        >>> config = transformers.GPT2Config(vocab_size=8, n_embd=8, n_layer=1, n_head=1)
+        >>> trainer = transformers.Trainer(
+        ...     transformers.GPT2LMHeadModel(config),
+        ...     transformers.TrainingArguments("runs/gpt", max_steps=2, use_cpu=True),
+        ...     train_dataset=[{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}] * 16,
+        ... )
+        >>> result = orchestra.adopt(trainer).train(resume_from_checkpoint="auto")
+        {...'train_loss': ...}
+        >>> orchestra.Run("runs/gpt").state().global_step
+        2
     """
     adoption = _adopted(trainer)
     adoption.configure(

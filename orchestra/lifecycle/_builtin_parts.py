@@ -20,6 +20,17 @@ def set_seed(seed: int) -> None:
     """Seed Python, NumPy, torch and `orchestra.dataset`. Call it before building the model.
 
     It does not load torch: one that is imported later is seeded then.
+
+    Args:
+        seed: A whole number, from 0.
+
+    Examples:
+        >>> import random, orchestra
+        >>> orchestra.set_seed(7)
+        >>> first = random.random()
+        >>> orchestra.set_seed(7)
+        >>> random.random() == first
+        True
     """
     config.set_seed(seed)
     config._general_seed = config.get_seed()

@@ -74,12 +74,15 @@ class LiveRun:
         UnstorableError: On entry, for a part that cannot be saved. It names the part's path.
         ResumeError: On entry, if the checkpoint does not fit the parts.
 
-    Example:
+    Examples:
+        >>> import orchestra
         >>> stats = {"total": 0}
         >>> with orchestra.LiveRun("runs/sum", {"stats": stats}, save_steps=2) as run:
         ...     for step in run.steps(5):
         ...         stats["total"] += step
-        ...         run.log(loss=1 / step)
+        {'train_runtime': ...}
+        >>> stats["total"], orchestra.Run("runs/sum").state().global_step
+        (15, 5)
     """
 
     _life: ExitStack | None = None
@@ -121,18 +124,22 @@ class LiveRun:
         return self._hooks.bus
 
     def epochs(self, n: int) -> Iterator[int]:
-        """Count *n* epochs from 0, or from the one that a resume finds under way.
+        """Count *n* epochs from 0. A resume begins with the epoch that was under way.
 
-        That epoch's code before its inner loop runs again. What it does to the parts and the
-        generators is undone before the first step.
+        The code between that epoch's start and its inner loop then runs a second time. Whatever it
+        does to the parts and the random generators is undone before the first step.
         """
         return self._own.epochs(n)
 
     def batches(self, data: Any, group: int | None = None) -> Iterator[Any]:
-        """Take a step for each batch of a pipeline, a `DataLoader` or any iterable.
+        """Yield the data of each step. A step ends when your loop asks for the next.
 
-        With a *group*, each step gets a list of that many batches, and the last one perhaps of
-        fewer. A step ends when the loop asks for the next. Outside `epochs`, this is one epoch.
+        Outside `epochs`, each call is one epoch. A resume begins with the batch after the save.
+
+        Args:
+            data: A `DataLoader`, an `orchestra.dataset` pipeline, or any iterable.
+            group: For gradient accumulation, yield lists of this many batches. An epoch's last
+                list may be shorter.
         """
         return self._own.over(data, group)
 

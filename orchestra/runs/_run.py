@@ -25,9 +25,28 @@ Kind = str | type | None
 
 
 class Run:
-    """A run in a folder or at a URL, live or not. Each call reads it as it is at that moment.
+    """Reads a run: live, crashed or finished. It needs neither the run's code, its data nor torch.
 
-    Of a run in a bucket, only `verify` and `fork` download checkpoints.
+    Each call reads the run as it is at that moment. Of a run in a bucket, only `verify` and `fork`
+    download checkpoints.
+
+    Args:
+        folder: The run's `output_dir`, or its `s3://`, `gs://` or `az://` URL.
+
+    Raises:
+        JournalError: The folder has no journal. The methods raise it too, if they meet damage.
+
+    Examples:
+        >>> import orchestra
+        >>> with orchestra.LiveRun("runs/falling", {}) as live:
+        ...     for step in live.steps(4):
+        ...         live.log(loss=12 / step)
+        {'train_runtime': ...}
+        >>> run = orchestra.Run("runs/falling")
+        >>> [event.loss for event in run.events("train.step_ended")]
+        [12.0, 6.0, 4.0, 3.0]
+        >>> run.verify()
+        []
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
@@ -46,8 +65,11 @@ class Run:
     def events(self, kind: Kind = None, *, operational: bool = False) -> Iterator[Event]:
         """Yield the history: each event once, as if the run had never been interrupted.
 
-        *kind* is a stored name or an event class, and keeps only such events. *operational* adds
-        the attempts and commits of all attempts, as does asking for their kind.
+        Args:
+            kind: Keep only the events of this class, or of this stored name, such as
+                `"train.step_ended"`.
+            operational: Also yield the events that tell how the run was carried out, such as each
+                attempt's start. Asking for such a *kind* has the same effect.
         """
         cls = _declared(kind)
         if operational or getattr(cls, "operational", False):
@@ -57,12 +79,12 @@ class Run:
         return _of_kind(found, kind)
 
     def abandoned_events(self, kind: Kind = None) -> Iterator[Event]:
-        """Yield what was done after a checkpoint and then superseded by a resume from it."""
+        """Yield the events that a resume replaced: those between its checkpoint and the kill."""
         found = (e for e, gone in self._journal().all_events() if gone and not e.operational)
         return _of_kind(found, kind)
 
     def state(self, step: int | None = None) -> TrainerState:
-        """Return the latest state, or the one just before the step after *step* began."""
+        """Return the `TrainerState` as it is now, or as it was once *step* was over."""
         step = None if step is None else checks.whole("step", step, 0)
         with self._reading() as folder:
             return state_at(folder, step)
@@ -72,9 +94,14 @@ class Run:
         return self.state().log_history
 
     def rows(self, step: int) -> list[SourceRow]:
-        """Return the source rows that made a step, from 1, in the order of its batches.
+        """Find out which rows of the data a step trained on.
 
-        Each is an int, its index in the source, and also has `source` and `file`.
+        Args:
+            step: The step's number, from 1.
+
+        Returns:
+            The rows in the order of the step's batches. Each is an int, its index in its source,
+            and also has the attributes `source` and `file`.
         """
         step = checks.whole("step", step, 1)
         with urls.in_errors():
@@ -88,24 +115,54 @@ class Run:
             return tracer.steps_with(checks.whole("row", row, 0), source, file)
 
     def replay(self, callbacks: Iterable[Any]) -> Replay:
-        """Call the hooks of new callbacks as the run did, up to the first decision that differs."""
+        """Find out what other callbacks would have decided, without training.
+
+        Their hooks are called on the recorded history, up to the first decision that differs.
+
+        Args:
+            callbacks: A list of new callbacks.
+
+        Returns:
+            An object with the `state` at which the replay ended, and a `difference`. That is None,
+            or has the `step`, the `hook`, the flag's `name`, and its `recorded` and `replayed`
+            values.
+
+        Raises:
+            ReplayError: A callback uses the model, the optimiser or the data.
+        """
         if not isinstance(callbacks, Iterable) or isinstance(callbacks, str):
             raise TypeError(f"callbacks must be a list. Write replay([{callbacks!r}]).")
         with self._reading() as folder:
             return replay(folder, callbacks)
 
     def diff(self, other: "Run | str | os.PathLike[str]") -> Diff:
-        """Compare the arguments, the versions and the histories of this run and another."""
+        """Compare the arguments, the versions and the histories of this run and another.
+
+        Args:
+            other: A `Run`, a folder or a URL.
+
+        Returns:
+            An object with `same_history`. Its `arguments`, `environment`, `steps` and `commands`
+            have both runs' values. Its `rows`, `learning_rate`, `loss` and `event` are each None,
+            or have the first `step` at which that differs, and the two `values`.
+        """
         place = other._place if isinstance(other, Run) else in_sandbox(other)
         with reading(self._place) as ours, reading(place) as theirs:
             return diff(ours, theirs)
 
     def fork(self, step: int, to: str | os.PathLike[str]) -> "Run":
-        """Branch the run after *step*, into a new run folder with the history up to there.
+        """Branch the run into a new folder, where a script can resume it with `"auto"`.
 
-        A script resumes there with `"auto"`. If *step* has no checkpoint, it first redoes the steps
-        since the one before, as the parent did. A stop that had been asked for no longer holds.
-        Either run may be in a bucket, so this also downloads a checkpoint, or uploads one.
+        If *step* has no checkpoint, the script first redoes the steps since the one before, as this
+        run took them. A stop that a callback had asked for no longer holds. Either run may be in a
+        bucket, so this also downloads a checkpoint, or uploads one.
+
+        Args:
+            step: The last step that the two runs share.
+            to: A new or empty folder outside this one, or a URL.
+
+        Returns:
+            The new run.
         """
         to = urls.name_of(sandbox.current.to_write(urls.to_local(to)))
         with urls.in_errors():

@@ -50,8 +50,9 @@ def mark_as_cache(owner: T, *names: str) -> T:
         owner: An object, a class for all of its objects, or a function. It is returned.
         *names: The attributes, or the variables that a function has from its enclosing one.
 
-    Example:
-        >>> orchestra.mark_as_cache(model.attention, "last_weights")
+    Examples:
+        >>> import torch, orchestra
+        >>> attention = orchestra.mark_as_cache(torch.nn.MultiheadAttention(8, 2), "last_weights")
     """
     if not names or not all(isinstance(name, str) for name in names):
         raise TypeError(f"mark_as_cache needs the names of attributes, but got {names!r:.80}.")

@@ -32,11 +32,18 @@ _SEEDS = (42, *range(42), *range(43, 1000))
 def training_arguments(**fixed: Any) -> st.SearchStrategy[dict[str, Any]]:
     """Draw valid keywords for `TrainingArguments`, as plain data, for a run of a few steps.
 
-    Each of *fixed* is a value or a strategy, and the others are drawn to suit them::
+    Args:
+        **fixed: Arguments to fix, each as a value or a strategy. The others are drawn to suit them.
 
-        @given(training_arguments(eval_strategy="steps", max_steps=st.integers(1, 50)))
-        def test_my_job(keywords):
-            args = TrainingArguments(tempfile.mkdtemp(), **keywords)
+    Examples:
+        >>> import orchestra
+        >>> from hypothesis import given, settings
+        >>> from orchestra.testing.strategies import training_arguments
+        >>> @settings(max_examples=5, deadline=None)
+        ... @given(training_arguments(eval_strategy="steps"))
+        ... def test_my_job(keywords):
+        ...     assert orchestra.TrainingArguments("runs/drawn", **keywords).eval_steps > 0
+        >>> test_my_job()
     """
     TrainingArguments.__new__(TrainingArguments, **fixed)  # refuses an unknown name
     return _arguments(fixed)

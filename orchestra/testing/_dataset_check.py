@@ -28,14 +28,24 @@ def check_dataset(
     examples: int = 15,
     seed: int = 0,
 ) -> None:
-    """Raise AssertionError if a pipeline's rows change on a rerun, on workers or after a resume.
+    """Check that a pipeline gives the same rows on a rerun, after a resume and on workers.
 
-    *factory* is a function without arguments that builds the pipeline, with all that it uses::
+    Args:
+        factory: A function without arguments that builds the pipeline, with all that it uses.
+        workers: The counts to try on each stage that can take workers. `[0]` tries none.
+        rows: Read three epochs, but no more than this many rows or batches.
+        examples: How many places to stop and resume at: without workers, and again with them.
+        seed: Decides which cases are drawn.
 
-        check_dataset(lambda: ds.NumpySlicesDataset(x).map(Augment()).batch(8))
+    Raises:
+        AssertionError: The rows differ. The message names the cause, the first row and the stage.
 
-    It reads three epochs, but no more than *rows* rows or batches. Each of the *examples* stops at
-    a drawn place and goes on in a new pipeline. As many again do so on counts drawn from *workers*.
+    Examples:
+        >>> import orchestra.dataset as ds
+        >>> from orchestra.testing import check_dataset
+        >>> def noisy():
+        ...     return ds.NumpySlicesDataset([1.0, 2.0]).map(lambda x, *, rng: x + rng.normal())
+        >>> check_dataset(noisy, workers=[0], examples=3)
     """
     if not isinstance(workers, Collection) or not workers:
         raise TypeError(f"workers must be a list of counts, as in [0, 2], but got {workers!r}.")

@@ -39,7 +39,13 @@ for kind in (NumpyModel, JaxModel):
 
 
 class TrainOutput(NamedTuple):
-    """What `Trainer.train` returns."""
+    """What `Trainer.train` returns.
+
+    Attributes:
+        global_step: How many steps the run has taken, across resumes.
+        training_loss: The mean loss of those steps.
+        metrics: The last log, with `train_loss` and the timings.
+    """
 
     global_step: int
     training_loss: float

@@ -23,14 +23,25 @@ from orchestra.training._rank_feed import feed_of
 
 
 class EvalPrediction(NamedTuple):
-    """What `compute_metrics` gets: the outputs other than the loss, and the labels."""
+    """What `compute_metrics` gets, for all rows of an evaluation.
+
+    Attributes:
+        predictions: The model's outputs other than the loss: an array, or a tuple of several.
+        label_ids: The labels in the same form, or None if the data has none.
+    """
 
     predictions: Any
     label_ids: Any
 
 
 class PredictionOutput(NamedTuple):
-    """What `Trainer.predict` returns."""
+    """What `Trainer.predict` returns.
+
+    Attributes:
+        predictions: The model's outputs other than the loss: an array, or a tuple of several.
+        label_ids: The labels in the same form, or None if the data has none.
+        metrics: The loss and the metrics if there are labels, and the timings.
+    """
 
     predictions: Any
     label_ids: Any

@@ -38,14 +38,47 @@ from orchestra.training._overrides import StepMethods, overridden, refuse_unused
 
 
 class Trainer(StepMethods):
-    """Trains a `torch.nn.Module`, a `NumpyModel` or a `JaxModel`, and journals the run.
+    """Trains a model, with checkpoints, a journal and an exact resume.
 
-    A dataset is an `orchestra.dataset` pipeline, an iterable, or an indexable with a length.
-    *eval_dataset* may be a dict of those by name. *backend* names a plugin for another model.
-    *parts* are further objects that checkpoints hold and a resume restores, as for `LiveRun`.
+    Args:
+        model: A `torch.nn.Module`, a `NumpyModel` or a `JaxModel`. A module is called as
+            `model(**batch)`, and returns a dict with `"loss"` or a tuple that starts with it.
+        args: The settings of the run. By default `TrainingArguments()`.
+        data_collator: Makes a batch of a list of rows. By default dicts are stacked by key.
+        train_dataset: An indexable with a length, an iterable, a `DataLoader` or an
+            `orchestra.dataset` pipeline.
+        eval_dataset: Data of the same kinds, or a dict of such sets by name.
+        processing_class: A tokenizer or processor. It pads batches and is saved with the model.
+        compute_metrics: Gets an `EvalPrediction` once for each evaluation, and returns a dict.
+        callbacks: `TrainerCallback`s, their classes, or the names of plugins.
+        optimizers: `(optimizer, scheduler)`. Either may be None, and is then made from *args*.
+        compute_loss_func: `(outputs, labels, num_items_in_batch)`, which returns a batch's mean
+            loss. The model then does not get the labels.
+        preprocess_logits_for_metrics: `(logits, labels)`, which returns what to keep of each
+            evaluation batch, such as the argmax.
+        backend: The name of a plugin that trains another kind of model.
+        parts: Further objects by name, which checkpoints hold and a resume restores.
+        eval_weights: Weights to evaluate and export in place of the trained ones: a copy of the
+            model, such as an `AveragedModel`; a dict by name; or a function that returns either.
 
-    *eval_weights* are evaluated and exported in place of the trained ones: a copy of the model,
-    such as an `AveragedModel`; a dict of weights by name; or a function that returns either.
+    Raises:
+        TypeError: The model is of no known kind, or a keyword is unknown.
+        ValueError: The arguments do not fit the data, as when they ask for evaluations and there
+            is no *eval_dataset*.
+
+    Examples:
+        >>> import torch, orchestra
+        >>> orchestra.set_seed(0)
+        >>> trainer = orchestra.Trainer(
+        ...     torch.nn.Linear(1, 1),
+        ...     orchestra.TrainingArguments("runs/line", max_steps=150, learning_rate=0.1),
+        ...     train_dataset=[{"input": [x], "labels": [2 * x]} for x in (-1.0, 0.0, 1.0)],
+        ...     compute_loss_func=lambda out, labels, **_: (out - labels).square().mean(),
+        ... )
+        >>> result = trainer.train(resume_from_checkpoint="auto")
+        {...'train_loss': ...}
+        >>> result.global_step, round(trainer.model.weight.item(), 1)
+        (150, 2.0)
     """
 
     def __init__(
@@ -112,6 +145,7 @@ class Trainer(StepMethods):
 
     @property
     def args(self) -> TrainingArguments:
+        """The `TrainingArguments` of the run."""
         return self._hook_adapter.args
 
     @args.setter
@@ -120,6 +154,7 @@ class Trainer(StepMethods):
 
     @property
     def state(self) -> TrainerState:
+        """Where the run stands: its step, its logs and its best model."""
         return self._hook_adapter.fold.state
 
     @state.setter
@@ -129,6 +164,7 @@ class Trainer(StepMethods):
 
     @property
     def control(self) -> TrainerControl:
+        """The flags by which callbacks ask for a log, an evaluation, a save or a stop."""
         return self._hook_adapter.control
 
     @control.setter
@@ -137,6 +173,7 @@ class Trainer(StepMethods):
 
     @property
     def model(self) -> Any:
+        """The model that is trained. It cannot be replaced during training."""
         return self.callback_handler.model
 
     @model.setter
@@ -153,6 +190,7 @@ class Trainer(StepMethods):
 
     @property
     def processing_class(self) -> Any:
+        """The tokenizer or processor that is saved with the model, or None."""
         return self.callback_handler.processing_class
 
     @processing_class.setter
@@ -194,8 +232,20 @@ class Trainer(StepMethods):
     def train(self, resume_from_checkpoint: ResumeRequest = None) -> TrainOutput:
         """Start a new run, or resume one.
 
-        *resume_from_checkpoint* is a checkpoint's folder; True for the newest intact one in
-        `output_dir`; or `"auto"`, which is True but starts afresh if there is none.
+        Args:
+            resume_from_checkpoint: `"auto"` goes on from the newest intact checkpoint in
+                `output_dir`, or starts afresh if there is none. True is the same, but needs a
+                checkpoint. A folder names the checkpoint. None starts a new run, and moves any
+                old one to `previous/`.
+
+        Returns:
+            The last step, the mean loss of the whole run, and the summary's metrics.
+
+        Raises:
+            ResumeError: The checkpoint does not fit the model or the data, or all are damaged.
+            RunLockedError: Another process is training in `output_dir`.
+            RunFolderError: `output_dir` cannot be written.
+            SystemExit: A signal or `time_limit_seconds` ended the run, after a save.
         """
         self._refuse_while_training("call train()")
         return through_fork_point(self._train, resume_from_checkpoint, self.args)
@@ -210,9 +260,19 @@ class Trainer(StepMethods):
         Raises:
             DivergenceError: If a step differs from the journal's.
 
-        Example:
-            >>> spike = trainer.revisit(87)  # doctest: +SKIP
-            >>> max(zip(spike.row_losses(), spike.rows))  # doctest: +SKIP
+        Examples:
+            >>> import orchestra
+            >>> trainer = orchestra.Trainer(
+            ...     orchestra.NumpyModel({}, lambda params, batch, rng: (batch["x"].mean(), {})),
+            ...     orchestra.TrainingArguments("runs/spike", num_train_epochs=1),
+            ...     train_dataset=[{"x": 1.0}, {"x": 1.0}, {"x": 99.0}],
+            ... )
+            >>> result = trainer.train()
+            {...'train_loss': ...}
+            >>> spike = trainer.revisit(1)
+            >>> loss, row = max(zip(spike.row_losses(), spike.rows))
+            >>> loss, int(row)
+            (99.0, 2)
         """
         self._refuse_while_training("call revisit()")
         return Visit(self.args.output_dir, step).through(self._train, self.args)
@@ -266,9 +326,18 @@ class Trainer(StepMethods):
                 loop.found.search.pause()
 
     def evaluate(self, eval_dataset: Any = None, metric_key_prefix: str = "eval") -> dict[str, Any]:
-        """Evaluate the model, log the metrics, and return them.
+        """Evaluate the model, and log the metrics.
 
-        Each of a dict of sets has its name in the prefix, and can also be asked for by that name.
+        Args:
+            eval_dataset: The data, by default the Trainer's. If the Trainer has a dict of sets,
+                this may be the name of one.
+            metric_key_prefix: What goes before each metric's name. A set's name follows it.
+
+        Returns:
+            The metrics by name: `eval_loss`, those of `compute_metrics`, and the timings.
+
+        Raises:
+            ValueError: There is no data to evaluate on, or it never ends.
         """
         _inputs.check_prefix(metric_key_prefix)
         self._configure()
@@ -286,7 +355,15 @@ class Trainer(StepMethods):
         return self._loop_evaluator.evaluate(batches, self.compute_metrics, metric_key_prefix)
 
     def predict(self, test_dataset: Any, metric_key_prefix: str = "test") -> PredictionOutput:
-        """Return the model's outputs for every row, with the labels and metrics if it has any."""
+        """Run the model on every row of a dataset. Nothing is logged.
+
+        Args:
+            test_dataset: The data. It need not have labels.
+            metric_key_prefix: What goes before each metric's name.
+
+        Returns:
+            The outputs and any labels as NumPy arrays, in the order of the rows, and the metrics.
+        """
         _inputs.check_prefix(metric_key_prefix)
         self._configure()
         size = self.args.per_device_eval_batch_size
@@ -349,9 +426,11 @@ class Trainer(StepMethods):
             print(*map(printable, lines), sep="\n")
 
     def is_world_process_zero(self) -> bool:
+        """Tell whether this is rank 0 of all ranks."""
         return self.state.is_world_process_zero
 
     def is_local_process_zero(self) -> bool:
+        """Tell whether this is the first rank on its machine."""
         return self.state.is_local_process_zero
 
     def _configure(self) -> None:

@@ -16,10 +16,25 @@ Values = dict[str, Any]
 
 
 class Knob:
-    """A value that training changes and a pipeline reads, exactly under any workers and resume.
+    """A value that training changes and a pipeline reads, such as the strength of some noise.
 
-    What is set once batch n has been delivered applies from batch n + 1 + *lag*. Workers may run
-    *lag* batches ahead of training, and no further.
+    A change takes effect at the same batch with any number of workers, and after a resume.
+
+    Args:
+        name: The keyword under which a `map`'s function gets the value.
+        value: The first value: a number, a string, an array, or a list or dict of those.
+        lag: How many more batches keep the old value after a `set`. Workers may make that many
+            batches ahead of training, and no more.
+
+    Examples:
+        >>> import orchestra.dataset as ds
+        >>> offset = ds.Knob("offset", 0, lag=1)
+        >>> zeros = ds.NumpySlicesDataset([0, 0, 0, 0])
+        >>> rows = iter(zeros.map(lambda x, *, offset: x + offset, knobs=offset))
+        >>> first = next(rows)
+        >>> offset.set(5)
+        >>> [int(x) for [x] in rows]
+        [0, 5, 5]
     """
 
     def __init__(self, name: str, value: Any, lag: int = 0) -> None:
@@ -37,10 +52,12 @@ class Knob:
 
     @property
     def name(self) -> str:
+        """The keyword under which a `map`'s function gets the value."""
         return self._name
 
     @property
     def lag(self) -> int:
+        """How many more batches keep the old value after a `set`."""
         return self._lag
 
     @property
@@ -59,6 +76,7 @@ class Knob:
         return {"value": self.value}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take on the value that `state_dict` returned."""
         self._value = state["value"]
 
     def __repr__(self) -> str:

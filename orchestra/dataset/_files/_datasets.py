@@ -18,17 +18,30 @@ from orchestra.support import checks, require
 
 
 class TextFileDataset(Dataset):
-    """A row for each line, without its line ending, in the one column "text".
+    r"""A row for each line of some files, without its line ending, in the one column "text".
 
-    *files* is a path, a glob or a list of them. On first use, one pass makes an index of their
-    rows, which is cached. The dataset then has a length, and `shuffle=True` mixes all of it.
-    Compressed files are streamed instead, as are any with `index=False`.
+    On first use, one pass makes an index of the rows, which is cached. The dataset then has a
+    length and a full shuffle. Compressed files cannot be indexed, and are streamed.
 
-    A path may be an s3://, gs:// or az:// URL, such as "s3://corpora/web/*.txt". Such files are
-    read by ranges, and a shuffle mixes their blocks, and then the rows of 128 MiB of those.
+    Args:
+        files: A path, a glob, an `s3://`, `gs://` or `az://` URL, or a list of them.
+        num_samples: End each pass after this many rows.
+        num_parallel_workers: Accepted, but files are read on one thread.
+        shuffle: Give the rows in a new order in each pass. By default they are in file order.
+            Streamed files and those in a bucket are shuffled a window at a time.
+        on_error: `"skip"` drops a row that cannot be read. The dataset then has no length.
+        index: False streams the files without making an index.
+        encoding: Needed for files that are not UTF-8, UTF-16 or UTF-32.
+        skip_blank_lines: Leave out blank lines, which are otherwise rows.
 
-    With `on_error="skip"`, rows that cannot be read are dropped. Give the *encoding* of files that
-    are not UTF-8, UTF-16 or UTF-32.
+    Raises:
+        ValueError: A glob matches no file.
+
+    Examples:
+        >>> import pathlib, orchestra.dataset as ds
+        >>> size = pathlib.Path("notes.txt").write_text("one\ntwo\n")
+        >>> [text.item() for [text] in ds.TextFileDataset("*.txt")]
+        ['one', 'two']
     """
 
     def __init__(
