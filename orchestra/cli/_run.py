@@ -17,12 +17,21 @@ from orchestra.integrations import adopt_every_trainer
 _SECONDS = click.FloatRange(0, min_open=True)
 
 
+def _seconds_or_auto(text: str) -> float | str:
+    return text if text == "auto" else float(_SECONDS.convert(text, None, None))
+
+
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.argument("script")
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 @click.option("-m", "is_module", is_flag=True, help="SCRIPT names a module, as for python -m.")
 @click.option("--save-async", is_flag=True, default=None, help="Write saves in the background.")
-@click.option("--save-every-seconds", type=_SECONDS, metavar="S", help="Also save by the clock.")
+@click.option(
+    "--save-every-seconds",
+    type=_seconds_or_auto,
+    metavar="S",
+    help="Also save by the clock. S may be auto.",
+)
 @click.option(
     "--time-limit-seconds", type=_SECONDS, metavar="S", help="Then save, and exit with 124."
 )

@@ -8,7 +8,7 @@ import os
 from collections.abc import Collection
 from contextlib import suppress
 from enum import Enum, StrEnum
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from orchestra.core import _curves, unsupported
 from orchestra.support import checks, launcher, logger, plugins, require, sandbox, urls
@@ -148,6 +148,7 @@ class TrainingArguments:
         save_async: Write checkpoints on a thread. Training waits only while the state is copied,
             and the copy takes one checkpoint's worth of memory.
         save_every_seconds: Also save whenever this long has passed since the last save.
+            "auto" sets the time from the cost of a save and the run's kills so far.
         time_limit_seconds: After this long, save and exit with the status 124.
         load_best_model_at_end: End with the weights of the best evaluation. Saves must then
             follow evaluations, so give both the same strategy, or use `save_strategy="best"`.
@@ -232,7 +233,7 @@ class TrainingArguments:
     save_steps: float = 500
     save_total_limit: int | None = None
     save_async: bool = False
-    save_every_seconds: float | None = None
+    save_every_seconds: float | Literal["auto"] | None = None
     time_limit_seconds: float | None = None
     load_best_model_at_end: bool = False
     metric_for_best_model: str | None = None
@@ -360,7 +361,9 @@ class TrainingArguments:
         for name in _FLAGS + _OPTIONAL_FLAGS:
             if name in _FLAGS or getattr(self, name) is not None:
                 checks.flag(name, getattr(self, name))
-        for name in _DURATIONS:
+        if isinstance(interval := self.save_every_seconds, str) and interval != "auto":
+            raise ValueError(f'save_every_seconds is {interval!r}. Give seconds, or "auto".')
+        for name in ["time_limit_seconds"] if isinstance(interval, str) else _DURATIONS:
             if getattr(self, name) is not None:
                 setattr(self, name, checks.number(name, getattr(self, name), 0, math.inf))
                 if getattr(self, name) == 0:

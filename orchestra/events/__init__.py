@@ -24,7 +24,13 @@ from orchestra.events._operational import (
     SurroundingsChanged,
 )
 from orchestra.events._steering import Steered
-from orchestra.events._telemetry import PipelineProfiled, StageTuned, TelemetryEvent, TimeSpent
+from orchestra.events._telemetry import (
+    PipelineProfiled,
+    SaveIntervalChosen,
+    StageTuned,
+    TelemetryEvent,
+    TimeSpent,
+)
 from orchestra.events._training import (
     ArgumentsChanged,
     BestImproved,
@@ -96,6 +102,7 @@ __all__ = [
     "RolledBack",
     "RowSkipped",
     "SaveBegan",
+    "SaveIntervalChosen",
     "Saved",
     "SourcesDescribed",
     "StageTuned",

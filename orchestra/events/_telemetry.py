@@ -24,6 +24,20 @@ class TimeSpent(TelemetryEvent):
     data_wait_share: float
 
 
+@builtin("telemetry.save_interval_chosen", operational=True)
+class SaveIntervalChosen(TelemetryEvent):
+    """Under `save_every_seconds="auto"`, the next timed save comes in *seconds*.
+
+    A save holds training up for *save_cost* seconds. All the run's attempts together have lasted
+    *run_seconds*, and *kills* of them were killed or crashed.
+    """
+
+    seconds: float
+    save_cost: float
+    kills: int
+    run_seconds: float
+
+
 @builtin("telemetry.stage_tuned", operational=True)
 class StageTuned(TelemetryEvent):
     """Autotune changed a *setting* of *stage*: "workers", "chunk_rows" or "depth"."""

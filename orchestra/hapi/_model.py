@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -90,7 +90,7 @@ class Model:
         seed: int = 42,
         save_steps: int | None = None,
         save_async: bool = False,
-        save_every_seconds: float | None = None,
+        save_every_seconds: float | Literal["auto"] | None = None,
         time_limit_seconds: float | None = None,
         on_divergence: str = "warn",
     ) -> None:
@@ -201,7 +201,7 @@ class Model:
         seed: int = 42,
         save_steps: int | None = None,
         save_async: bool = False,
-        save_every_seconds: float | None = None,
+        save_every_seconds: float | Literal["auto"] | None = None,
         time_limit_seconds: float | None = None,
         on_divergence: str = "warn",
     ) -> None:

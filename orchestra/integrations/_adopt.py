@@ -15,7 +15,7 @@ def adopt(
     *,
     parts: Mapping[str, Any] | None = None,
     save_async: bool = False,
-    save_every_seconds: float | None = None,
+    save_every_seconds: float | Literal["auto"] | None = None,
     time_limit_seconds: float | None = None,
     on_divergence: Literal["warn", "raise"] = "warn",
 ) -> T:
@@ -28,7 +28,7 @@ def adopt(
         trainer: Such as TRL's `SFTTrainer`, a `Seq2SeqTrainer` or one of sentence-transformers.
         parts: State that the trainer does not hold, by name, as for `LiveRun`.
         save_async: Write saves in the background.
-        save_every_seconds: Also save by the clock, for a resume alone.
+        save_every_seconds: Also save by the clock, for a resume alone. It may be "auto".
         time_limit_seconds: Save after that long, and exit with the status 124.
         on_divergence: Whether a resume that is not exact warns or raises.
 

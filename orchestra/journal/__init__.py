@@ -35,6 +35,7 @@ __all__ = [
     "fork_point",
     "interpreting",
     "is_locked",
+    "kills",
     "locked",
     "segment_path",
     "survey",

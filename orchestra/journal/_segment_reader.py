@@ -112,6 +112,17 @@ class Segment:
                     if isinstance(line, EventLine):
                         yield line
 
+    def last_of(self, kind: str) -> EventLine | None:
+        """Skim from the end, for a kind that is seldom far from it."""
+        rest = self
+        while rest.stop > rest.start:
+            with opened(self.path) as file:
+                start = _line_start(file, max(rest.start, rest.stop - _BLOCK_BYTES))
+            rest, part = rest._split_at(start)
+            if found := deque(part.skim(kind), maxlen=1):
+                return found[0]
+        return None
+
     def scan(self, kinds: Collection[str] = ()) -> Iterator[Block]:
         """Yield all the step lines, and the lines of *kinds*, a block at a time."""
         for offset, block in self._blocks():

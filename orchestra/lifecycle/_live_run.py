@@ -1,6 +1,5 @@
 """`LiveRun`: how a run starts, saves, stops and resumes."""
 
-import math
 import os
 import signal
 from collections.abc import Iterable, Iterator, Mapping
@@ -28,7 +27,7 @@ from orchestra.core import (
     stop_was_requested,
 )
 from orchestra.distributed import ProcessGroup
-from orchestra.errors import DivergenceError, UnstorableError
+from orchestra.errors import UnstorableError
 from orchestra.lifecycle import _folder, _provenance, _start
 from orchestra.lifecycle._agreement import Due, agree
 from orchestra.lifecycle._best import best_folder
@@ -40,7 +39,8 @@ from orchestra.lifecycle._mirroring import Mirroring
 from orchestra.lifecycle._own_loop.arguments import set_up
 from orchestra.lifecycle._own_loop.loop import OwnLoop
 from orchestra.lifecycle._part import Draft, Driver, Pending, StepOrders
-from orchestra.lifecycle._redo import AtForkPoint, OtherArguments, Redo
+from orchestra.lifecycle._redo import AtForkPoint
+from orchestra.lifecycle._redoing import Redoing
 from orchestra.lifecycle._resume import Resume
 from orchestra.lifecycle._revisit import Visit
 from orchestra.lifecycle._rnn_dropout import RnnDropout
@@ -48,6 +48,7 @@ from orchestra.lifecycle._saves import Saves, Unwritten
 from orchestra.lifecycle._signals import TIME_LIMIT, Interruption, Signals
 from orchestra.lifecycle._start import AUTO, ResumeRequest, Start
 from orchestra.lifecycle._stopwatch import Stopwatch
+from orchestra.lifecycle._timers import Timers
 from orchestra.rng import global_rng
 from orchestra.state import digests
 from orchestra.support import logger, sandbox, urls
@@ -87,6 +88,8 @@ class LiveRun:
 
     _life: ExitStack | None = None
     _has_folder = True
+    _is_lasting = False
+    """Whether it has a folder that outlives it. A revisit has only a scratch folder."""
     _first_step = 0
 
     def __init__(
@@ -202,9 +205,7 @@ class LiveRun:
         self._arguments = _provenance.arguments_of(hooks.args, ranks)
         self._orders = StepOrders()
         self._commands = Commands(hooks, ranks, driver, self._orders)
-        self._visit: Visit | None = None
-        self._fork: Redo | None = None
-        """The parent's steps that this fork has yet to take."""
+        self._redoing = Redoing(hooks, ranks, driver)
         self._signals, self._stopwatch = Signals(), Stopwatch(hooks.bus.publish)
         self._resume: Resume | None = None
         self._agreed: Due | None = None
@@ -218,10 +219,9 @@ class LiveRun:
         ranks, driver = self._ranks, self._driver
         stack.enter_context(sandbox.current.around(self))
         if visit := self._request if isinstance(self._request, Visit) else None:
-            self._visit, self._request = visit, True
+            self._redoing.visit, self._request = visit, True
             stack.enter_context(visit.attending(self))
-        self._deadline = monotonic() + (self.args.time_limit_seconds or math.inf)
-        self._has_timers = bool(self.args.time_limit_seconds or self.args.save_every_seconds)
+        self._is_lasting, self._timers = not visit, Timers(self.args, self.bus)
         generators = GlobalGenerators(ranks, self.args.seed)
         stack.enter_context((rnn_dropout := RnnDropout()).renewing(self.bus))
         self._parts = [self._folded, rnn_dropout, self._commands]
@@ -248,12 +248,14 @@ class LiveRun:
             stack.enter_context(_folder.making_way(store, start, self.state))
             for name, checkpoint in needed.items():
                 store.copy_in(checkpoint, name)
+            self._timers.learn_from(folder)
 
         # Nothing in the folder moves until the checkpoint has been verified and loaded.
         start = ranks.from_leader(visit.start if visit else claim)
         start = mirroring.agreed(start, None if visit else self._request)
         if not (visit or start.is_new_run):
-            self._find_fork_point(start.checkpoint.step if start.checkpoint else 0)
+            step = start.checkpoint.step if start.checkpoint else 0
+            self._redoing.find_fork_point(folder, step, self._arguments)
         global_rng.seed_all(driver.seed())
         self._load(start)
         if path := start.of_transformers:
@@ -267,12 +269,6 @@ class LiveRun:
             ranks.from_leader(make_way)
         stack.push(self._segment)
         self._open_segment(start)
-
-    def _find_fork_point(self, step: int) -> None:
-        self._fork = self._ranks.from_leader(partial(Redo.of_fork, self._store.folder, step))
-        changed = self._fork.changed_from(self._arguments) if self._fork else None
-        if changed and self._driver.is_as_parent is False:
-            raise OtherArguments(changed)
 
     def _load(self, start: Start, *, is_rollback: bool = False) -> None:
         def load() -> None:
@@ -302,7 +298,7 @@ class LiveRun:
     def _open_segment(self, start: Start) -> None:
         """Open the journal, and run the begin hooks. On a resume, `_go_on` has to follow."""
         hooks, store, enter = self._hooks, self._store, self._segment.enter_context
-        visit, writes = self._visit, self._ranks.leads and not self._visit
+        visit, writes = self._redoing.visit, self._ranks.leads and self._is_lasting
         journal = self._journal = enter(
             _folder.journaling(store, start, self.bus, self._driver.format, writes=writes)
         )
@@ -335,13 +331,7 @@ class LiveRun:
                 self._commands.outdate,
             )
         )
-        if redo := visit.redo(step) if visit else self._fork:
-            if not step and self._ranks.from_leader(redo.began_in_format_1):
-                self._driver.begin_as_in_format_1()
-            self._check.follow(redo, self._arguments)
-            self._check.on_passed = visit.arrive if visit else self._check.on_passed
-            self._orders.before_fetch += redo.rolling_back(hooks, self._ranks)
-        else:
+        if not self._redoing.hold_to_history(self._check, self._orders, self._arguments):
             self._check.begin(store.folder, start.opening, self._resume, self._arguments)
         if (resume := self._resume) is None:
             self._begin(events.TrainBegan(**self._driver.plan()))
@@ -404,7 +394,7 @@ class LiveRun:
 
     def _before_steps(self) -> None:
         """Leave if a signal has come already."""
-        if self._has_folder and not self._visit:
+        if self._is_lasting:
             self._agree()
             self._signals.catch()
             if number := (due := self._agreed or self._due()).signal:
@@ -433,19 +423,19 @@ class LiveRun:
         if hooks.control.should_save and self._has_folder:
             self._save()
             self._agree()
-        self._go_past_stop()
+        self._redoing.go_past_stop()
 
     def _between_steps(self) -> None:
         """Obey signals, timers and commands. All that was due is done: a resume can start here."""
-        if not self._has_folder or self._visit:
+        if not self._is_lasting:
             return
         saves = self._saves
         if mirror := self._store.mirror:
             mirror.check()
-        if self._fork and not self._is_before_fork_point():
+        if self._redoing.fork and self._redoing.leave_fork_point():
             self._pass_fork_point()
         has_news = self._signals.received or self._agreed or self._commands.are_waiting()
-        if has_news or self._has_timers or saves.under_way:
+        if has_news or self._timers.are_set or saves.under_way:
             due = self._agreed or self._due()
             if not due.is_writing:
                 saves.wait()
@@ -454,7 +444,8 @@ class LiveRun:
             if due.signal or due.is_late:
                 self._leave(due.signal)
             if due.is_timed and not due.is_writing:
-                saves.for_resume(self._draft(), in_background=self.args.save_async)
+                with self._timers.timing_save():
+                    saves.for_resume(self._draft(), in_background=self.args.save_async)
 
     def _take_commands(self) -> None:
         if (resume := self._resume) and resume.is_rollback:
@@ -463,11 +454,11 @@ class LiveRun:
             step = resume.checkpoint.step
             if self._ranks.from_leader(lambda: all(s.step <= step for s in self._store.saves())):
                 self._saves.for_resume(self._draft())
-        self._commands.take(max(self.state.global_step, self._fork.last if self._fork else 0) + 1)
+        self._commands.take(self._redoing.first_free_step())
 
     def _pass_fork_point(self) -> None:
         """Save, so that no later attempt has to be like the parent."""
-        self._fork, step = None, self.state.global_step
+        step = self.state.global_step
         self._saves.wait()
         if self._ranks.from_leader(lambda: all(s.step != step for s in self._store.saves())):
             self._saves.for_resume(self._draft())
@@ -481,8 +472,8 @@ class LiveRun:
         now, received = monotonic(), self._signals.received
         return Due(
             signal=received[0] if received else 0,
-            is_late=now >= self._deadline and self.state.global_step > self._first_step,
-            is_timed=now - self._saves.left_at >= (self.args.save_every_seconds or math.inf),
+            is_late=now >= self._timers.deadline and self.state.global_step > self._first_step,
+            is_timed=now - self._saves.left_at >= self._timers.save_interval,
             is_writing=self._saves.is_writing(),
             has_commands=self._commands.are_waiting(),
         )
@@ -533,13 +524,13 @@ class LiveRun:
     def _check_storable(self) -> None:
         """Find out before the first step, not hours later, that a save would fail."""
         self._callbacks.export()
-        if self._is_resumable() and not self._visit:
+        if self._is_resumable() and self._is_lasting:
             for part in self._parts:
                 part.check_storable()
             Contents.of_weights({name: v for name, v in self._weights().items() if is_tensor(v)})
 
     def _is_resumable(self) -> bool:
-        return self.args.save_strategy != "no" or self._has_timers
+        return self.args.save_strategy != "no" or self._timers.are_set
 
     def _weights(self) -> dict[str, Any]:
         return {name: array for part in self._parts for name, array in part.weights().items()}
@@ -555,19 +546,7 @@ class LiveRun:
         """Tell whether a callback has asked to stop. Reaching `max_steps` is no such request."""
         is_early = self.control.should_training_stop and not is_at_limit(self.state)
         is_requested = bool(is_early or stop_was_requested(self.control))
-        return is_requested and not self._is_redoing()
-
-    def _go_past_stop(self) -> None:
-        """Among redone steps a stop does not hold, since the history has gone on from there."""
-        if self._is_redoing() and self.control.should_training_stop:
-            self.control.should_training_stop = False
-            self._hooks.set_flags(should_training_stop=is_at_limit(self.state))
-
-    def _is_redoing(self) -> bool:
-        return bool(self._visit or (self._fork and self.state.global_step <= self._fork.last))
-
-    def _is_before_fork_point(self) -> bool:
-        return bool(self._fork and self.state.global_step < self._fork.last)
+        return is_requested and not self._redoing.has_latest_step()
 
     def _leave(self, signal_number: int, draft: Draft | None = None) -> NoReturn:
         """Save, and stop for that signal; or for the time limit, if it is 0."""
@@ -601,7 +580,7 @@ class LiveRun:
 
         *has_changed* says that the parts are no longer what a save of this step would have.
         """
-        if self._visit or self._is_before_fork_point():
+        if self._redoing.has_next_step():
             return
         saves, store = self._saves, self._store
         saves.wait()
@@ -610,20 +589,14 @@ class LiveRun:
         is_exact = self.args.restore_callback_states_from_checkpoint is None
         loses_stop = not is_exact and self._stop_is_requested() and not saves.stop_is_saved
         is_needed = has_changed or loses_stop or self.state.global_step not in lasting
-        is_wanted = self._is_resumable() or self._fork or store.resume_saves()
+        is_wanted = self._is_resumable() or self._redoing.fork or store.resume_saves()
         if self._ranks.from_leader(lambda: is_needed and is_wanted):
             saves.for_resume(self._draft())
         saves.delete(store.resume_saves()[:-1])
 
     def _end(self) -> None:
         """Load the best model if that was asked for, and close the history."""
-        if self._visit:
-            raise self._visit.ended_early()
-        if self._fork and self._is_before_fork_point():
-            raise DivergenceError(
-                f"{self._fork.failure}, but it ends at step {self.state.global_step}. "
-                f"{self._fork.remedy}"
-            )
+        self._redoing.require_done()
         if self._has_folder:
             self._check.conclude()
             self._saves.wait()

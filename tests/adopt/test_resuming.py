@@ -211,6 +211,12 @@ def test_get_last_checkpoint_does_not_lose_a_newer_save(step, last, tmp_path):
     assert attempts_from("run") == [None, f"resume-{step - 1}"]
 
 
+def test_the_automatic_interval_saves_after_the_first_step():
+    crash(adopt(plain("run"), save_every_seconds="auto"), 2)
+    trained(adopt(plain("run"), save_every_seconds="auto"), "auto")
+    assert attempts_from("run") == [None, "resume-1"]
+
+
 def test_an_earlier_checkpoint_is_gone_back_to_and_no_request_starts_anew():
     trained(adopt(plain("run")))
     trained(adopt(plain("run")), "run/checkpoint-8")

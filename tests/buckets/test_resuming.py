@@ -24,6 +24,16 @@ from tests.buckets.jobs import (
 from tests.support.toys import on, saves
 
 
+def test_the_automatic_interval_knows_of_the_kills_on_other_machines(url):
+    for step in (3, 6):
+        crashed(url, step, save_strategy="no")
+        new_machine()
+    trainer = trained(url, save_strategy="no", save_every_seconds="auto")
+
+    assert {each.kills for each in Run(url).events(orchestra.events.SaveIntervalChosen)} == {2}
+    assert_as_unbroken(trainer, url, save_strategy="no")
+
+
 def downloads(store):
     found = (each.path for each in store.requests if each.method == "GET")
     return [path for path in found if "/.objects/" in path and "?" not in path]

@@ -300,7 +300,7 @@ def interruptions():
             (CrashAt(3), {"save_async": True}),
             (signal_at("on_prediction_step", 4), {"workers": 2}),
             (CrashAt(6), {"save_async": True, "save_every_seconds": 1e-9 if RANK else 1e9}),
-            (orchestra.TrainerCallback(), {}),
+            (orchestra.TrainerCallback(), {"save_every_seconds": "auto"}),
         ]:
             resumed = fragile(f"broken {mode}", [cause], **arguments, **changes)
             try:

@@ -39,7 +39,7 @@ class Checkpoints:
             run._saves.wait()
         if self._users_class and run._ranks.leads:
             begin_amending(run._store.folder / self._name())
-        if trainer.args.push_to_hub and not run._visit:
+        if trainer.args.push_to_hub and run._is_lasting:
             self._calls.push(os.path.join(run.args.output_dir, self._name()))
 
     def announce(self) -> None:
@@ -90,7 +90,7 @@ class Checkpoints:
         """Every rank calls *export*, as under Transformers. What that writes joins the save."""
         run, name = self._run, self._name()
         store, ranks = run._store, run._ranks
-        export = (lambda folder: None) if run._visit else export
+        export = export if run._is_lasting else lambda folder: None
         with store.saving(name):
             folder = ranks.from_leader(lambda: store.draft(name, is_shared=True))
             with array_files.os_errors():

@@ -151,7 +151,7 @@ class AdoptedLoop(Loop):
         self.checkpoints.check_unchanged()
         if is_due:
             run._agree()
-        run._go_past_stop()
+        run._redoing.go_past_stop()
 
     def _evaluate_first(self) -> None:
         self._calls.evaluate()
