@@ -12,6 +12,7 @@ import attrs
 from hypothesis import strategies as st
 
 from orchestra import events
+from orchestra.backends import NumpyModel
 from orchestra.callbacks import has_hooks
 from orchestra.core import TrainingArguments
 from orchestra.support import checks
@@ -22,8 +23,8 @@ from orchestra.testing._factories import check_factory
 from orchestra.testing._isolation import isolated
 from orchestra.testing._report import described
 from orchestra.testing._search import smallest_failure
-from orchestra.testing._tiny_job import LEARNING_RATE, TRAIN_ROWS, tiny_trainer
-from orchestra.training import ComputeMetrics
+from orchestra.testing._tiny_job import LEARNING_RATE, TRAIN_ROWS, models_for, tiny_trainer
+from orchestra.training import ComputeMetrics, Trainer
 
 __tracebackhide__ = True  # for pytest: the message says it all
 
@@ -44,26 +45,55 @@ def check_callback(
     examples: int = 25,
     seed: int = 0,
 ) -> None:
-    """Raise AssertionError if a callback makes two runs differ, or a resumed run from an unbroken.
+    """Check that a callback keeps a run repeatable, and its resume exact.
 
-    *factory* is a class, or a function without arguments that builds a new callback. For each of
-    *examples* drawn schedules, it is trained once unbroken and once with a kill and a resume::
+    For each drawn schedule, it trains once unbroken and once with a kill and a resume. The job is a
+    tiny classifier on batches of `x` and `labels`. Its model is a torch module if the callback is
+    written for one, and otherwise a `NumpyModel`.
 
-        check_callback(lambda: EarlyStoppingCallback(early_stopping_patience=2))
+    Args:
+        factory: A callback class, or a function without arguments that builds a new callback.
+        arguments: `TrainingArguments` to fix, by name, as values or Hypothesis strategies.
+        compute_metrics: The metrics of the built-in job. By default `accuracy`.
+        make_trainer: `(args, callback)`, which returns a `Trainer` for a job of your own.
+        ignore: The names of attributes that may differ, such as a timer.
+        examples: How many schedules to draw.
+        seed: Decides which ones are drawn.
 
-    *arguments* fixes some `TrainingArguments`, as values or strategies. The job is a tiny NumPy
-    classifier that reports an accuracy, or your *compute_metrics*. For a job of your own, give
-    `make_trainer(args, callback)`. *ignore* names the attributes that may differ, such as a timer.
+    Raises:
+        AssertionError: Two runs differ. The message names the cause and the smallest case.
+
+    Examples:
+        >>> import orchestra
+        >>> from orchestra.testing import check_callback
+        >>> check_callback(lambda: orchestra.EarlyStoppingCallback(2), examples=3)
     """
     examples = checks.whole("examples", examples, 1)
     _check_options(arguments, compute_metrics, make_trainer, ignore)
     with isolated(), _scratch(is_small=make_trainer is None) as scratch:
         name = check_factory(factory, "callback", has_hooks, "lambda: MyCallback(limit=3)")
-        check = _Check(name, factory, compute_metrics, make_trainer, ignore, Path(scratch, "run"))
-        for fixed, count in _rounds(dict(arguments or {}), examples):
-            cases = _cases(fixed, has_own_job=make_trainer is not None)
-            if failure := smallest_failure(cases, check, examples=count, seed=seed):
+        folder, errors = Path(scratch, "run"), []
+        models = models_for(type(factory()))
+        for model in models[:1] if make_trainer else models:
+            tiny = partial(tiny_trainer, make_model=model, compute_metrics=compute_metrics)
+            check = _Check(name, factory, tiny, make_trainer, ignore, folder)
+            if not (failure := check.failure(dict(arguments or {}), examples, seed)):
+                return
+            if failure not in check.errors_without_a_kill:
                 raise failure
+            errors.append(failure)
+        raise _most_telling(errors[0], errors[-1])
+
+
+def _most_telling(first: Exception, last: Exception) -> Exception:
+    """Choose between the errors on the two models. One may only be due to the wrong kind."""
+    if isinstance(first, AttributeError) and (
+        isinstance(first.obj, NumpyModel) or first.name == "params"
+    ):
+        return last
+    if repr(first) != repr(last):
+        first.add_note(f"It was tried on NumPy and on torch. The second model gave {last!r}.")
+    return first
 
 
 def _rounds(fixed: dict[str, Any], examples: int) -> Iterator[tuple[dict[str, Any], int]]:
@@ -108,17 +138,28 @@ def _cases(draw: st.DrawFn, fixed: dict[str, Any], *, has_own_job: bool) -> _Cas
 class _Check:
     name: str
     factory: Callable[[], Any]
-    compute_metrics: ComputeMetrics | None
+    tiny_trainer: Callable[..., Trainer]
     make_trainer: MakeTrainer | None
     ignored: Collection[str]
     folder: Path
+    errors_without_a_kill: list[Exception] = attrs.Factory(list)
+
+    def failure(self, arguments: dict[str, Any], examples: int, seed: int) -> Exception | None:
+        for fixed, count in _rounds(arguments, examples):
+            cases = _cases(fixed, has_own_job=self.make_trainer is not None)
+            if failure := smallest_failure(cases, self, examples=count, seed=seed):
+                return failure
+        return None
 
     def __call__(self, case: _Case) -> None:
-        tiny = partial(tiny_trainer, rows=case.rows, compute_metrics=self.compute_metrics)
-        make_trainer = self.make_trainer or tiny
+        make_trainer = self.make_trainer or partial(self.tiny_trainer, rows=case.rows)
         script = Script(self.factory, make_trainer, self.folder, case.arguments, self.ignored)
         told = [self._schedule(case)]
-        unbroken = _run_unbroken(script, told)
+        try:
+            unbroken = _run_unbroken(script, told)
+        except Exception as error:
+            self.errors_without_a_kill.append(error)
+            raise
 
         kill_at = _place_of_kill(case, unbroken.published)
         self._require_same(unbroken, script.run_anew(kill_at), told)

@@ -1,5 +1,9 @@
 """The job that a callback is checked on, unless the user brings one."""
 
+import importlib.util
+import inspect
+from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -13,22 +17,71 @@ TRAIN_ROWS = 6
 LEARNING_RATE = 0.5
 _EVAL_ROWS = 8
 _FEATURES, _CLASSES = 3, 2
+_OF_TORCH_MODELS = {
+    *("parameters", "named_parameters", "buffers", "named_buffers", "grad"),
+    *("modules", "named_modules", "children", "named_children", "Module", "Tensor", "is_tensor"),
+}
+
+MakeModel = Callable[[np.random.Generator], Any]
+
+
+def models_for(callback_class: type) -> list[MakeModel]:
+    """Return the models to check it on. Each is for the case that the one before makes it raise.
+
+    A torch callback may test what it is given, and pass on NumPy by doing nothing. So one whose
+    code has torch's words gets no other model, unless it also reads a `NumpyModel`'s `params`.
+    """
+    if not importlib.util.find_spec("torch"):
+        return [_numpy_model]
+    words = {
+        word
+        for cls in callback_class.__mro__
+        if not cls.__module__.startswith("orchestra.")
+        for member in filter(inspect.isroutine, vars(cls).values())
+        for word in _words_in(getattr(inspect.unwrap(member), "__code__", None))
+    }
+    if not words & _OF_TORCH_MODELS:
+        return [_numpy_model, _torch_model]
+    return [_torch_model, _numpy_model] if "params" in words else [_torch_model]
+
+
+def _words_in(code: object) -> Iterator[str]:
+    if isinstance(code, CodeType):
+        yield from code.co_names
+        for constant in code.co_consts:
+            # A string may be a name for hasattr(). "params" is also a key of torch's groups.
+            yield from _OF_TORCH_MODELS & {constant} or _words_in(constant)
 
 
 def tiny_trainer(
-    args: TrainingArguments, callback: Any, *, rows: int, compute_metrics: ComputeMetrics | None
+    args: TrainingArguments,
+    callback: Any,
+    *,
+    make_model: MakeModel,
+    rows: int,
+    compute_metrics: ComputeMetrics | None,
 ) -> Trainer:
-    """Return a linear classifier on noisy labels, whose losses therefore both fall and rise."""
+    """Return a classifier on noisy labels, whose losses therefore both fall and rise."""
     rng = np.random.default_rng(args.seed)
-    params = {"weight": rng.normal(size=(_FEATURES, _CLASSES)), "bias": np.zeros(_CLASSES)}
     return Trainer(
-        NumpyModel(params, _loss_and_grad, _logits),
+        make_model(rng),
         args,
         train_dataset=_examples(rng, rows),
         eval_dataset=_examples(rng, _EVAL_ROWS),
         compute_metrics=compute_metrics or _accuracy,
         callbacks=[callback],
     )
+
+
+def _numpy_model(rng: np.random.Generator) -> NumpyModel:
+    params = {"weight": rng.normal(size=(_FEATURES, _CLASSES)), "bias": np.zeros(_CLASSES)}
+    return NumpyModel(params, _loss_and_grad, _logits)
+
+
+def _torch_model(_: np.random.Generator) -> Any:
+    from orchestra.testing._tiny_torch_model import TinyClassifier
+
+    return TinyClassifier(_FEATURES, _CLASSES)
 
 
 def _examples(rng: np.random.Generator, count: int) -> NumpySlicesDataset:
