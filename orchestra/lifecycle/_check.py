@@ -1,6 +1,7 @@
 """`SelfCheck`: finds out whether a resume has come to what the run was before, and says so."""
 
 import math
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -153,7 +154,7 @@ class SelfCheck:
                     f"{self._redo.failure}, but the journal has no step {found[0]} to compare with."
                 )
             changed = partial(self._redo.suspects, found[0], self._arguments)
-            named = self._ranks.from_leader(changed) + self._suspects
+            named = self._ranks.from_leader(changed) + self._suspects + _kernels(found[1])
             suspects = f" Suspects: {listed(named)}." * bool(named)
             raise DivergenceError(
                 f"{self._redo.failure}, but step {found[0]} differs from the journal's in its "
@@ -161,7 +162,8 @@ class SelfCheck:
             )
         if found:
             (step, what), waiting, self._waiting = found, self._waiting, ""
-            suspects = f" Suspects: {listed(self._suspects)}." * bool(self._suspects)
+            named = _kernels(what) + self._suspects
+            suspects = f" Suspects: {listed(named)}." * bool(named)
             self._diverge(
                 step,
                 what,
@@ -250,6 +252,15 @@ class SelfCheck:
                 departs=departs,
             )
         )
+
+
+def _kernels(what: str) -> list[str]:
+    """Return them as a suspect, if they may be why *what* differs."""
+    torch = sys.modules.get("torch")
+    if what in ("loss", "weights") and torch and torch.cuda.is_initialized():
+        is_held = torch.are_deterministic_algorithms_enabled()
+        return [] if is_held else ["a GPU's kernels may vary without full_determinism=True"]
+    return []
 
 
 def _changed(now: dict[str, Any], before: dict[str, Any]) -> list[str]:
