@@ -32,6 +32,14 @@ def raw_bytes(array: Any) -> memoryview:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
+def dense_bytes(value: Any) -> int:
+    """Return the size of an array or a tensor, or else 0. A sparse one has no `nbytes`."""
+    size: int = (
+        value.numel() * value.element_size() if is_tensor(value) else getattr(value, "nbytes", 0)
+    )
+    return size
+
+
 def from_raw_bytes(data: bytes, dtype: str, shape: list[int]) -> Any:
     """Undo `raw_bytes`. A *dtype* such as `torch.float32` gives a tensor."""
     flat = np.frombuffer(data, np.uint8).copy()

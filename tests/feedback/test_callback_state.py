@@ -7,6 +7,7 @@ from itertools import islice
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -258,6 +259,11 @@ def test_a_run_context_comes_back_with_its_counters_and_loss():
     context = context_after_a_resume(hapi.RunContext({**counters, "network": object()}))
     assert context.original_args() == counters
     assert context.original_args().net_outputs.dtype == np.float32
+
+
+def test_a_sparse_context_comes_back_if_it_is_small():
+    assert context_after_a_resume(torch.eye(2).to_sparse()).to_dense().tolist() == [[1, 0], [0, 1]]
+    assert context_after_a_resume(torch.eye(1000).to_sparse()) is None
 
 
 def test_a_context_that_cannot_be_stored_comes_back_as_none():

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from orchestra.codec.arrays import dense_bytes
 from orchestra.codec.packing import pack, unpack
 from orchestra.core import RunArguments, RunContext
 from orchestra.errors import UnstorableError
@@ -80,6 +81,6 @@ def _loaded(saved: dict[str, Any], live: RunContext | None) -> Any:
 
 def _packed_if_small(value: Any) -> Any:
     with suppress(UnstorableError):
-        if getattr(value, "nbytes", 0) <= _MOST_SAVED_BYTES:
+        if dense_bytes(value) <= _MOST_SAVED_BYTES:
             return pack(value, "a signal's context")
     return None
