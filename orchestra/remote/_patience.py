@@ -68,7 +68,8 @@ class Patience:
         if not self.wait(is_done, seconds := seconds or SECONDS, since=monotonic()):
             raise BucketError(
                 f"No upload has got through for {seconds:g} s. {self._cause} What is not in the "
-                "bucket is still in this machine's cache: run the same command here to send it."
+                "bucket is still in this machine's cache. Run the same command here: one rank "
+                "then sends it, and several go on from the last save that the bucket has."
             )
 
     def _note(self, error: BucketError) -> None:
