@@ -15,19 +15,18 @@ from typing import Any
 
 import msgspec
 
-from orchestra.disk import durable, untrusted
+from orchestra.disk import command_files, durable, untrusted
+from orchestra.disk.command_files import INBOX, MOST_BYTES, RECORD_PREFIX
 from orchestra.errors import JournalError
 from orchestra.journal._lines import seal, unseal
 from orchestra.journal._segments import JOURNAL_NAME
 from orchestra.support import checks
 
 NAMES = ("save", "evaluate", "stop", "lr_scale", "knob", "skip")
-INBOX = "inbox"
 
 left_here = [0]
 """How many this process has left. A run in the same process then looks at once."""
 _ID = re.compile(r"[\w-]{1,64}", re.ASCII)
-_MOST_BYTES = 1 << 20
 
 
 class Command(msgspec.Struct, frozen=True):
@@ -40,6 +39,10 @@ class Command(msgspec.Struct, frozen=True):
     attempt: int = 0
     """The one that took it."""
     refusal: str | None = None
+    rollbacks: tuple[int, ...] = ()
+    """The steps from which a guard had rolled back when it was taken."""
+    epoch: int = 0
+    """If it was taken between epochs for the very next step: the index of the epoch to come."""
 
 
 def new(run: str, name: str, value: Any, step: int | None) -> Command:
@@ -71,12 +74,8 @@ def encode(command: Command) -> bytes:
     return seal(msgspec.json.encode(command))
 
 
-def inbox_of(run_folder: Path) -> Path:
-    return run_folder / JOURNAL_NAME / INBOX
-
-
 def leave(run_folder: Path, name: str, text: bytes) -> None:
-    path = inbox_of(run_folder) / f"{name}.json"
+    path = command_files.waiting(run_folder / JOURNAL_NAME, name)
     with durable.writing(path):
         durable.make_folder(path.parent)
         _write(path, text)
@@ -85,7 +84,7 @@ def leave(run_folder: Path, name: str, text: bytes) -> None:
 
 def waiting(run_folder: Path) -> list[Path]:
     with suppress(OSError):
-        inbox = inbox_of(run_folder)
+        inbox = run_folder / JOURNAL_NAME / INBOX
         return [inbox / name for name in sorted(os.listdir(inbox)) if not name.startswith(".")]
     return []
 
@@ -93,10 +92,10 @@ def waiting(run_folder: Path) -> list[Path]:
 def read(path: Path) -> Command:
     """Raise ValueError for one that is damaged."""
     try:
-        if untrusted.regular_size(path) > _MOST_BYTES:
+        if untrusted.regular_size(path) > MOST_BYTES:
             raise ValueError("it is too large")
         command = msgspec.convert(unseal(untrusted.read_text(path)), Command)
-        if not (_ID.fullmatch(command.id) and path.stem.removeprefix("command-") == command.id):
+        if not (_ID.fullmatch(command.id) and path.stem.removeprefix(RECORD_PREFIX) == command.id):
             raise ValueError("it is not the command that its name says")
         return command if command.refusal else checked(command)
     except (OSError, *untrusted.MALFORMED) as error:
@@ -125,7 +124,7 @@ def outcome(run_folder: Path, name: str) -> Command | None:
 def recorded(run_folder: Path) -> tuple[list[Command], list[str]]:
     """Return those that were accepted, in the order in which they act; and any damage."""
     accepted, problems = [], []
-    for path in sorted((run_folder / JOURNAL_NAME).glob("command-*.json")):
+    for path in sorted((run_folder / JOURNAL_NAME).glob(f"{RECORD_PREFIX}*.json")):
         try:
             accepted.append(read(path))
         except ValueError as error:
@@ -138,7 +137,7 @@ def in_order(commands: list[Command]) -> list[Command]:
 
 
 def _recorded_path(run_folder: Path, name: str) -> Path:
-    return run_folder / JOURNAL_NAME / f"command-{name}.json"
+    return command_files.recorded(run_folder / JOURNAL_NAME, name)
 
 
 def _write(path: Path, text: bytes) -> None:

@@ -129,7 +129,15 @@ class Commands(Part):
             logger.warning(f"A command is refused, and training goes on. {error}")
             return msgspec.structs.replace(command, refusal=str(error))
         logger.info(f"Took the command {command.name} for step {command.step}.")
-        return msgspec.structs.replace(command, attempt=self._attempt, refusal=None)
+        fold = self._hooks.fold
+        is_between = not fold.progress.in_epoch and command.step == fold.state.global_step + 1
+        return msgspec.structs.replace(
+            command,
+            attempt=self._attempt,
+            refusal=None,
+            rollbacks=tuple(each["step"] for each in fold.progress.rollbacks),
+            epoch=fold.progress.epoch_index + 1 if is_between else 0,
+        )
 
     def _check(self, command: Command, earliest: int) -> None:
         commands.checked(command)
@@ -151,19 +159,44 @@ class Commands(Part):
         return [knobs[name] for name in values]
 
     def _prepare(self) -> None:
-        step = self._hooks.fold.state.global_step + 1
+        """One that was taken after an epoch is not to change whether that has a further batch."""
+        epoch = self._hooks.fold.progress.epoch_index
         self._due, self._replaced = [], []
-        for command in self._all:
-            if command.step == step and all(command.id != each.id for each in self._announced):
-                try:
-                    knobs = self._knobs_for(command.value) if command.name == "knob" else []
-                except (ValueError, TypeError) as error:
-                    logger.warning(f"The command for step {step} is left out. {error}")
-                    continue
-                self._due.append(command)
-                for knob in knobs:
-                    self._replaced.append((knob, knob._value))
-                    knob.set(command.value[knob.name])
+        self._set_knobs([each for each in self._of_this_step() if each.epoch <= epoch])
+
+    def _of_this_step(self) -> list[Command]:
+        """One that followed a rollback waits for it, as long as the run is on its way there."""
+        fold = self._hooks.fold
+        step, count = fold.state.global_step + 1, len(fold.progress.rollbacks)
+        return [
+            each
+            for each in self._all
+            if each.step == step
+            and not (count < len(each.rollbacks) and step <= each.rollbacks[count])
+            and all(each.id != other.id for other in self._announced)
+        ]
+
+    def _set_knobs(self, due: list[Command]) -> None:
+        for command in due:
+            try:
+                knobs = self._knobs_for(command.value) if command.name == "knob" else []
+            except (ValueError, TypeError) as error:
+                logger.warning(f"The command for step {command.step} is left out. {error}")
+                continue
+            self._due.append(command)
+            for knob in knobs:
+                self._replaced.append((knob, knob._value))
+                knob.set(command.value[knob.name])
+
+    def _warn_of_missed(self, step: int) -> None:
+        count = len(self._hooks.fold.progress.rollbacks)
+        for each in self._all:
+            if each.rollbacks[count : count + 1] == (step - 1,) and (each.step or 0) < step:
+                logger.warning(
+                    f"The command {each.name} for step {each.step} is left out: it followed a "
+                    f"rollback from step {step - 1}, which this attempt has passed without a "
+                    "fault. Give it again if you still want it."
+                )
 
     def _announce(self, has_batches: bool) -> None:
         """At an epoch's end they wait, so that neither its hooks nor its save get to see them."""
@@ -172,6 +205,10 @@ class Commands(Part):
                 knob.set(value)
             return
         step, orders = self._hooks.fold.state.global_step + 1, self._orders
+        # The data or an earlier command has changed, and moved the step into an earlier epoch.
+        epoch = self._hooks.fold.progress.epoch_index
+        self._set_knobs([each for each in self._of_this_step() if each.epoch > epoch])
+        self._warn_of_missed(step)
         self._announced += self._due
         for each in self._due:
             self._hooks.bus.publish(events.Steered(step=step, command=each.name, value=each.value))

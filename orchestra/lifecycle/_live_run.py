@@ -449,7 +449,7 @@ class LiveRun:
 
     def _take_commands(self) -> None:
         if (resume := self._resume) and resume.is_rollback:
-            # Or a resume would apply them on its way to the fault, and might never come to that.
+            # After a kill they would wait for the fault, which might not come again.
             self._saves.wait()
             step = resume.checkpoint.step
             if self._ranks.from_leader(lambda: all(s.step <= step for s in self._store.saves())):

@@ -62,11 +62,12 @@ class Redo:
         )
 
         def publish() -> None:
-            fold = hooks.fold
+            fold, step = hooks.fold, hooks.fold.state.global_step
             known = [(each["epoch_index"], each["dropped"]) for each in fold.progress.rollbacks]
-            for each in rollbacks:
-                is_due = each.to_step <= fold.state.global_step
-                if is_due and (each.epoch_index, each.dropped) not in known:
+            # One that went back further has brought the earlier ones along.
+            due = [n for n, each in enumerate(rollbacks, 1) if each.to_step <= step]
+            for each in rollbacks[: max(due, default=0)]:
+                if (each.epoch_index, each.dropped) not in known:
                     hooks.bus.publish(each)
 
         return [publish] if rollbacks else []

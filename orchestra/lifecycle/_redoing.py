@@ -40,7 +40,7 @@ class Redoing:
         check.follow(redo, arguments)
         if self.visit:
             check.on_passed = self.visit.arrive
-        orders.before_fetch += redo.rolling_back(self._hooks, self._ranks)
+        orders.before_fetch[:0] = redo.rolling_back(self._hooks, self._ranks)
         return True
 
     def has_latest_step(self) -> bool:

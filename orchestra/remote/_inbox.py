@@ -4,13 +4,13 @@ from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path
 
+from orchestra.disk import command_files
 from orchestra.errors import RunFolderError
 from orchestra.remote._bucket import Bucket
 from orchestra.remote._layout import JOURNAL
 from orchestra.remote._local import replace
 
 _COMMANDS = ".commands"
-_MOST_BYTES = 1 << 20
 
 
 def leave_command(url: str, name: str, text: bytes) -> None:
@@ -26,13 +26,16 @@ def pass_commands_on(bucket: Bucket, folder: Path, committed: Container[str]) ->
     """Copy new ones to the working folder's inbox. *committed* has the journal's files."""
     journal, done = folder / JOURNAL, []
     for listed in bucket.objects(_COMMANDS) if journal.is_dir() else ():
-        name = listed.name.rpartition("/")[2]
-        waiting, recorded = journal / "inbox" / name, journal / f"command-{name}"
+        name = listed.name.rpartition("/")[2].removesuffix(".json")
+        waiting = command_files.waiting(journal, name)
+        recorded = command_files.recorded(journal, name)
         with suppress(RunFolderError, OSError):  # no command is worth a run
             if recorded.name in committed:
                 done.append(listed.name)
             elif not (waiting.exists() or recorded.exists()):
-                stored = bucket.get(listed.name) if listed.size <= _MOST_BYTES else None
+                stored = (
+                    bucket.get(listed.name) if listed.size <= command_files.MOST_BYTES else None
+                )
                 waiting.parent.mkdir(exist_ok=True)
                 replace(waiting, stored.data if stored else b"")
     bucket.delete(done)

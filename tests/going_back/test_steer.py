@@ -308,3 +308,85 @@ def test_a_loops_update_between_its_steps_is_scaled_after_a_resume_too():
     with pytest.raises(Crash):
         train(after(1, "lr_scale", 8), CrashAt(3))
     assert train() == -16
+
+
+def guarded(folder, *callbacks, lookback=0, faults=(14, 7)):
+    """Those rows are in the 11th and the 13th batch. A command follows each rollback."""
+
+    def steer(state, control, **_):
+        given = len(list(Path(folder).glob("journal/command-*")))
+        if folder != "fork" and len(list(Run(folder).events("guard.rolled_back"))) > given:
+            Run(folder).steer("lr_scale", 0.5 / (given + 1))
+
+    data = rows(40)
+    for row in faults:
+        data[row]["labels"] = 1e4
+    guard = orchestra.LossGuardCallback("rollback", lookback=lookback)
+    given = {"folder": folder, "max_steps": 15, "trainer": {"train_dataset": data}}
+    return job(guard, on("on_step_end", steer), *callbacks, **given)
+
+
+def killed_after_two_rollbacks(**settings):
+    def crash(state, control, **_):
+        if len(list(Run("run").events("guard.rolled_back"))) == 2:
+            raise Crash
+
+    with pytest.raises(Crash):
+        guarded("run", on("on_step_begin", crash), **settings).train()
+
+
+@pytest.mark.parametrize(("lookback", "returns_to"), [(0, [8, 8]), (2, [8, 4])])
+def test_a_command_between_two_rollbacks_stays_between_them_after_a_kill(lookback, returns_to):
+    (unbroken := guarded("unbroken", lookback=lookback)).train()
+    killed_after_two_rollbacks(lookback=lookback)
+    (resumed := guarded("run", lookback=lookback)).train("auto")
+
+    assert [each.to_step for each in Run("run").events("guard.rolled_back")] == returns_to
+    assert list(Run("run").events()) == list(Run("unbroken").events())
+    assert resumed.model.params["w"].tolist() == unbroken.model.params["w"].tolist()
+
+
+@pytest.mark.parametrize("lookback", [0, 2])
+def test_commands_that_followed_rollbacks_act_in_a_revisit_and_a_fork(lookback):
+    guarded("run", lookback=lookback).train()
+    assert len(steered()) == 2
+
+    for step in (7, 11):
+        assert guarded("run", lookback=lookback).revisit(step).step == step
+    Run("run").fork(11, "fork")
+    guarded("fork", lookback=lookback).train("auto")
+    assert rates("fork") == rates()
+
+
+def test_a_command_whose_rollback_does_not_come_again_is_named(warnings_logged):
+    killed_after_two_rollbacks()
+    guarded("run", faults=()).train("auto")
+    assert steered() == []
+    assert "lr_scale for step 10 is left out" in warnings_logged()[-1]
+
+
+@pytest.mark.parametrize("is_own_loop", [False, True])
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_knob_that_is_set_between_epochs_leaves_the_earlier_one_alone(size, is_own_loop):
+    """With a size of 1, the row that the first epoch has left over would make a batch."""
+
+    def train(folder, *callbacks):
+        def steer(state, control, **_):
+            if state.global_step == 5 and not any(Path(folder).glob("journal/command-*")):
+                Run(folder).steer("knob", {"size": size})
+
+        knob, callbacks = ds.Knob("size", 2), [on("on_epoch_end", steer), *callbacks]
+        data = ds.NumpySlicesDataset({"x": np.ones((11, 2)), "labels": np.ones(11)})
+        data = data.batch(knob, drop_remainder=True)
+        if is_own_loop:
+            with orchestra.LiveRun(folder, {"k": knob}, callbacks=callbacks, save_steps=4) as run:
+                for _ in run.epochs(2):
+                    list(run.batches(data))
+        else:
+            job(*callbacks, folder=folder, trainer={"train_dataset": data}).train("auto")
+        return list(Run(folder).events())
+
+    with pytest.raises(Crash):
+        train("killed", CrashAt(7))
+    assert train("killed") == train("unbroken")
+    assert [each.value for each in Run("killed").events(orchestra.events.KnobSet)] == [size]

@@ -14,7 +14,7 @@ import numpy as np
 from orchestra.callbacks import HOOK_NAMES, TrainerCallback
 from orchestra.callbacks.callback_states import CONTROL_NAME
 from orchestra.codec import JSON_SCALARS, is_tensor
-from orchestra.codec.arrays import fingerprint
+from orchestra.codec.arrays import dense_bytes, fingerprint
 from orchestra.drill._records import Inputs
 from orchestra.lifecycle import LiveRun, UserParts
 from orchestra.rng import generators, global_rng
@@ -186,7 +186,7 @@ def _glance(
     if id(value) in skipped:
         return None
     if isinstance(value, np.ndarray | np.generic) or is_tensor(value):
-        return value if getattr(value, "nbytes", 0) <= _BYTES_READ else None
+        return value if dense_bytes(value) <= _BYTES_READ else None
     if generators.is_generator(value):
         return fingerprint(generators.state_of(value))
     if isinstance(value, set | frozenset):

@@ -15,6 +15,7 @@ from orchestra import events
 from orchestra.checkpoint import Checkpoint, CheckpointStore
 from orchestra.codec import strict_json
 from orchestra.core import CHECKPOINT_NAME
+from orchestra.disk import command_files
 from orchestra.drill._orders import Orders, Visiting
 from orchestra.drill._script import step_contents
 from orchestra.drill._script.paths import ScratchPaths
@@ -22,7 +23,7 @@ from orchestra.drill._script.probe import request_in_scratch
 from orchestra.drill._script.trigger import end_launch, end_launch_if_orphaned
 from orchestra.errors import DamagedCheckpointError, DivergenceError, JournalError, OrchestraError
 from orchestra.events.internal import Turn
-from orchestra.journal import JOURNAL_NAME, JournalReader, commands, survey
+from orchestra.journal import JOURNAL_NAME, JournalReader, survey
 from orchestra.lifecycle import AUTO, Arrived, LiveRun, Visit
 from orchestra.rng import global_rng
 from orchestra.support import urls
@@ -155,7 +156,7 @@ def _copy_newest(real: Path, twin: Path) -> bool:
             is_kept = best and CHECKPOINT_NAME.fullmatch(best) and Checkpoint(real / best).is_ours
             # The journal comes last, so that it has all of the save even if the run is live.
             for name in [*{save.path.name, *[best] * bool(is_kept)}, JOURNAL_NAME]:
-                ignored = shutil.ignore_patterns(commands.INBOX, ".*")
+                ignored = shutil.ignore_patterns(command_files.INBOX, ".*")
                 shutil.copytree(real / name, twin / name, ignore=ignored, dirs_exist_ok=True)
             return True
     return False
