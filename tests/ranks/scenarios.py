@@ -298,9 +298,9 @@ def interruptions():
         for cause, changes in [
             (signal_at("on_step_begin", 0), {}),
             (CrashAt(3), {"save_async": True}),
-            (signal_at("on_prediction_step", 4), {"workers": 2}),
+            (signal_at("on_prediction_step", 4), {"workers": 2, "save_every_seconds": "auto"}),
             (CrashAt(6), {"save_async": True, "save_every_seconds": 1e-9 if RANK else 1e9}),
-            (orchestra.TrainerCallback(), {"save_every_seconds": "auto"}),
+            (orchestra.TrainerCallback(), {}),
         ]:
             resumed = fragile(f"broken {mode}", [cause], **arguments, **changes)
             try:

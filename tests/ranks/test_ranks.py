@@ -147,9 +147,8 @@ def test_crashes_and_a_signal_to_one_rank_change_nothing_on_any(mode, several):
         assert each["resumed"] == each["unbroken"]
     assert len({each["resumed"]["sums"] for each in found}) == len(found)
     assert Run(several / f"broken {mode}").diff(several / f"unbroken {mode}").same_history
-    assert {e.kills for e in Run(several / f"broken {mode}").events(events.SaveIntervalChosen)} == {
-        2
-    }
+    choices = Run(several / f"broken {mode}").events(events.SaveIntervalChosen)
+    assert {each.kills for each in choices} == {1}
     starts = Run(several / f"broken {mode}").events(events.AttemptStarted)
     assert [start.resumed_from for start in starts][:4] == [
         None,
