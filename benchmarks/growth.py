@@ -37,7 +37,7 @@ def run_until(folder, last_step):
 
     def loss_and_grad(params, batch, rng):
         if trainer.state.global_step == last_step:
-            raise Stop
+            raise Stop(time.perf_counter())
         return batch["x"].mean(), {}
 
     trainer = make_trainer(folder, loss_and_grad, max_steps=2 * max(LENGTHS), save_steps=10_000)
@@ -46,8 +46,8 @@ def run_until(folder, last_step):
     started = time.perf_counter()
     try:
         trainer.train("auto")
-    except Stop:
-        seconds = time.perf_counter() - started
+    except Stop as stop:
+        seconds = stop.args[0] - started
     return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024, attempts[0].step
 
 

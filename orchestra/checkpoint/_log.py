@@ -7,16 +7,12 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import attrs
-import msgspec
-from xxhash import xxh3_128_intdigest
 
-from orchestra.codec import strict_json, to_plain
+from orchestra.codec import exact, strict_json, to_plain
 from orchestra.core import state_json
 
 _ENTRIES_A_PIECE = 128
 _LOG = "log_history"
-# Unlike JSON or ==, it tells NaN from None and 1 from 1.0, and it is far quicker than the texts.
-_exact_bytes = msgspec.msgpack.Encoder().encode
 
 
 class _Piece(NamedTuple):
@@ -35,7 +31,7 @@ class EncodedLog:
         """Return that of *history*. A callback may edit any entry, so each is known by content."""
         known = {piece.digest: piece for piece in self._pieces}
         known.pop(None, None)
-        digested = ((_digest(entries), entries) for entries in _cut(history))
+        digested = ((exact.digest(entries), entries) for entries in _cut(history))
         return EncodedLog(tuple(known.get(each[0]) or _encoded(*each) for each in digested))
 
     def entries(self) -> list[Any]:
@@ -69,13 +65,6 @@ class EncodedLog:
 def _cut(history: list[Any]) -> Iterator[list[Any]]:
     starts = range(0, len(history), _ENTRIES_A_PIECE)
     return (history[start : start + _ENTRIES_A_PIECE] for start in starts)
-
-
-def _digest(entries: list[Any]) -> int | None:
-    try:
-        return xxh3_128_intdigest(_exact_bytes(entries))
-    except (TypeError, ValueError, OverflowError, RecursionError):  # such as an int of 65 bits
-        return None
 
 
 def _encoded(digest: int | None, entries: list[Any]) -> _Piece:

@@ -6,6 +6,7 @@
 from orchestra.codec._deferred import Deferred, Number, weighted_sum
 from orchestra.codec._plain import (
     JSON_SCALARS,
+    is_flat,
     is_jax_array,
     is_jax_key,
     is_sharded,
@@ -18,6 +19,8 @@ __all__ = [
     "Deferred",
     "Number",
     "arrays",
+    "exact",
+    "is_flat",
     "is_jax_array",
     "is_jax_key",
     "is_sharded",

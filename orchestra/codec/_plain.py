@@ -45,6 +45,11 @@ def is_jax_key(value: Any) -> bool:
     return is_jax_array(value) and not isinstance(value.dtype, sys.modules["numpy"].dtype)
 
 
+def is_flat(value: Any) -> bool:
+    """Tell a dict of scalars, as nearly every log is. It can be copied without a walk."""
+    return isinstance(value, dict) and JSON_SCALARS.issuperset(map(type, value.values()))
+
+
 def to_plain(value: Any, where: str, *, is_new: bool = True) -> Any:
     """Return a copy of *value* made of None, bools, numbers, strings, lists and dicts.
 

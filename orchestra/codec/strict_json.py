@@ -2,6 +2,7 @@
 
 import json
 import math
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -12,6 +13,7 @@ from orchestra.errors import UnstorableError
 _FLOAT = "$float"
 _LITERAL = "$literal"
 # Copying and comparing recurse, and Python's stack has room for about twice as many levels.
+_NESTING = frozenset({list, dict})
 _DEEPEST = 200
 _NEVER_TAGGED = JSON_SCALARS - {float}
 
@@ -58,9 +60,10 @@ def _is_too_deep(value: Any, text: bytes) -> bool:
         return False
     level: list[Any] = [[value]]
     for _ in range(_DEEPEST + 1):
-        parts = (each.values() if type(each) is dict else each for each in level)
-        if not (level := [item for part in parts for item in part if type(item) in (list, dict)]):
+        items = [*chain.from_iterable(e.values() if type(e) is dict else e for e in level)]
+        if _NESTING.isdisjoint(map(type, items)):
             return False
+        level = [item for item in items if type(item) in _NESTING]
     return True
 
 

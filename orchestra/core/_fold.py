@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 
 from orchestra import events
-from orchestra.codec import Deferred, to_plain
+from orchestra.codec import Deferred, exact, is_flat, to_plain
 from orchestra.core._state import TrainerState, located, relative
 
 
@@ -78,12 +78,15 @@ class Fold:
         return {"state": plain, "progress": attrs.asdict(self.settled())}
 
     def restore(self, snapshot: dict[str, Any]) -> None:
-        snapshot = copy.deepcopy(snapshot)
+        logs = snapshot["state"]["log_history"]
+        snapshot = copy.deepcopy({**snapshot, "state": {**snapshot["state"], "log_history": []}})
         state = vars(self.state)
         history = state["log_history"]
-        list.__setitem__(history, slice(None), snapshot["state"].pop("log_history"))
+        if not exact.are_same(history, logs):  # a resume restores twice, and the log may be long
+            copies = [dict(each) if is_flat(each) else copy.deepcopy(each) for each in logs]
+            list.__setitem__(history, slice(None), copies)
         state.clear()
-        state.update(vars(TrainerState()), **snapshot["state"], log_history=history)
+        state.update(vars(TrainerState()), **snapshot["state"] | {"log_history": history})
         state.update(self._of_process)
         state["best_model_checkpoint"] = located(state["best_model_checkpoint"], self.run_folder)
         self.progress, self._awaited_loss = Progress(**snapshot["progress"]), None

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, Self, SupportsIndex
 
 from orchestra import events
-from orchestra.codec import to_plain
+from orchestra.codec import is_flat, to_plain
 from orchestra.core._fold import Fold
 from orchestra.core._state import relative
 from orchestra.events.internal import Turn
@@ -91,7 +91,9 @@ _report_calls(
 
 
 def _watched(value: Any, changed: Callable[[], None]) -> Any:
-    if isinstance(value, dict):
+    if is_flat(value):
+        value = _WatchedDict(value)
+    elif isinstance(value, dict):
         value = _WatchedDict({key: _watched(item, changed) for key, item in value.items()})
     elif isinstance(value, list):
         value = _WatchedList([_watched(item, changed) for item in value])
@@ -105,6 +107,8 @@ def _released(value: Any, above: tuple[int, ...] = ()) -> Any:
     """A write that was refused may have left a container in itself."""
     if not isinstance(value, _WatchedDict | _WatchedList) or id(value) in above:
         return value
+    if is_flat(value):
+        return dict(value)
     above = (*above, id(value))
     if isinstance(value, dict):
         return {key: _released(item, above) for key, item in value.items()}
@@ -179,13 +183,14 @@ class StateWatcher:
     def _watch_history(self, start: int) -> None:
         state = vars(self._fold.state)
         history = state[_HISTORY]
-        if not isinstance(history, _WatchedHistory):
+        if is_new := not isinstance(history, _WatchedHistory):
             history = state[_HISTORY] = _WatchedHistory(history)
             history.changed_from = self._history_changed
             history.changed = partial(self._history_changed, 0)
         for index in range(start, len(history)):
-            entry = _watched(history[index], partial(self._history_changed, index))
-            list.__setitem__(history, index, entry)
+            if is_new or type(history[index]) is not _WatchedDict:
+                entry = _watched(history[index], partial(self._history_changed, index))
+                list.__setitem__(history, index, entry)
 
     def _release(self) -> None:
         state = vars(self._fold.state)

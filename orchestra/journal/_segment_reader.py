@@ -162,6 +162,10 @@ class Segment:
             "from an intact checkpoint."
         )
 
+    def has_boundary(self, offset: int, seq: int) -> bool:
+        """Tell whether an intact line ends at *offset*, with the last event before *seq*."""
+        return self.start <= offset <= self.stop and self._split_at(offset)[0].next_seq() == seq
+
     def next_seq(self) -> int:
         last = next(self.backward(), None)
         return last.seq + len(last.events()) if last else self.header.seq + 1

@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import groupby
+from itertools import chain, groupby, islice
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -76,10 +76,11 @@ def _goes_on_from(
     elif header.snapshot and not opening.follows:
         return False
     kinds = (events.AttemptStarted.kind, events.ResumeChecked.kind, events.RolledBack.kind)
-    for line in segment.skim(*kinds):
+    before, rest = segment.split(opening.seq)
+    for line in chain(islice(before.skim(events.AttemptStarted.kind), 1), rest.skim(*kinds)):
         if line.kind == events.AttemptStarted.kind:
             if not is_alike(line.data["arguments"]):
                 return False
-        elif line.seq >= opening.seq and line.data.get("departs", True):
+        elif line.data.get("departs", True):
             return False
     return True

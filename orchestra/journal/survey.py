@@ -13,6 +13,8 @@ from orchestra.journal._reader import JournalReader
 from orchestra.journal._segment_reader import Segment
 from orchestra.journal._segments import Bookmark, read_header, segment_numbers, segment_path
 
+_QUICKLY_READ_BYTES = 1 << 24
+
 
 def has_journal(run_folder: Path) -> bool:
     return bool(segment_numbers(run_folder))
@@ -58,12 +60,19 @@ def lost_end(run_folder: Path) -> str | None:
     return None
 
 
-def damage_before(run_folder: Path, bookmark: Bookmark) -> str | None:
-    """Say what is wrong with the journal up to the bookmark, if anything is."""
+def damage_before(run_folder: Path, bookmark: Bookmark, *, is_quick: bool = False) -> str | None:
+    """Say what is wrong with the journal up to the bookmark, if anything is.
+
+    A check that *is_quick* reads only the ends of the segments that make the journal long.
+    """
+    behind = sum(span.size for span in bookmark.spans)
     for span in bookmark.spans:
         path = segment_path(run_folder, span.segment)
+        is_far, behind = is_quick and behind > _QUICKLY_READ_BYTES, behind - span.size
         with suppress(OSError, JournalError):
-            read_header(path)  # refuses a pipe, on which the checksum would wait
+            segment = Segment(run_folder, span.segment)  # refuses a pipe, on which reads would wait
+            if is_far and segment.has_boundary(span.size, span.end):
+                continue
             if durable.checksum(path, span.size) == span.checksum:
                 continue
         try:

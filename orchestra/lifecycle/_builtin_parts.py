@@ -7,6 +7,7 @@ from typing import Any
 from orchestra.callbacks import HookAdapter, callback_states
 from orchestra.callbacks.callback_states import Exported
 from orchestra.checkpoint import Contents, EncodedLog
+from orchestra.codec import exact
 from orchestra.core import flags_of
 from orchestra.dataset import config
 from orchestra.distributed import ProcessGroup
@@ -60,7 +61,7 @@ class FoldedState(Part):
     def __init__(self, hooks: HookAdapter) -> None:
         self._fold = hooks.fold
         self._log = EncodedLog()
-        self.before_repeats: dict[str, Any] = {}
+        self._before_repeats: dict[str, Any] = {}
         """As it was loaded, and with the changes that the resume has published."""
 
     def save(self, draft: Draft) -> None:
@@ -76,9 +77,17 @@ class FoldedState(Part):
     def load(self, resume: Resume) -> None:
         self._fold.restore(resume.record["fold"])
 
+    def hold(self, resume: Resume) -> None:
+        """Note what `reload` goes back to. The saved log, which may be long, mostly serves."""
+        saved = resume.record["fold"]["state"]["log_history"]
+        is_as_saved = exact.are_same(self._fold.state.log_history, saved)
+        self._before_repeats = self._fold.snapshot(logs=not is_as_saved)
+        if is_as_saved:
+            self._before_repeats["state"]["log_history"] = saved
+
     def reload(self, resume: Resume) -> None:
         if resume.is_exact:
-            self._fold.restore(self.before_repeats)
+            self._fold.restore(self._before_repeats)
 
 
 class CallbackStates(Part):

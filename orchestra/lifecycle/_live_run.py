@@ -343,7 +343,7 @@ class LiveRun:
             )
         resume.publish_changes(hooks, plan := self._driver.plan())
         if resume.is_exact:
-            self._folded.before_repeats = hooks.fold.snapshot()
+            self._folded.hold(resume)
             enter(self._muting).enter_context(journal.muted())
         if not resume.is_rollback:
             self._begin(events.TrainResumed(**{name: getattr(self.state, name) for name in plan}))

@@ -179,7 +179,7 @@ def _from_checkpoint(
     displaced = [s.path for s in others if not (belongs and _leads_to(s, manifest))]
     snapshot = checkpoint.record["fold"]
     if keeps_journal and survey.holds_origin_of(folder, bookmark):
-        damage = survey.damage_before(folder, bookmark)
+        damage = survey.damage_before(folder, bookmark, is_quick=True)
         if noticed := damage or survey.lost_end(folder):
             logger.warning(f"Resuming in spite of damage to the journal. {noticed}")
         origin, follows = bookmark.origin, bookmark.spans

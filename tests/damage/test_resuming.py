@@ -1,5 +1,6 @@
 """What a resume makes of a folder with odd things in it."""
 
+import json
 import os
 import shutil
 from pathlib import Path
@@ -8,10 +9,11 @@ import pytest
 
 from orchestra import ResumeError, Run
 from orchestra.errors import RunFolderError
+from orchestra.journal import survey
 from tests.cli.commands import cli
 from tests.damage.forging import forge_file, setting
 from tests.damage.runs import NEWEST, resumed
-from tests.support.toys import make_trainer, on
+from tests.support.toys import as_if_killed, make_trainer, on
 
 
 def test_a_live_attempts_deleted_segment_is_missed_and_its_number_never_used_again():
@@ -62,3 +64,22 @@ def test_no_link_makes_a_resume_write_outside_the_folder(fresh_run):
     with pytest.raises(RunFolderError):
         resumed()
     assert not outside.exists()
+
+
+@pytest.mark.parametrize("cut", [0, 1, 2000])
+def test_a_long_journal_is_checked_at_the_checkpoints_place(cut, monkeypatch, warnings_logged):
+    monkeypatch.setattr(survey, "_QUICKLY_READ_BYTES", 0)
+    make_trainer(max_steps=5).train()
+    segment, size = Path("run/journal/000001.jsonl"), saved_size("run/checkpoint-5")
+    os.truncate(segment, size - cut)
+    as_if_killed()
+
+    make_trainer(max_steps=10).train("auto")
+
+    assert any("in spite of damage" in each for each in warnings_logged()) == bool(cut)
+    assert Run("run").state().global_step == 10
+
+
+def saved_size(checkpoint):
+    [[_, _, size, _]] = json.loads(Path(checkpoint, "resume.json").read_text())["journal"]["spans"]
+    return size
