@@ -77,10 +77,16 @@ def _is_empty_in_transformers(function: Any) -> bool:
     return place[0] == "transformers.trainer_callback" and place[1].startswith("TrainerCallback.")
 
 
+def _may_read_keywords(wrapper: Callable[..., Any]) -> bool:
+    """A decorator may take more than the function inside. Those like `torch.no_grad()` do not."""
+    module = getattr(wrapper, "__globals__", {}).get("__name__", "")
+    return module.partition(".")[0] not in ("torch", "contextlib")
+
+
 def _keywords_of(hook: Callable[..., Any]) -> Collection[str] | None:
     try:
-        # A decorator may read keywords that the function inside it does not take.
-        parameters = inspect.signature(hook, follow_wrapped=False).parameters
+        inside = inspect.unwrap(hook, stop=_may_read_keywords)
+        parameters = inspect.signature(inside, follow_wrapped=False).parameters
     except (TypeError, ValueError):
         return None
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())

@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import inspect
 import types
 from collections.abc import Iterator
 from enum import StrEnum
@@ -42,6 +43,11 @@ def _variables(callback: object, camera: Camera) -> Iterator[tuple[str, Home, An
     for method in members.values():
         if isinstance(method, types.FunctionType):
             yield from _variables_of_method(method)
+            if (
+                isinstance(inside := inspect.unwrap(method), types.FunctionType)
+                and inside != method
+            ):
+                yield from _variables_of_method(inside)
     for name, member in members.items():
         if not hasattr(member, "__get__"):
             yield name, Home.CLASS, member

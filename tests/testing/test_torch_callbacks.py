@@ -105,3 +105,17 @@ def test_without_torch_the_error_is_that_of_the_numpy_model(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(AttributeError, match="'NumpyModel' object has no attribute 'parameters'"):
         check(partial(Summing, READINGS["model"]))
+
+
+COUNTS = []
+
+
+class Decorated(orchestra.TrainerCallback):
+    @torch.no_grad()
+    def on_step_end(self, args, state, control, model):
+        COUNTS.append(norm_of(model))
+
+
+def test_a_global_is_watched_through_a_decorator():
+    with pytest.raises(AssertionError, match="COUNTS"):
+        check(Decorated)

@@ -1,5 +1,6 @@
 """Losses and steps of the user's own, what step hooks see, and several evaluation sets."""
 
+import contextlib
 import functools
 import os
 import weakref
@@ -135,6 +136,15 @@ class OnlyTheModel(orchestra.TrainerCallback):
         assert isinstance(model, Regression)
 
 
+class UnderDecorators(orchestra.TrainerCallback):
+    @torch.no_grad()
+    @torch.autocast("cpu")
+    @contextlib.contextmanager(lambda: (yield))()
+    def on_step_end(self, args, state, control, model):
+        assert isinstance(model, Regression)
+        assert not torch.is_grad_enabled()
+
+
 class OwnFlow(orchestra.DefaultFlowCallback):
     @functools.wraps(orchestra.DefaultFlowCallback.on_step_end)
     def on_step_end(self, args, state, control, **kwargs):
@@ -145,7 +155,12 @@ class OwnFlow(orchestra.DefaultFlowCallback):
 
 @pytest.mark.parametrize(
     ("callback", "are_kept"),
-    [(OnlyTheModel, False), (orchestra.ProgressCallback, False), (OwnFlow, True)],
+    [
+        (OnlyTheModel, False),
+        (UnderDecorators, False),
+        (orchestra.ProgressCallback, False),
+        (OwnFlow, True),
+    ],
 )
 def test_outputs_are_kept_only_for_a_hook_that_takes_them(callback, are_kept):
     class Noting(orchestra.TrainerCallback):
