@@ -46,38 +46,44 @@ plugins:
 
 nav:
   - Start here: index.md
-  - How-to guides:
+  - Tutorial: tutorial.md
+  - How to train:
       - training.md
       - own-loop.md
       - transformers.md
+      - recipes.md
       - callbacks.md
+      - trackers.md
+      - distributed.md
+      - jax.md
+      - hapi.md
+      - moving.md
+      - plugins.md
+  - How to survive and debug:
       - surviving.md
       - buckets.md
-      - distributed.md
-      - trackers.md
-      - inspecting.md
-      - going-back.md
       - drill.md
       - testing.md
+      - inspecting.md
+      - going-back.md
+  - How to load data:
       - datasets.md
       - files.md
       - images.md
       - feedback.md
       - tuning.md
-      - jax.md
-      - hapi.md
-      - plugins.md
-      - moving.md
   - Explanation:
       - resuming.md
       - checks.md
+      - pipelines.md
       - events.md
       - architecture.md
       - performance.md
   - Reference:
+      - glossary.md
       - reference.md
       - reference-dataset.md
-      - reference-hapi.md
       - reference-events.md
+      - reference-hapi.md
       - reference-testing.md
       - format.md

@@ -19,11 +19,10 @@ import orchestra
 from orchestra import Run
 from tests.cli.commands import cli
 from tests.ranks.launching import PATIENCE, free_port
+from tests.support.pages import BLOCK, ROOT
 
-ROOT = Path(__file__).parents[1]
 PAGES = sorted((ROOT / "docs").glob("*.md"))
-README = ROOT / "README.md"
-BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+README, CONTRIBUTING = ROOT / "README.md", ROOT / "CONTRIBUTING.md"
 
 
 def blocks(page, language):
@@ -77,11 +76,13 @@ def run_python(*arguments):
 
 
 GOING_BACK = ROOT / "docs/going-back.md"
+TUTORIAL = ROOT / "docs/tutorial.md"
+RUN_ELSEWHERE = (GOING_BACK, TUTORIAL, ROOT / "docs/recipes.md")
 
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if python_blocks(page) and page != GOING_BACK],
+    [page for page in PAGES if python_blocks(page) and page not in RUN_ELSEWHERE],
     ids=lambda page: page.name,
 )
 def test_the_examples_of_a_page_run(page):
@@ -107,6 +108,28 @@ def test_the_example_of_a_loss_spike_names_the_planted_row(capsys):
         run_orchestra(command, shown)
 
 
+@pytest.mark.usefixtures("_activated")
+def test_the_tutorial_goes_as_it_says(monkeypatch, caplog):
+    script, reading = python_blocks(TUTORIAL)
+    Path("train.py").write_text(script)
+
+    for language, text in BLOCK.findall(TUTORIAL.read_text()):
+        if text.startswith("python "):  # in this process, which has imported torch
+            monkeypatch.setattr(sys, "argv", text.split()[1:])
+            runpy.run_path(sys.argv[0], run_name="__main__")
+        elif language == "sh" and not text.startswith("pip "):
+            done = subprocess.run(["bash", "-c", f"{text}exit $?"], check=False)
+            assert done.returncode == (128 + signal.SIGKILL if "KILL_AT" in text else 0)
+        elif language == "console":
+            for each in text.split("$ ")[1:]:
+                run_orchestra(*each.split("\n", 1))
+        elif language == "text":
+            assert text.strip().removeprefix("orchestra: ") in caplog.messages
+
+    run_script(reading)
+    assert "runs/killed" in Path("report.html").read_text()
+
+
 KILL_AFTER_STEP_200 = """
 import signal, orchestra
 
@@ -118,38 +141,31 @@ orchestra.EarlyStoppingCallback.on_step_begin = on_step_begin
 """
 
 
-def test_the_readmes_example_learns_through_a_kill_and_the_commands_read_its_run():
-    [command] = shell_lines(README, "python")
-    example = ROOT / command.split()[1]
-    source, own_loop = python_blocks(README)
-    assert example.read_text().endswith(source)
-
+def test_the_example_learns_through_a_kill_and_the_commands_read_its_run():
+    source = (ROOT / "examples/digits_torch.py").read_text()
     killed = subprocess.run([sys.executable, "-c", KILL_AFTER_STEP_200 + source], check=False)
     assert killed.returncode == -signal.SIGKILL
-    run_python(example)
+    run_script(source)
     run = Run("runs/digits")
     assert max(log.get("eval_accuracy", 0) for log in run.metrics()) > 0.93
 
     runpy.run_path(str(ROOT / "examples/find_mislabelled.py"))["train"]("runs/mislabelled")
-    in_readme = [(command, "...") for command in shell_lines(README, "orchestra")]
-    for command, shown in in_readme + transcripts(ROOT / "docs/inspecting.md"):
+    for command, shown in transcripts(ROOT / "docs/inspecting.md"):
         if "after resuming it with another rate" in command:
             run_script(source.replace("runs/digits", "runs/slower").replace("5e-3", "1e-3"))
         finds_a_difference = command.split()[1] in ("replay", "diff")
         run_orchestra(command, shown, code=int(finds_a_difference))
-    assert "runs/branch" in Path("report.html").read_text()
     assert "eval/accuracy" in Path("digits.csv").read_text()
 
     before = list(run.events()), list(run.abandoned_events("train.step_ended"))
-    run_script(source + own_loop)
-    assert Run("runs/own").state().global_step == 3 * 57
+    run_script(source)
     assert (list(run.events()), list(run.abandoned_events("train.step_ended"))) == before
 
 
 @pytest.mark.usefixtures("_activated")
 @pytest.mark.parametrize(("index", "faults"), [(0, []), (1, ["counter"])], ids=["same", "differs"])
 def test_a_drill_prints_what_its_page_shows(index, faults, tmp_path, monkeypatch):
-    """A NumPy script stands in for the README's, whose seven launches would take half a minute."""
+    """A NumPy script stands in for the page's, whose seven launches would take half a minute."""
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     arguments = faults or ["eval_strategy='epoch'"]
     script = (ROOT / "tests/drill/train.py").read_text()
@@ -213,7 +229,7 @@ def test_jq_prints_the_loss_of_each_step():
 
 
 def test_the_extras_and_make_targets_in_the_docs_exist():
-    text = "".join(page.read_text() for page in [README, *PAGES])
+    text = "".join(page.read_text() for page in [README, CONTRIBUTING, *PAGES])
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = ",".join(re.findall(r'pip install "\.\[(.*?)\]"', text)).split(",")
     targets = re.findall(r"(?:^|`)make ([\w-]+)", text, re.MULTILINE)
@@ -298,7 +314,7 @@ def anchors(page):
     return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
-@pytest.mark.parametrize("page", [README, *PAGES], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [README, CONTRIBUTING, *PAGES], ids=lambda page: page.name)
 def test_links_lead_to_a_file_and_a_heading(page):
     def is_broken(link):
         name, _, anchor = link.partition("#")
@@ -307,3 +323,8 @@ def test_links_lead_to_a_file_and_a_heading(page):
 
     links = re.findall(r"\]\(([^):]+)\)", BLOCK.sub("", page.read_text()))
     assert list(filter(is_broken, links)) == []
+
+
+def test_the_index_leads_to_every_page():
+    index = (ROOT / "docs/index.md").read_text()
+    assert [page.name for page in PAGES if f"]({page.name})" not in index] == ["index.md"]
