@@ -18,7 +18,7 @@ Array = np.ndarray[Any, Any]
 LABELS = "labels"
 IGNORED_LABEL = -100
 
-_FOR_TORCH_ONLY = ("bf16", "fp16", "torch_compile", "gradient_checkpointing")
+_FOR_TORCH_ONLY = ("bf16", "fp16", "torch_compile", "gradient_checkpointing", "rank_invariant")
 
 
 @attrs.frozen
@@ -45,6 +45,8 @@ class Ranks(Protocol):
 
     closes_step: bool
     """Whether the next batch to be accumulated is its step's last."""
+    is_invariant: bool
+    """Whether the bits are those of any other number of ranks. Then there may be only one."""
 
     @property
     def process_group(self) -> ProcessGroup: ...
@@ -56,7 +58,7 @@ class Ranks(Protocol):
         """Return what this rank runs if the *dealt* batches leave it one short. All call it."""
 
     def mean_loss(self, own: Number) -> Number:
-        """End the step's backward passes, and return the mean of the ranks' losses."""
+        """End the step's backward passes, and return the loss of all ranks' batches."""
 
     def place(self, shape: list[int], read_rows: Callable[[int, int], Any]) -> Any:
         """Return this rank's part of a tensor that was saved in shards."""

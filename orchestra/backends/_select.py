@@ -1,8 +1,8 @@
 """Chooses the backend for a model, without importing a framework that is not in use."""
 
-import os
 import sys
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any, TypeVar
 
 from orchestra.backends._jax.model import JaxModel
@@ -10,9 +10,18 @@ from orchestra.backends._numpy import NumpyBackend, NumpyModel
 from orchestra.backends._protocol import Backend
 from orchestra.codec import is_sharded
 from orchestra.core import TrainingArguments
+from orchestra.distributed import ProcessGroup
 from orchestra.support import plugins
 
 T = TypeVar("T")
+
+# By whether the run is rank-invariant, and sharded. FSDP takes a second to import.
+_OF_RANKS = {
+    (False, False): "replicated.ReplicatedBackend",
+    (False, True): "sharded.ShardedBackend",
+    (True, False): "invariant.backend.InvariantBackend",
+    (True, True): "invariant.sharded.InvariantShardedBackend",
+}
 
 
 def register_backend(name: str) -> Callable[[T], T]:
@@ -29,36 +38,33 @@ def register_backend(name: str) -> Callable[[T], T]:
 
 
 def apply_determinism(args: TrainingArguments) -> None:
-    if args.full_determinism and (torch := sys.modules.get("torch")):
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        os.environ["FLASH_ATTENTION_DETERMINISTIC"] = "1"  # Transformers passes it to flash-attn
-        torch.backends.cudnn.deterministic = True
-        torch.use_deterministic_algorithms(True)
-        torch.backends.cudnn.benchmark = False
+    if args.full_determinism and "torch" in sys.modules:
+        from orchestra.backends._torch.device import use_deterministic_kernels
+
+        use_deterministic_kernels()
 
 
 def trainer_backend_for(model: Any, name: str | None, args: TrainingArguments) -> Backend:
     """As `backend_for`, but under a launcher this joins the other ranks."""
-    backend = backend_for(model, name)
-    if args.world_size == 1:
+    backend, is_alone = backend_for(model, name), args.world_size == 1
+    if is_alone and not args.rank_invariant:
         return backend
     if type(backend).__name__ != "TorchBackend":
         raise ValueError(
-            f"This is one of {args.world_size} ranks, but only a torch.nn.Module can be trained on "
-            "several. Run the script without torchrun."
+            "rank_invariant is for a torch.nn.Module. Remove it."
+            if is_alone
+            else f"This is one of {args.world_size} ranks, but only a torch.nn.Module can be "
+            "trained on several. Run the script without torchrun."
         )
     from orchestra.distributed.torch_group import join
 
-    module, process_group = backend._given, join(args)  # type: ignore[attr-defined]
-    if args.fsdp or any(map(is_sharded, module.parameters())):
-        from orchestra.backends._torch.sharded import ShardedBackend
-
-        return ShardedBackend(module, process_group)
-    from orchestra.backends._torch.replicated import ReplicatedBackend
-
+    module = backend._given  # type: ignore[attr-defined]
     if type(module).__name__ == "DistributedDataParallel":
         raise ValueError("The Trainer sets up DDP itself. Give it the plain model.")
-    return ReplicatedBackend(module, process_group)
+    is_split = not is_alone and (args.fsdp or any(map(is_sharded, module.parameters())))
+    path, kind = _OF_RANKS[args.rank_invariant, is_split].rsplit(".", 1)
+    parallel: type[Any] = getattr(import_module(f"orchestra.backends._torch.{path}"), kind)
+    return parallel(module, ProcessGroup() if is_alone else join(args))  # type: ignore[no-any-return]
 
 
 def backend_for(model: Any, name: str | None = None) -> Backend:

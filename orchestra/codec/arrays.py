@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
@@ -130,6 +130,15 @@ def fingerprint(value: Any) -> str:
     return digest.hexdigest()
 
 
+class _Gathered(NamedTuple):
+    shards: Any
+
+
+def as_whole(tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """Have `fingerprint` gather the sharded ones, one at a time. Every rank has to take it."""
+    return {name: _Gathered(v) if is_sharded(v) else v for name, v in tensors.items()}
+
+
 def _feed(digest: xxhash.xxh3_64, value: Any, depth: int) -> None:
     # The first two are shortcuts for a stream's rows, one of which is fed for each batch.
     if type(value) is np.ndarray and value.nbytes < _SMALL_BYTES and not value.dtype.hasobject:
@@ -140,6 +149,8 @@ def _feed(digest: xxhash.xxh3_64, value: Any, depth: int) -> None:
             _feed(digest, part, depth - 1)
     elif type(value) in JSON_SCALARS:
         digest.update(f"{value!a};".encode())
+    elif type(value) is _Gathered:
+        _feed(digest, value.shards.detach().full_tensor(), depth)
     elif isinstance(value, bytes | bytearray):
         digest.update(value)
     elif is_jax_array(value):

@@ -6,6 +6,7 @@ from orchestra.core._arguments import (
     IntervalStrategy,
     TrainingArguments,
     batches_a_step,
+    operational_in,
     tracker_names,
     watched_metric,
 )
@@ -62,6 +63,7 @@ __all__ = [
     "is_exportable",
     "is_exportable_base",
     "located",
+    "operational_in",
     "relative",
     "saves_in",
     "settings_for",

@@ -5,7 +5,7 @@ import importlib.util
 import json
 import math
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from enum import Enum, StrEnum
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -65,10 +65,12 @@ _FLAGS = (
     "gradient_checkpointing",
     "save_async",
     "fsdp",
+    "rank_invariant",
 )
 _DURATIONS = ("save_every_seconds", "time_limit_seconds")
 OPERATIONAL_ARGUMENTS = ("save_async", *_DURATIONS, "ddp_timeout", "on_divergence")
 """These say how a run is carried out, so a change of one is no part of its history."""
+_OF_RANKS = ("world_size", "gradient_accumulation_steps", "fsdp", "ddp_backend")
 _OPTIONAL_FLAGS = ("greater_is_better", "restore_callback_states_from_checkpoint")
 
 
@@ -88,6 +90,9 @@ class TrainingArguments:
         per_device_train_batch_size: The rows in a training batch, on each rank.
         per_device_eval_batch_size: The rows in an evaluation batch, on each rank.
         gradient_accumulation_steps: How many batches add their gradients to one step.
+        global_train_batch_size: The rows in a step, over all ranks. Give it in place of
+            `gradient_accumulation_steps`, which then follows the number of ranks. It must be a
+            multiple of `per_device_train_batch_size`, but the ranks need not divide it.
         dataloader_drop_last: Drop an epoch's last batch if it is short. Evaluation always sees
             every row.
         dataloader_num_workers: Load data ahead in this many processes for each stage that has no
@@ -110,6 +115,8 @@ class TrainingArguments:
         gradient_checkpointing: Save memory by recomputing a Transformers model's activations.
         gradient_checkpointing_kwargs: Keywords for that. By default it is not reentrant.
         fsdp: Under `torchrun`, shard the model over the ranks with FSDP2, in place of DDP.
+        rank_invariant: Give the same bits on any number of ranks, one included, with or without
+            `fsdp`. A run keeps the setting that it began with.
         ddp_backend: The `torch.distributed` backend, such as `"gloo"`. By default it is chosen
             for the device.
         ddp_timeout: How many seconds a rank waits for the others before it fails.
@@ -184,6 +191,7 @@ class TrainingArguments:
     per_device_train_batch_size: int = 8
     per_device_eval_batch_size: int = 8
     gradient_accumulation_steps: int = 1
+    global_train_batch_size: int | None = None
     dataloader_drop_last: bool = False
     dataloader_num_workers: int = 0
     dataloader_pin_memory: bool = True
@@ -201,6 +209,7 @@ class TrainingArguments:
     gradient_checkpointing_kwargs: Keywords | None = None
 
     fsdp: bool = False
+    rank_invariant: bool = False
     ddp_backend: str | None = None
     ddp_timeout: int = 1800
 
@@ -259,6 +268,7 @@ class TrainingArguments:
     def __post_init__(self) -> None:
         self._check_single_values()
         self._check_names()
+        self._settle_accumulation()
         self._settle_strategies()
         self._settle_optimization()
         self._settle_best_model()
@@ -402,6 +412,19 @@ class TrainingArguments:
             self.label_names = _strings("label_names", self.label_names)
         tracker_names(self)
 
+    def _settle_accumulation(self) -> None:
+        if self.global_train_batch_size is None:
+            return
+        rows = checks.whole("global_train_batch_size", self.global_train_batch_size, 1)
+        self.global_train_batch_size = rows
+        rounds = -(-batches_a_step(self) // self.world_size)
+        if self.gradient_accumulation_steps not in (1, rounds):
+            raise ValueError(
+                f"gradient_accumulation_steps is {self.gradient_accumulation_steps}, but "
+                f"global_train_batch_size={rows} makes it {rounds}. Give only one of them."
+            )
+        self.gradient_accumulation_steps = rounds
+
     def _settle_optimization(self) -> None:
         self.optim = _choice("optim", self.optim, _OPTIMIZERS)
         self.lr_scheduler_type = _choice("lr_scheduler_type", self.lr_scheduler_type, _curves.KINDS)
@@ -463,7 +486,21 @@ class TrainingArguments:
 
 def batches_a_step(args: TrainingArguments) -> int:
     """Return how many per-device batches make one step, over all ranks."""
-    return args.gradient_accumulation_steps * args.world_size
+    # An adopted trainer has Transformers' arguments.
+    if (rows := getattr(args, "global_train_batch_size", None)) is None:
+        return args.gradient_accumulation_steps * args.world_size
+    count, rest = divmod(rows, size := args.per_device_train_batch_size)
+    if rest:
+        raise ValueError(
+            f"global_train_batch_size={rows} is no whole number of batches of "
+            f"per_device_train_batch_size={size}. Use a multiple, such as {rows + size - rest}."
+        )
+    return int(count)
+
+
+def operational_in(arguments: Mapping[str, Any]) -> tuple[str, ...]:
+    """Return the names of those recorded arguments whose change is no part of the run's history."""
+    return OPERATIONAL_ARGUMENTS + _OF_RANKS * bool(arguments.get("rank_invariant"))
 
 
 def watched_metric(args: TrainingArguments) -> str | None:

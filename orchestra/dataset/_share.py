@@ -44,6 +44,8 @@ class Share:
     rank: int
     ranks: int
     route: tuple[Routing, ...] = ()
+    batches_a_step: int = 0
+    """If given, the dealing begins again at rank 0 after so many."""
 
     def before(self, stage: Routing) -> "Share":
         return attrs.evolve(self, route=(stage, *self.route))
@@ -53,7 +55,7 @@ class Share:
         return any(isinstance(stage, Mixing) and stage.has_knobs for stage in self.route)
 
     def has(self, pass_index: int, offset: int) -> bool:
-        return self._batch_of(pass_index, offset)[0] % self.ranks == self.rank
+        return self._is_own(self._batch_of(pass_index, offset)[0])
 
     def runs(self, pass_index: int, offset: int, count: int) -> Iterator[tuple[int, int, bool]]:
         """Split *count* rows from *offset* into `(start, stop, is_own)`, counted from there."""
@@ -61,13 +63,16 @@ class Share:
         was_own = False
         while stop < count:
             batch, rows = self._batch_of(pass_index, offset + stop)
-            is_own = batch % self.ranks == self.rank
+            is_own = self._is_own(batch)
             if stop and is_own != was_own:
                 yield start, stop, was_own
                 start = stop
             stop, was_own = min(count, stop + rows), is_own
         if count:
             yield start, stop, was_own
+
+    def _is_own(self, batch: int) -> bool:
+        return batch % (self.batches_a_step or self.ranks) % self.ranks == self.rank
 
     def _batch_of(self, pass_index: int, offset: int) -> tuple[int, int]:
         """Return a row's batch, and how many rows from that one on are sure to be in it."""

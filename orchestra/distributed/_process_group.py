@@ -1,7 +1,8 @@
 """The ranks of a run. As it stands this is one process, for which all of it is trivial."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
 
 from orchestra.rng import rng_keys
 
@@ -51,3 +52,11 @@ class ProcessGroup:
     def for_saves(self) -> "ProcessGroup":
         """Return the same ranks on a line of their own, which a background thread may use."""
         return self
+
+    def for_tensors(self) -> Any:
+        """Return a group of torch's, on the devices' backend, which users' code does not have."""
+        return None
+
+    def talking(self) -> AbstractContextManager[None]:
+        """For the block, a failed collective is a `RankError`."""
+        return nullcontext()

@@ -35,7 +35,7 @@ def join(args: TrainingArguments) -> "TorchProcessGroup":
         _rendezvous.init_process_group(backend, timeout)
     # Decisions travel between CPUs, so that they never wait for a GPU's queue.
     decisions, saves = (dist.new_group(backend="gloo", timeout=timeout) for _ in range(2))
-    _joined[:] = [TorchProcessGroup(decisions, TorchProcessGroup(saves))]
+    _joined[:] = [TorchProcessGroup(decisions, timeout, TorchProcessGroup(saves, timeout))]
     _parting.at_exit(_joined[0].close, ends_world=makes_world)
     speak_as(_joined[0].rank)
     return _joined[0]
@@ -47,14 +47,17 @@ class _Outcome(NamedTuple):
 
 
 class TorchProcessGroup(ProcessGroup):
-    def __init__(self, group: Any, saves: "TorchProcessGroup | None" = None) -> None:
+    def __init__(
+        self, group: Any, timeout: timedelta, saves: "TorchProcessGroup | None" = None
+    ) -> None:
         self.rank, self.size, self.local_rank = (
             dist.get_rank(),
             dist.get_world_size(),
             launcher.local_rank(),
         )
         self.world = dist.group.WORLD
-        self._group = group
+        self._group, self._timeout = group, timeout
+        self._tensors: Any = None
         self._saves = saves
         self._calls: Counter[str] = Counter()
 
@@ -109,6 +112,10 @@ class TorchProcessGroup(ProcessGroup):
 
     def for_saves(self) -> ProcessGroup:
         return self._saves or self
+
+    def for_tensors(self) -> Any:
+        self._tensors = self._tensors or dist.new_group(timeout=self._timeout)
+        return self._tensors
 
     def close(self) -> None:
         """A group's threads end only once nothing refers to it."""

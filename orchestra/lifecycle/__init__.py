@@ -3,6 +3,7 @@
 from orchestra.lifecycle._batch_rows import batch_rows
 from orchestra.lifecycle._best import judge, watched_value
 from orchestra.lifecycle._builtin_parts import CallbackStates, set_seed
+from orchestra.lifecycle._check import listed
 from orchestra.lifecycle._found_state import Found
 from orchestra.lifecycle._live_run import LiveRun
 from orchestra.lifecycle._own_loop.hazards import warn_of_rearranged_buckets
@@ -38,6 +39,7 @@ __all__ = [
     "batch_rows",
     "has_rates",
     "judge",
+    "listed",
     "scaled_rates",
     "set_seed",
     "sources_described",

@@ -49,7 +49,7 @@ class GlobalGenerators(Part):
     def load(self, resume: Resume) -> None:
         if resume.own_file:
             global_rng.restore(resume.of_rank()["random"])
-        elif self._ranks.leads:
+        elif self._ranks.leads or resume.record["arguments"].get("rank_invariant"):
             global_rng.restore(resume.checkpoint.read("random"))
         else:
             global_rng.seed_all(self._ranks.own_seed(self._seed, "joined", resume.checkpoint.step))

@@ -18,7 +18,7 @@ from orchestra.errors import DivergenceError
 from orchestra.events.internal import Turn
 from orchestra.journal import JournalWriter, Opening, Step, Tails
 from orchestra.lifecycle._part import Draft, Driver
-from orchestra.lifecycle._redo import HARMLESS, Redo
+from orchestra.lifecycle._redo import Redo, harmless_in
 from orchestra.lifecycle._resume import Resume
 from orchestra.support import logger
 
@@ -93,7 +93,7 @@ class SelfCheck:
         self._suspects = [
             f"{name} had changed, and is not exported" for name in record.get("suspects", ())
         ]
-        harmless = {*HARMLESS, *(resume.ignored if resume else ())}
+        harmless = {*harmless_in(arguments), *(resume.ignored if resume else ())}
         declared = resume and resume.declared_change(harmless)
 
         def is_alike(earlier: dict[str, Any]) -> bool:

@@ -16,7 +16,6 @@ from orchestra.backends import apply_determinism
 from orchestra.callbacks import CallbackOrClass, HookAdapter, ProgressCallback
 from orchestra.checkpoint import Checkpoint, CheckpointStore, Contents
 from orchestra.codec import is_tensor
-from orchestra.codec.arrays import fingerprint
 from orchestra.core import (
     StateWatcher,
     TrainerControl,
@@ -304,7 +303,11 @@ class LiveRun:
         )
         self._watcher = StateWatcher(hooks.fold, self.bus)
         enter(self._watcher.watching())
-        weights = None if start.checkpoint else fingerprint(self._weights())
+        weights = (
+            None
+            if start.checkpoint
+            else _provenance.initial_weights(self._weights(), self._arguments)
+        )
         step = self.state.global_step
         self.bus.publish(
             _provenance.attempt_started(start, journal.attempt, step, self._arguments, weights)

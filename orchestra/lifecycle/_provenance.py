@@ -12,7 +12,8 @@ from typing import Any
 from orchestra import events
 from orchestra._version import __version__
 from orchestra.codec import to_plain
-from orchestra.core import TrainingArguments
+from orchestra.codec.arrays import as_whole, fingerprint
+from orchestra.core import TrainingArguments, batches_a_step
 from orchestra.dataset.internal import SourceOrder
 from orchestra.distributed import ProcessGroup
 from orchestra.errors import UnstorableError
@@ -32,7 +33,14 @@ def arguments_of(args: TrainingArguments, ranks: ProcessGroup) -> dict[str, Any]
         with suppress(UnstorableError):
             recorded[name] = to_plain(value, name)
     del recorded["output_dir"]
+    if recorded.get("rank_invariant"):  # a step is the same whichever way its size was given
+        rows = batches_a_step(args) * args.per_device_train_batch_size
+        recorded["global_train_batch_size"] = rows
     return {**recorded, "world_size": ranks.size}
+
+
+def initial_weights(weights: dict[str, Any], arguments: dict[str, Any]) -> str:
+    return fingerprint(as_whole(weights) if arguments.get("rank_invariant") else weights)
 
 
 def attempt_started(

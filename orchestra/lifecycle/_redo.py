@@ -11,7 +11,7 @@ import attrs
 from orchestra import events
 from orchestra.callbacks import HookAdapter
 from orchestra.codec import strict_json
-from orchestra.core import OPERATIONAL_ARGUMENTS
+from orchestra.core import operational_in
 from orchestra.distributed import ProcessGroup
 from orchestra.errors import ResumeError
 from orchestra.journal import History, JournalReader, Step, fork_point
@@ -20,8 +20,10 @@ from orchestra.lifecycle._start import AUTO, ResumeRequest
 
 T = TypeVar("T")
 
-# A change of these leaves every step as it was.
-HARMLESS = (*OPERATIONAL_ARGUMENTS, "disable_tqdm", "report_to", "run_name", "save_total_limit")
+
+def harmless_in(arguments: dict[str, Any]) -> set[str]:
+    """Return the names of those whose change leaves every step as it was."""
+    return {*operational_in(arguments), "disable_tqdm", "report_to", "run_name", "save_total_limit"}
 
 
 @attrs.frozen(kw_only=True)
@@ -105,7 +107,7 @@ class Redo:
 
 def _other_than(arguments: dict[str, Any], then: dict[str, Any]) -> dict[str, Any]:
     names = strict_json.differing(arguments, then).keys() & then.keys()
-    return {name: then[name] for name in names.difference(HARMLESS)}
+    return {name: then[name] for name in names.difference(harmless_in(arguments))}
 
 
 class OtherArguments(ResumeError):

@@ -7,7 +7,8 @@ from orchestra import events
 from orchestra.callbacks import HookAdapter, callback_states
 from orchestra.checkpoint import Checkpoint
 from orchestra.codec import strict_json
-from orchestra.core import OPERATIONAL_ARGUMENTS, TrainerControl, is_at_limit, stop_at_limit
+from orchestra.core import TrainerControl, is_at_limit, operational_in, stop_at_limit
+from orchestra.errors import ResumeError
 from orchestra.support import logger
 
 _INTERVALS = ("logging_steps", "eval_steps", "save_steps")
@@ -41,10 +42,16 @@ class Resume:
         self.stays_stopped: bool = keeps_stop and self.record["stop_requested"]
         self.evaluation_is_pending = bool(self.record.get("evaluation_is_pending"))
         saved = self.record["arguments"]
+        if (was := saved.get("rank_invariant", False)) != arguments.get("rank_invariant", False):
+            raise ResumeError(
+                f"Cannot resume from {checkpoint.path}: the run began with rank_invariant={was}, "
+                f"and keeps that, since its draws and sums depend on it. Set rank_invariant={was}, "
+                "or load only the weights and start a new run."
+            )
         self.changes = {
             name: [saved[name], value]
             for name, value in strict_json.differing(arguments, saved).items()
-            if name in saved and name not in OPERATIONAL_ARGUMENTS
+            if name in saved and name not in operational_in(arguments)
         }
         before, now = (
             (str(each["metric_for_best_model"]).removeprefix("eval_"), each["greater_is_better"])

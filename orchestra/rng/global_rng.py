@@ -17,6 +17,16 @@ def seed_all(seed: int) -> None:
     when_imported("torch", lambda torch: torch.manual_seed(seed))
 
 
+def reseed(seed: int) -> None:
+    """As `seed_all`, for a tenth of its time, but only those generators that are in use."""
+    random.seed(seed)
+    np.random.seed(seed)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(seed)
+        if torch.cuda.is_initialized():
+            torch.cuda.manual_seed_all(seed)
+
+
 def capture() -> dict[str, Any]:
     version, words, gaussian = random.getstate()
     state: dict[str, Any] = {
@@ -44,12 +54,7 @@ def separate_stream(seed: int) -> Iterator[None]:
     """Run the block on freshly seeded generators, and leave the outer stream where it was."""
     outer = capture()
     try:
-        random.seed(seed)
-        np.random.seed(seed)
-        if torch := sys.modules.get("torch"):
-            torch.default_generator.manual_seed(seed)
-            if "cuda" in outer:
-                torch.cuda.manual_seed_all(seed)
+        reseed(seed)
         yield
     finally:
         restore(outer)

@@ -14,6 +14,7 @@ from orchestra.codec import is_sharded, is_tensor
 from orchestra.codec.arrays import fingerprint, memory_order, raw_bytes
 
 _BITS = (1 << 48) - 1  # any JSON reader keeps that many
+_HALF = 1 << 24
 _STABLE = 2  # later versions of marshal's format depend on which objects are shared
 _LISTED_BYTES = 1024
 _WHOLE_BYTES = 1 << 18
@@ -31,6 +32,15 @@ def of_batch(batch: Any) -> int:
 def chained(digest: int, batch: Any) -> int:
     """Return the digest of some batches and then this one."""
     return (31 * digest + _reader_of(batch.__class__)(batch)) & _BITS
+
+
+def chained_among(
+    digest: int, own: Mapping[int, Any], count: int, sums: Callable[[list[float]], list[float]]
+) -> int:
+    """As `chained` over *count* batches, of which this rank has its *own*, by their numbers."""
+    terms = (of_batch(b) * pow(31, count - 1 - number, _BITS + 1) for number, b in own.items())
+    high, low = sums(list(divmod(sum(terms) & _BITS, _HALF)))  # as floats, halves add exactly
+    return (digest * pow(31, count, _BITS + 1) + int(high) * _HALF + int(low)) & _BITS
 
 
 def of_weights(weights: dict[str, Any]) -> int:

@@ -28,6 +28,7 @@ from orchestra.training._batches import Batches
 from orchestra.training._data import DataPlace, Feedback
 from orchestra.training._evaluation import Evaluator
 from orchestra.training._guard import Guard, guard_of
+from orchestra.training._invariant_step import InvariantStep
 from orchestra.training._loop import Loop
 from orchestra.training._model import ComputedWeights, TrainedModel
 from orchestra.training._rank_feed import feed_of
@@ -72,17 +73,18 @@ class BackendLoop(Loop):
         has_folder: bool = True,
     ) -> None:
         """Changed state is searched for in the model and the *roots*, or goes on from *found*."""
-        self._roots, self.found = roots or {}, found
+        self._roots, self._given_parts, self.found = roots or {}, parts, found
         self._datasets = [batches.dataset, *eval_data]
         hooks, ranks = evaluator.hooks, evaluator.ranks
         self._evaluator, self._model, self._plan = evaluator, model, plan
         self._user_parts = UserParts(parts or {}, ranks.rank, model.parameters())
-        feed = feed_of(batches, hooks.bus, eval_data)
+        feed = feed_of(batches, hooks.bus, eval_data, batches_a_step(hooks.args))
         evaluator.data.reset(eval_data)
         evaluator.weights = model.evaluated
         place, length = DataPlace(feed, hooks), RunLength(hooks, feed, model, plan)
         super().__init__(hooks, ranks, callbacks, place, length, resume, has_folder=has_folder)
-        self.step, self._act = Step(hooks, model, feed, self.run._orders), self.run._act
+        kind = InvariantStep if hooks.args.rank_invariant else Step
+        self.step, self._act = kind(hooks, model, feed, self.run._orders), self.run._act
         self._evaluates = any(each is not None for each in eval_data) or evaluator.is_overridden
         self._run_style: RunStyleAdapter | None = None
         hooks.handler.optimizer, hooks.handler.lr_scheduler = model.optimizer, model.scheduler
@@ -127,8 +129,9 @@ class BackendLoop(Loop):
     # As the run's driver
 
     def seed(self) -> int:
-        seed = self.hooks.args.seed
-        return seed if self._ranks.leads else self._ranks.own_seed(seed, "model")
+        args = self.hooks.args
+        is_shared = self._ranks.leads or args.rank_invariant
+        return args.seed if is_shared else self._ranks.own_seed(args.seed, "model")
 
     def parts(self, callbacks: Part, generators: Part) -> list[Part]:
         feedback = Feedback(self.feed, self._run_style)
@@ -151,6 +154,11 @@ class BackendLoop(Loop):
         if isinstance(model, NumpyModel | JaxModel):
             saved.append(model.params)
         self.apart = [*saved, *self._datasets, *self._model.parameters()]
+        apart = [*self.hooks.handler.callbacks, *self._datasets]
+        if isinstance(self.step, InvariantStep):
+            of_passes = {"model": model, **self._roots, "parts": self._given_parts}
+            collator = of_passes.pop("data_collator", None)  # it may be at work on a thread
+            self.step.watch(of_passes, collator, [*apart, *updaters.values()])
         if self.found is None:
             roots = {
                 "model": model,
@@ -158,7 +166,6 @@ class BackendLoop(Loop):
                 **self._roots,
                 **live.objects(),
             }
-            apart = [*self.hooks.handler.callbacks, *self._datasets]
             self.found = FoundState(Search(roots, saved, apart, args.output_dir))
         return Found(self.found, args, self._ranks)
 

@@ -19,6 +19,7 @@ from orchestra.training._batches import Batches, Feed
 from orchestra.training._evaluated_data import EvaluatedData
 from orchestra.training._evaluated_weights import EvaluatedWeights
 from orchestra.training._gathering import gathered
+from orchestra.training._invariant_step import seed_for
 from orchestra.training._rank_feed import feed_of
 
 
@@ -98,7 +99,8 @@ class Evaluator:
     def apart_from_training(self, batches: Batches) -> Iterator[None]:
         """Draw from a stream of this step's own, so that training never notices an evaluation."""
         hooks = self.hooks
-        seed = self.ranks.own_seed(hooks.args.seed, "evaluation", hooks.fold.state.global_step)
+        ranks = ProcessGroup() if hooks.args.rank_invariant else self.ranks
+        seed = ranks.own_seed(hooks.args.seed, "evaluation", hooks.fold.state.global_step)
         hooks.handler.eval_dataloader = batches
         self._depth += 1
         try:
@@ -138,6 +140,13 @@ class Evaluator:
             self._leaves = None
             edits.remove()
 
+    def reseed(self, place: int | str) -> None:
+        """Under `rank_invariant`, each batch has draws of its own, and so have the metrics."""
+        if (args := self.hooks.args).rank_invariant:
+            global_rng.reseed(
+                seed_for(args, "evaluation", self.hooks.fold.state.global_step, place)
+            )
+
     def note_data(self, prefix: str, feed: Feed) -> None:
         if self._depth == 1:  # or it is a hook's own evaluation
             self.data.note(prefix, feed)
@@ -167,6 +176,7 @@ def _run(
     keeps_outputs = predicting or compute_metrics is not None
     feed = evaluator.data.as_begun(feed_of(batches))
     own = _own_results(evaluator, feed, predicting=predicting, keeps_outputs=keeps_outputs)
+    evaluator.reseed("metrics")
     if not predicting:
         evaluator.note_data(prefix, feed)
     # The batches were dealt out in turn, so this is the order of one process.
@@ -211,6 +221,7 @@ def _own_results(
     with closing(feed.epoch()) as epoch:
         for batch, size in epoch:
             if batch is not None:
+                evaluator.reseed(index + evaluator.ranks.rank)
                 wants_loss = not predicting or backend.labels_of(batch) is not None
                 fetch = backend.evaluate_later(batch, loss=wants_loss, outputs=keeps_outputs)
                 pending += [(fetch, size, backend.label_count(batch))] if size else []

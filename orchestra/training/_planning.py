@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from orchestra.core import TrainingArguments, batches_a_step
+from orchestra.dataset.internal import Batch
 from orchestra.training._batches import Batches
 
 
@@ -31,10 +32,29 @@ def check_length_is_known(args: TrainingArguments, batches: Batches) -> None:
         )
 
 
+def _check_global_batch(args: TrainingArguments, batches: Batches) -> None:
+    if args.global_train_batch_size is None or batches.batch_size is not None:
+        return
+    sizes = [
+        each.fixed_size()
+        if isinstance(each, Batch)
+        else getattr(getattr(each, "stream", None), "batch_size", None)  # a DataLoader's
+        for each in batches._plan.walk()
+    ]
+    known = [each for each in sizes if isinstance(each, int)]
+    if known and args.per_device_train_batch_size not in known:
+        raise ValueError(
+            f"train_dataset has its own batches, of {known[-1]} rows, but global_train_batch_size "
+            f"counts on per_device_train_batch_size={args.per_device_train_batch_size}. Set that "
+            f"to {known[-1]}."
+        )
+
+
 def plan_run(args: TrainingArguments, batches: Batches) -> dict[str, Any]:
     """Return the fields of `TrainBegan`."""
     check_length_is_known(args, batches)
     check_not_empty("train_dataset", batches)
+    _check_global_batch(args, batches)
     # A stream's epochs cannot be counted in advance, but each takes at least one step.
     max_steps = epochs = args.max_steps
     batch_count = batches._plan.size() if max_steps > 0 else batches._planned_count()

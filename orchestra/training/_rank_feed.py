@@ -18,27 +18,38 @@ _INDEXED = -1
 
 
 def feed_of(
-    batches: Batches, bus: events.EventBus | None = None, eval_data: Iterable[Any] = ()
+    batches: Batches,
+    bus: events.EventBus | None = None,
+    eval_data: Iterable[Any] = (),
+    batches_a_step: int = 0,
 ) -> Feed:
-    ranks = batches._backend._ranks
-    return RankFeed(ranks, batches, bus, eval_data) if ranks else Feed(batches, bus, eval_data)
+    if not (ranks := batches._backend._ranks):
+        return Feed(batches, bus, eval_data)
+    share = Share(ranks.process_group.rank, ranks.process_group.size, (), batches_a_step)
+    return (InvariantFeed if ranks.is_invariant else RankFeed)(
+        ranks, share, batches, bus, eval_data
+    )
 
 
 class RankFeed(Feed):
     """A step on N ranks has the batches of a step on one with N times the accumulation."""
 
     def __init__(
-        self, ranks: Ranks, batches: Batches, bus: events.EventBus | None, eval_data: Iterable[Any]
+        self,
+        ranks: Ranks,
+        share: Share,
+        batches: Batches,
+        bus: events.EventBus | None,
+        eval_data: Iterable[Any],
     ) -> None:
-        self._ranks, self._process_group = ranks, ranks.process_group
-        self._share = Share(self._process_group.rank, self._process_group.size)
+        self._ranks, self._process_group, self._share = ranks, ranks.process_group, share
         super().__init__(batches, bus, eval_data)
         self._step_rows: int | None = None
         self._has_compared_sources = False
         self._may_skip = any(getattr(each, "skips_errors", False) for each in batches._plan.walk())
         self._place = 0
         """A digest of where the latest batches ended, which is the same on all ranks."""
-        if bus and (stages := unshared_work(batches._plan, self._share)):
+        if bus and share.ranks > 1 and (stages := unshared_work(batches._plan, share)):
             names = ", ".join(dict.fromkeys(e.op if e.inputs() else "source" for e in stages))
             logger.warning(
                 f"Every rank runs the pipeline's {names} for all "
@@ -64,8 +75,7 @@ class RankFeed(Feed):
         knows_sizes = self.batches.batch_size is not None
         self._step_rows = sum(len(row.positions[0]) for row in dealt) if knows_sizes else None
         made = list(map(self._unwrap, dealt[process_group.rank :: process_group.size]))
-        for batch, _ in made:
-            self.digest = digests.chained(self.digest, batch)
+        self._digest([batch for batch, _ in made])
         fillers: list[SizedBatch] = []
         if with_more := len(dealt) % process_group.size:
             filler = self._ranks.filler(made[-1][0] if made else None, len(dealt))
@@ -73,7 +83,8 @@ class RankFeed(Feed):
         return [(self._prepare(batch), size) for batch, size in made] + fillers
 
     def weigh(self, batches: list[SizedBatch]) -> Weights:
-        sizes, ranks = [size for _, size in batches], self._process_group.size
+        sizes = [size for _, size in batches]
+        ranks = 1 if self._ranks.is_invariant else self._process_group.size
         if self._step_rows is not None and not self._ranks.counts_labels:
             return Weights.of(sizes, self._step_rows, None, 0, ranks)
         counts = [
@@ -110,6 +121,10 @@ class RankFeed(Feed):
         finally:
             subscription.remove()
 
+    def _digest(self, own: list[Any]) -> None:
+        for batch in own:
+            self.digest = digests.chained(self.digest, batch)
+
     def _settle_knobs(self, *, are_alike: bool) -> None:
         """Of the ranks that have set a knob, the lowest has its way."""
         knobs = self.executor.feedback.knobs
@@ -144,3 +159,11 @@ class RankFeed(Feed):
                     "dataset, built after set_seed(), with no DistributedSampler or split by rank: "
                     "Orchestra deals it out."
                 )
+
+
+class InvariantFeed(RankFeed):
+    def _digest(self, own: list[Any]) -> None:
+        """It is of all ranks' batches, so that a resume on another number can compare it."""
+        group = self._process_group
+        placed = {group.rank + turn * group.size: batch for turn, batch in enumerate(own)}
+        self.digest = digests.chained_among(self.digest, placed, self.last_round, group.sums)

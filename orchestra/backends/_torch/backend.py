@@ -25,6 +25,7 @@ _LEAVE_GRADIENTS_ALONE = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
 
 
 class TorchBackend(Backend):
+    is_invariant = False
     _optimizer: torch.optim.Optimizer
 
     def __init__(self, model: torch.nn.Module) -> None:
@@ -47,6 +48,11 @@ class TorchBackend(Backend):
         self._columns = Columns(self._signature, None, has_own_step=False)
 
     def configure(self, args: TrainingArguments, custom: Customization) -> None:
+        if args.rank_invariant != self.is_invariant:
+            raise ValueError(
+                "rank_invariant has changed since the Trainer was made. Set it beforehand, and "
+                "give a fork the setting of its parent."
+            )
         wanted = _configuration(args), custom
         if wanted == self._configured_as:
             return
@@ -387,7 +393,7 @@ class TorchBackend(Backend):
         if self._ranks:
             raise ValueError(
                 f"{name} evaluates a step several times, which several ranks cannot do in step. "
-                "Use another optimiser, or one process."
+                "Use another optimiser, or one process without rank_invariant."
             )
         if self.stepper.scaler:
             raise ValueError(

@@ -1,6 +1,7 @@
 """Moves the model and its batches to their device, and numbers back, without waiting for it."""
 
 import dataclasses
+import os
 from collections.abc import Mapping, MutableMapping
 from copy import copy
 from types import SimpleNamespace
@@ -34,6 +35,14 @@ def place_unsharded(module: torch.nn.Module, args: TrainingArguments) -> None:
     for tensor in (*module.parameters(), *module.buffers()):
         if not is_sharded(tensor):
             tensor.data = tensor.data.to(args.device)
+
+
+def use_deterministic_kernels() -> None:
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    os.environ["FLASH_ATTENTION_DETERMINISTIC"] = "1"  # Transformers passes it to flash-attn
+    torch.backends.cudnn.deterministic = True
+    torch.use_deterministic_algorithms(True)
+    torch.backends.cudnn.benchmark = False
 
 
 def read(scalar: torch.Tensor) -> Number:

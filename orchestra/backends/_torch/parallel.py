@@ -14,20 +14,18 @@ from orchestra.backends._torch import fillers
 from orchestra.backends._torch.backend import TorchBackend
 from orchestra.codec import Number
 from orchestra.codec.arrays import is_unmaterialized
-from orchestra.distributed.torch_group import TorchProcessGroup
+from orchestra.distributed import ProcessGroup
 
 _BROADCAST_BYTES = 1 << 25
 
 
 class ParallelBackend(TorchBackend):
-    """The ranks' gradients are averaged, so a batch's share is of one rank's part of the step."""
-
     closes_step = True
     _filler: Any = None
     _is_of_format_1 = False
     """Whether the run began in that format, and so keeps its roundings."""
 
-    def __init__(self, model: torch.nn.Module, process_group: TorchProcessGroup) -> None:
+    def __init__(self, model: torch.nn.Module, process_group: ProcessGroup) -> None:
         if any(map(is_unmaterialized, model.parameters())):
             raise ValueError(
                 "The ranks cannot share parameters that have no shape yet. Call the model once, on "
@@ -67,12 +65,9 @@ class ParallelBackend(TorchBackend):
             return data
         return None
 
+    @abstractmethod
     def mean_loss(self, own: Number) -> Number:
-        loss = self._mean_of(own)
-        # Now, and not before the next forward pass, so that hooks, evaluations and checkpoints
-        # see the same model on every rank.
-        self._take_buffers_from_leader()
-        return loss
+        """It also makes the buffers alike, so that hooks and saves see one model on every rank."""
 
     @contextmanager
     def evaluating(self, seed: int) -> Iterator[None]:
@@ -85,9 +80,6 @@ class ParallelBackend(TorchBackend):
 
     def unsharded(self) -> AbstractContextManager[None]:
         return nullcontext()
-
-    @abstractmethod
-    def _mean_of(self, own: Number) -> Number: ...
 
     def _take_buffers_from_leader(self) -> None:
         """One that is not persistent is a cache of this rank's own, of any size."""
@@ -102,7 +94,7 @@ class ParallelBackend(TorchBackend):
         """Small tensors travel together."""
         waiting: dict[Any, list[torch.Tensor]] = defaultdict(list)
         sizes: dict[Any, int] = defaultdict(int)
-        for tensor in tensors:
+        for tensor in tensors if self.process_group.size > 1 else ():
             kind = tensor.device, tensor.dtype
             waiting[kind].append(tensor)
             sizes[kind] += tensor.nbytes

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from orchestra.backends._protocol import uncompiled_name
-from orchestra.codec.arrays import fingerprint
+from orchestra.codec import is_sharded
+from orchestra.codec.arrays import as_whole, fingerprint
 from orchestra.support import logger
 
 
@@ -150,8 +151,9 @@ class SavedWeights:
             self._digests = {name: fingerprint(parameter) for name, parameter in frozen.items()}
             # PEFT keeps an unused copy of each module that it trains whole, such as a new head.
             used = {name: p for name, p in frozen.items() if ".original_module." not in name}
-            self._base_checksum = fingerprint(used)
-            self._in_format_1 = fingerprint(frozen) if len(used) < len(frozen) else None
+            self._base_checksum = fingerprint(as_whole(used))
+            is_other = len(used) < len(frozen) or any(map(is_sharded, frozen.values()))
+            self._in_format_1 = fingerprint(frozen) if is_other else None
         return self._base_checksum
 
     def check_base(self, saved: str | None) -> None:

@@ -44,6 +44,8 @@ def _no_rows_of(weight: torch.Tensor) -> torch.Tensor:
 
 
 class ReplicatedBackend(ParallelBackend):
+    """The ranks' gradients are averaged, so a batch's share is of one rank's part of the step."""
+
     _gate: _Gate
     _ddp: Any = None
     _cutter: Any = None
@@ -141,18 +143,19 @@ class ReplicatedBackend(ParallelBackend):
             return weighted_loss
         if not self._is_weightless:
             self._tallied().add_(weighted_loss.detach().sum())
-        elif self.closes_step:  # rounded as in _mean_of
+        elif self.closes_step:  # rounded as in mean_loss
             self._tallied().fill_(float(weighted_sum(self._losses)))
         self._is_averaged = self.closes_step
         return self._ddp(weighted_loss) if self.closes_step else weighted_loss
 
-    def _mean_of(self, own: Number) -> Number:
+    def mean_loss(self, own: Number) -> Number:
         self._is_scaled = self.stepper.scaler is not None
         if not self._is_averaged:  # by a pass that adds nothing
             self._tallied().fill_(float(own))
             nothing = self._gate.tally.sum() * 0
             with self.process_group.talking():
                 self._ddp(self.stepper.scaled(nothing)).backward()
+        self._take_buffers_from_leader()
         return device.read(self._tallied().clone())
 
     def _tallied(self) -> torch.Tensor:

@@ -1,7 +1,6 @@
 """FSDP2: every rank has a part of each parameter, gradient and optimiser state."""
 
 import weakref
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,14 +14,16 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.utils._pytree import tree_leaves
 
 from orchestra.backends._protocol import Customization, uncompiled_name
-from orchestra.backends._torch import device, fillers, pretrained
+from orchestra.backends._torch import device, fillers, pretrained, units
 from orchestra.backends._torch.gathering import Gathering
 from orchestra.backends._torch.parallel import ParallelBackend
 from orchestra.codec import Number
 from orchestra.core import TrainingArguments
 
 
-class ShardedBackend(ParallelBackend):
+class Sharding(ParallelBackend):
+    """Splits, loads and gathers the model. A subclass adds up the gradients."""
+
     _mesh: Any = None
     _whole: dict[str, Any] | None = None
     _replaced: dict[int, tuple[Any, Any]]
@@ -32,14 +33,6 @@ class ShardedBackend(ParallelBackend):
         if self._mesh is None:
             self._shard(args)
         super().configure(args, custom)
-        self.stepper.runs_every_backward = True
-        self.stepper.before_backward = self._before_backward
-        self._gathering.choose(bfloat16=args.bf16 and not self._is_of_format_1)
-
-    def restore(self, snapshot: dict[str, Any]) -> None:
-        super().restore(snapshot)
-        if self._is_of_format_1:
-            self._gathering.choose(bfloat16=False)
 
     def adopt(self, optimizer: Any) -> Any:
         """It was built before the model was sharded, and so has parameters that are gone."""
@@ -57,25 +50,6 @@ class ShardedBackend(ParallelBackend):
                 "The optimiser has parameters that are not the model's, which FSDP would not keep "
                 "alike among the ranks. Make them part of the model."
             )
-
-    def begin_step(self, step: int) -> None:
-        super().begin_step(step)
-        self._tally = torch.zeros(1, dtype=torch.float64, device=self._mover.device)
-
-    def accumulate(self, batch: Any, share: float) -> Number:
-        if share:
-            return super().accumulate(batch, share)
-        put_back = self.hold_buffers()
-        self.stepper.before_backward = fillers.times_zero
-        # A step of the user's own may call backward() itself.
-        silencing = self._model.register_forward_hook(_without_gradients)
-        try:
-            super().accumulate(batch, share)
-        finally:
-            silencing.remove()
-            self.stepper.before_backward = self._before_backward
-            put_back()
-        return 0.0
 
     def apply_keeps_gradients(self) -> bool:
         return False  # their norm takes every rank, so it cannot wait for one rank's log
@@ -142,17 +116,6 @@ class ShardedBackend(ParallelBackend):
         """A rank that has a batch repeats that, as format 1 did. No rank can do without one."""
         return fillers.pickled(batch) if dealt < self.process_group.size else None
 
-    def _before_backward(self, weighted_loss: torch.Tensor) -> torch.Tensor:
-        self._tally.add_(weighted_loss.detach().sum())
-        return weighted_loss
-
-    def _mean_of(self, own: Number) -> Number:
-        if self.stepper.own_step or self._is_of_format_1:
-            return self.process_group.sums([float(own)])[0] / self.process_group.size
-        with self.process_group.talking():  # on the device, so that nothing waits for it
-            dist.all_reduce(self._tally)
-        return device.read(self._tally / self.process_group.size)
-
     def _shard(self, args: TrainingArguments) -> None:
         if torch.__version__ < "2.9":  # it compares as a version
             raise RuntimeError(
@@ -168,12 +131,12 @@ class ShardedBackend(ParallelBackend):
                     f"FSDP cannot split {scalars[0]}, which has no axis. Give it the shape (1,), "
                     "or leave fsdp off."
                 )
-            mesh = init_device_mesh(args.device.type, (self.process_group.size,))
-            for unit in [*_layers_of(model), model]:
+            mesh = self._new_mesh(args.device.type)
+            for unit in units.units_of(model):
                 # A unit at a time, since the whole model may not fit on the device.
                 device.place_unsharded(unit, args)
                 self._take_from_leader(p for p in unit.parameters() if not isinstance(p, DTensor))
-                unit.register_forward_hook(_without_view)
+                unit.register_forward_hook(units.without_view)
                 fully_shard(unit, mesh=mesh, mp_policy=self._gathering.policy_for(unit))
             self._take_buffers_from_leader()
         for module in model.modules():
@@ -191,6 +154,9 @@ class ShardedBackend(ParallelBackend):
         self._replaced = {id(old): (weakref.ref(old), after[name]) for name, old in before.items()}
         self._saved = pretrained.SavedWeights(model)
 
+    def _new_mesh(self, device_type: str) -> Any:
+        return init_device_mesh(device_type, (self.process_group.size,))
+
     def _successor(self, parameter: Any) -> Any:
         old, new = self._replaced.get(id(parameter), (lambda: None, None))
         return new if old() is parameter else parameter
@@ -206,6 +172,52 @@ class ShardedBackend(ParallelBackend):
             type(value) is torch.Tensor and isinstance(own, DTensor) and value.shape == own.shape
         )
         return self.place(list(value.shape), lambda a, b: value[a:b].clone()) if is_whole else value
+
+
+class ShardedBackend(Sharding):
+    """The ranks' gradients are averaged, so a batch's share is of one rank's part of the step."""
+
+    def configure(self, args: TrainingArguments, custom: Customization) -> None:
+        super().configure(args, custom)
+        self.stepper.runs_every_backward = True
+        self.stepper.before_backward = self._before_backward
+        self._gathering.choose(bfloat16=args.bf16 and not self._is_of_format_1)
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        super().restore(snapshot)
+        if self._is_of_format_1:
+            self._gathering.choose(bfloat16=False)
+
+    def begin_step(self, step: int) -> None:
+        super().begin_step(step)
+        self._tally = torch.zeros(1, dtype=torch.float64, device=self._mover.device)
+
+    def accumulate(self, batch: Any, share: float) -> Number:
+        if share:
+            return super().accumulate(batch, share)
+        put_back = self.hold_buffers()
+        self.stepper.before_backward = fillers.times_zero
+        # A step of the user's own may call backward() itself.
+        silencing = self._model.register_forward_hook(_without_gradients)
+        try:
+            super().accumulate(batch, share)
+        finally:
+            silencing.remove()
+            self.stepper.before_backward = self._before_backward
+            put_back()
+        return 0.0
+
+    def mean_loss(self, own: Number) -> Number:
+        self._take_buffers_from_leader()
+        if self.stepper.own_step or self._is_of_format_1:
+            return self.process_group.sums([float(own)])[0] / self.process_group.size
+        with self.process_group.talking():  # on the device, so that nothing waits for it
+            dist.all_reduce(self._tally)
+        return device.read(self._tally / self.process_group.size)
+
+    def _before_backward(self, weighted_loss: torch.Tensor) -> torch.Tensor:
+        self._tally.add_(weighted_loss.detach().sum())
+        return weighted_loss
 
 
 def _reduce_unused_parameters(unit: Any) -> None:
@@ -229,42 +241,7 @@ def _with_every_gradient(unit: torch.nn.Module, inputs: Any, output: Any) -> Non
             tensor.register_hook(start_from_zero)  # type: ignore[no-untyped-call]
 
 
-def _without_view(module: Any, inputs: Any, output: Any) -> Any:
-    """An operation in place on a view would drop the hook by which FSDP gathers for backward."""
-    is_view = isinstance(output, torch.Tensor) and output._base is not None
-    return output.clone() if is_view else None
-
-
 def _without_gradients(module: Any, inputs: Any, output: Any) -> None:
     for tensor in tree_leaves(output):
         if isinstance(tensor, torch.Tensor) and tensor.requires_grad:
             tensor.register_hook(torch.zeros_like)  # type: ignore[no-untyped-call]
-
-
-def _layers_of(model: torch.nn.Module) -> list[torch.nn.Module]:
-    """Return the units that are gathered one at a time, each after those inside it.
-
-    They are the blocks that Transformers names, or else the members of the outermost lists.
-    """
-    named = getattr(pretrained.unwrapped(model), "_no_split_modules", None)
-    layers = [m for m in model.modules() if type(m).__name__ in named] if named else _members(model)
-    uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
-
-    def is_self_contained(layer: torch.nn.Module) -> bool:
-        own = Counter(id(p) for _, p in layer.named_parameters(remove_duplicate=False))
-        return bool(own) and all(uses[key] == count for key, count in own.items())
-
-    return [layer for layer in reversed(layers) if layer is not model and is_self_contained(layer)]
-
-
-def _members(module: torch.nn.Module) -> list[torch.nn.Module]:
-    is_list = isinstance(module, torch.nn.ModuleList | torch.nn.Sequential)
-    return [
-        member
-        for child in module.children()
-        for member in ([child] if is_list and not _is_container(child) else _members(child))
-    ]
-
-
-def _is_container(module: torch.nn.Module) -> bool:
-    return isinstance(module, torch.nn.ModuleList | torch.nn.ModuleDict)

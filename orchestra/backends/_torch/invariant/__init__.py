@@ -1,0 +1,1 @@
+"""`rank_invariant`: a step that gives the same bits on any number of ranks."""
