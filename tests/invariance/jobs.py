@@ -279,11 +279,11 @@ def digest(value):
     return hashlib.sha256(repr(value).encode()).hexdigest()
 
 
-def play(folder, names, modes):
+def play(folder, names, modes, **arguments):
     found = {}
     for name in names:
         for mode in modes:
             path = folder / f"{name} {mode}"
-            (built := (QUICK | MORE)[name](path, fsdp=mode == "fsdp")).train()
+            (built := (QUICK | MORE)[name](path, fsdp=mode == "fsdp", **arguments)).train()
             found[name, mode] = outcome_of(built)
     return found

@@ -13,11 +13,12 @@ from tests.ranks.parts import Net, rows, whole_weights
 MODES = ("ddp", "fsdp")
 
 
-def check(folder, names, counts):
-    [alone] = on_ranks(1, jobs.play, folder / "1", names, ["ddp"])
+def check(folder, names, counts, modes=MODES, **options):
+    [alone] = on_ranks(1, jobs.play, folder / "1", names, ["ddp"], **options)
     for count in counts:
-        expected = {(name, mode): alone[name, "ddp"] for name in names for mode in MODES}
-        assert on_ranks(count, jobs.play, folder / str(count), names, MODES) == [expected] * count
+        expected = {(name, mode): alone[name, "ddp"] for name in names for mode in modes}
+        found = on_ranks(count, jobs.play, folder / str(count), names, modes, **options)
+        assert found == [expected] * count
         for name, mode in expected:
             history = jobs.history_of(folder / str(count) / f"{name} {mode}")
             assert history == jobs.history_of(folder / "1" / f"{name} ddp"), (name, mode)
@@ -31,6 +32,17 @@ def test_three_ranks_have_the_weights_the_optimiser_and_the_history_of_one(tmp_p
 @pytest.mark.parametrize("name", [*jobs.QUICK, *jobs.MORE])
 def test_so_have_two_and_four_in_every_kind_of_job(tmp_path, name):
     check(tmp_path, [name], [2, 4])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    "names", [list(jobs.QUICK), ["fp16", "several buckets", "guarded"], ["llama"]], ids=str
+)
+def test_so_have_ranks_on_gpus(tmp_path, names, mode):
+    backend = "nccl" if torch.cuda.device_count() > 1 else "gloo"  # which lets ranks share a GPU
+    on_gpus = {"CUDA_VISIBLE_DEVICES": None}
+    check(tmp_path, names, [2], [mode], variables=on_gpus, ddp_backend=backend)
 
 
 def trained(folder, **arguments):

@@ -26,7 +26,7 @@ def torchrun(port, *options):
 
 
 @contextmanager
-def started(folder, launcher, scenarios, **variables):
+def started(folder, launcher, scenarios, module="tests.ranks.scenarios", **variables):
     paths = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
     environment = {
         **os.environ,
@@ -35,7 +35,7 @@ def started(folder, launcher, scenarios, **variables):
         "CUDA_VISIBLE_DEVICES": "",
         **variables,
     }
-    command = [sys.executable, *launcher, "-m", "tests.ranks.scenarios", *scenarios]
+    command = [sys.executable, *launcher, "-m", module, *scenarios]
     with (
         (folder / "output.txt").open("a") as output,
         subprocess.Popen(

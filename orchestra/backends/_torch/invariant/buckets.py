@@ -8,7 +8,7 @@ from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -34,7 +34,7 @@ class _Bucket(NamedTuple):
 class OrderedBuckets:
     """Beside the gradients it needs this rank's slice of them, and three buckets."""
 
-    def __init__(self, parameters: Sequence[torch.Tensor], exchange: Exchange) -> None:
+    def __init__(self, parameters: Sequence[Any], exchange: Exchange) -> None:
         self._parameters, self._exchange = parameters, exchange
         self._strides = [torch.empty_like(each, device="meta").stride() for each in parameters]
         self._buckets = list(_buckets_of(parameters, exchange.size))
@@ -138,7 +138,7 @@ class OrderedBuckets:
             raise ValueError("rank_invariant cannot add sparse gradients. Use sparse=False.")
         if gradient.stride() != self._strides[index]:
             gradient = parameter.grad = torch.empty_like(parameter).copy_(gradient)
-        return gradient.detach().as_strided([gradient.numel()], [1])
+        return torch.as_strided(gradient.detach(), [gradient.numel()], [1])
 
 
 def _buckets_of(parameters: Sequence[torch.Tensor], ranks: int) -> Iterator[_Bucket]:

@@ -63,7 +63,7 @@ class RunningStatistics:
 
     def end_step(self) -> None:
         if self._values is not None:
-            parts = self._values.split([each.numel() for each in self._buffers])
+            parts = torch.split(self._values, [each.numel() for each in self._buffers])
             for buffer, values in zip(self._buffers, parts, strict=True):
                 buffer.copy_(values.view(buffer.shape))
 

@@ -34,7 +34,7 @@ def norm(gradients: Sequence[torch.Tensor], exchange: Exchange) -> torch.Tensor:
     scales = ((127 + _BITS - exponents) << 23).view(torch.float32)  # exact powers of two
     sums, owners = [], []
     for index, (part, scale) in enumerate(zip(parts, scales, strict=True)):
-        for chunk in part.split(_CHUNK_ON_CPU if part.is_cpu else _CHUNK):
+        for chunk in torch.split(part, _CHUNK_ON_CPU if part.is_cpu else _CHUNK):
             scaled = chunk.float() * scale.to(part.device)
             sums.append(scaled.mul_(scaled).long().sum().to(device))
             owners.append(index)
