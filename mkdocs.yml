@@ -13,6 +13,9 @@ theme:
   highlightjs: false  # it would be fetched from the network
   navigation_depth: 3
 
+extra_css:
+  - manual.css
+
 validation:
   omitted_files: warn
   absolute_links: warn
@@ -39,6 +42,8 @@ plugins:
             members_order: source
             docstring_section_style: list
             merge_init_into_class: true
+            separate_signature: true
+            show_labels: false
             docstring_options:
               warn_missing_types: false
               returns_named_value: false
