@@ -37,7 +37,8 @@ plugins:
             show_root_full_path: false
             show_source: false
             show_bases: false
-            inherited_members: [state_dict, load_state_dict, stop, step]  # from private bases
+            inherited_members:  # from private bases
+              [state_dict, load_state_dict, stop, step, compute_loss, training_step, accelerator]
             filters: ["!^_"]
             members_order: source
             docstring_section_style: list

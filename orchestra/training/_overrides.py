@@ -18,9 +18,17 @@ class StepMethods:
         return_outputs: bool = False,
         num_items_in_batch: int | None = None,
     ) -> Any:
-        """Return the mean loss of one batch of a torch model, or `(loss, outputs)`.
+        """Override this to give a torch model a loss of your own.
 
-        *num_items_in_batch* counts this batch's labels. The loop weights the loss by its share.
+        Args:
+            model: The model to call.
+            inputs: One batch, already on the device.
+            return_outputs: Whether the model's outputs are wanted too.
+            num_items_in_batch: The number of this batch's labels, or None if they are not counted.
+
+        Returns:
+            The batch's mean loss, or `(loss, outputs)`. Do not scale it for gradient accumulation,
+            which the Trainer does.
         """
         loss, outputs = self._torch_backend().stepper.usual_loss(model, inputs, num_items_in_batch)
         if loss is None and model.training:
@@ -30,9 +38,16 @@ class StepMethods:
         return (loss, outputs) if return_outputs else loss
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: int | None = None) -> Any:
-        """Run one batch forward and backward, and return its share of the step's loss.
+        """Run one batch forward and backward. An override usually calls this through `super()`.
 
-        *num_items_in_batch* counts the labels of the whole step.
+        Args:
+            model: The model to call.
+            inputs: One batch, already on the device.
+            num_items_in_batch: The number of the whole step's labels, or None if they are not
+                counted.
+
+        Returns:
+            The batch's mean loss, times the fraction of the step's rows or labels that it has.
         """
         # Without the count that the loop took, the labels are counted as they are now.
         batch = dict(inputs) if num_items_in_batch is None and isinstance(inputs, dict) else inputs
