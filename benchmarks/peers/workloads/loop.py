@@ -2,8 +2,8 @@
 of 8, with a constant rate, no clipping and 10 callbacks on step begin and end. In each process the
 contender alternates with the bare loop, and a run's start, first steps and end are not timed.
 
-The bare loop calls `backward()`, `step()` and `zero_grad()`. In place of the last, Orchestra sets
-each `p.grad = None`, which is quicker.
+The bare loop calls `backward()`, `step()` and `zero_grad()`. In place of the last, the Trainer
+sets each `p.grad = None`, which is quicker.
 """
 
 import statistics
@@ -81,6 +81,26 @@ def with_orchestra(model, folder, *, ready=True):
     trainers.require_journal(folder, STEPS)
 
 
+def with_live_run(model, folder):
+    import orchestra
+
+    optimizer = sgd(model)
+    hooks = {"on_step_begin": idle_hook, "on_step_end": idle_hook}
+    with orchestra.LiveRun(
+        folder,
+        {"model": model, "optimizer": optimizer},
+        callbacks=idle_callbacks(orchestra.TrainerCallback, **hooks),
+        logging_strategy="no",
+        save_strategy="no",
+        disable_tqdm=True,
+    ) as run:
+        for batch in run.batches(READY):
+            model(**batch)["loss"].backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    trainers.require_journal(folder, STEPS)
+
+
 def with_ignite(model, folder):
     from ignite.engine import Engine, Events
 
@@ -153,13 +173,14 @@ WORKLOAD = Workload(
     unit="µs added to a step",
     work={"steps": STEPS, "bare loop's weights": True},
     orchestra={
-        "Orchestra": partial(overhead, with_orchestra),
-        "Orchestra, also shuffling and batching": partial(overhead, with_orchestra, ready=False),
+        "LiveRun": partial(overhead, with_live_run),
+        "Trainer": partial(overhead, with_orchestra),
+        "Trainer, also shuffling and batching": partial(overhead, with_orchestra, ready=False),
     },
     peers={
         "Ignite": partial(overhead, with_ignite),
         "Transformers": partial(overhead, with_transformers),
         "Lightning": partial(overhead, with_lightning),
     },
-    targets=[Target("Orchestra", ["Ignite"], at_most=4)],
+    targets=[Target("LiveRun", ["Ignite"], at_most=1.2), Target("Trainer", ["Ignite"], at_most=2.5)],
 )
