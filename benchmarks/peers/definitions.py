@@ -1,8 +1,16 @@
 """What a workload consists of."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+
+SCALE_VARIABLE = "PEERS_SCALE"
+
+
+def scaled(count):
+    """Return a length as `--scale` has it, which reaches each turn through the environment."""
+    return max(1, round(count * float(os.environ.get(SCALE_VARIABLE, "1"))))
 
 
 @dataclass(frozen=True)
@@ -17,7 +25,10 @@ class Target:
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    """A contender takes an empty folder, and returns its figure and the work that it did."""
+    """A contender takes an empty folder, and returns its figure and the work that it did.
+
+    It may also return further numbers by name, whose medians are shown beside the figure.
+    """
 
     description: str
     unit: str

@@ -27,12 +27,13 @@ ENVIRONMENT = {
 }
 
 
-def run_rounds(workload_name, rounds, shared):
+def run_rounds(workload_name, rounds, shared, only=""):
     """Return each contender's role, figures and median, or the problem that it had."""
     workload = workloads.load(workload_name)
     results = {
-        name: {"role": role, "figures": [], "median": None, "problem": None}
+        name: {"role": role, "figures": [], "details": {}, "median": None, "problem": None}
         for name, (role, _) in workload.contenders().items()
+        if only in name
     }
     workload.prepare(shared)
     for number in range(rounds):
@@ -53,6 +54,8 @@ def _add_turn(result, workload_name, contender, shared):
     result["problem"] = outcome.get("problem")
     if not result["problem"]:
         result["figures"].append(outcome["figure"])
+        for name, value in outcome["details"].items():
+            result["details"].setdefault(name, []).append(value)
     seconds, shown = time.perf_counter() - started, result["problem"] or f"{outcome['figure']:,.2f}"
     print(f"{workload_name}, {contender}: {shown} ({seconds:.0f} s)", file=sys.stderr)
 

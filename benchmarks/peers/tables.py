@@ -1,5 +1,7 @@
 """Writes results as Markdown."""
 
+import statistics
+
 
 def heading(report):
     machine = report["machine"]
@@ -17,7 +19,11 @@ def figures(name, result):
         else [contender, each["role"], each["problem"], ""]
         for contender, each in result["contenders"].items()
     ]
-    table = _table(["Contender", "Role", f"Median, {result['unit']}", "Range"], rows)
+    details = [each["details"] for each in result["contenders"].values()]
+    names = list(dict.fromkeys(name for each in details for name in each))
+    for row, each in zip(rows, details, strict=True):
+        row += [_number(statistics.median(each[name])) if name in each else "" for name in names]
+    table = _table(["Contender", "Role", f"Median, {result['unit']}", "Range", *names], rows)
     work = ", ".join(f"{what}: {value}" for what, value in result["work"].items())
     return f"## {name}\n\n{result['description'].strip()}\n\n{table}\nChecked: {work}.\n"
 

@@ -13,12 +13,12 @@ def take_turn(workload_name, contender, folder):
     workload = workloads.load(workload_name)
     _, run = workload.contenders()[contender]
     try:
-        figure, work = run(folder)
+        figure, work, *details = run(folder)
     except ModuleNotFoundError as error:
         return {"problem": f"not installed: {error.name}"}
     if work != workload.work:
         return {"problem": f"did other work: {work}, not {workload.work}"}
-    return {"figure": figure}
+    return {"figure": figure, "details": dict(*details)}
 
 
 if __name__ == "__main__":

@@ -33,8 +33,12 @@ class DefaultFlowCallback(TrainerCallback):
             control.should_log = True
         if args.logging_strategy == "steps" and step % state.logging_steps == 0:
             control.should_log = True
-        if args.eval_strategy == "steps" and step % state.eval_steps == 0:
-            control.should_evaluate |= step >= args.eval_delay
+        if (
+            args.eval_strategy == "steps"
+            and step % state.eval_steps == 0
+            and step >= args.eval_delay
+        ):
+            control.should_evaluate = True
         if args.save_strategy == "steps" and (is_last or step % state.save_steps == 0):
             control.should_save = True
         if is_last:

@@ -115,6 +115,8 @@ class CallbackHandler:
                 keywords = {**live, **kwargs}
             if taken is None:
                 result = hook(args, state, control, **keywords)
+            elif not taken:
+                result = hook(args, state, control)
             else:
                 named = {name: keywords[name] for name in taken if name in keywords}
                 result = hook(args, state, control, **named)

@@ -90,4 +90,5 @@ def _keywords_of(hook: Callable[..., Any]) -> Collection[str] | None:
     except (TypeError, ValueError):
         return None
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    return None if takes_any else frozenset(parameters)
+    first = [name for name, each in parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    return None if takes_any else frozenset(parameters).difference(first[:3])

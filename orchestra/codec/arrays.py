@@ -17,11 +17,14 @@ _MAX_FINGERPRINT_DEPTH = 8
 _USER_DEFINED = 2
 _SMALL_BYTES = 1 << 16
 _MOST_DENSE = 1 << 20
+_TEXT = frozenset({str})
 
 
 def raw_bytes(array: Any) -> memoryview:
     """Return the elements of an array or a tensor, in C order; of a sharded one, this rank's."""
-    if is_tensor(array):
+    if _is_plain_tensor(array):
+        array = np.from_dlpack(array.detach() if array.requires_grad else array)
+    elif is_tensor(array):
         import torch
 
         array = array.to_local() if is_sharded(array) else array
@@ -30,6 +33,20 @@ def raw_bytes(array: Any) -> memoryview:
         flat = dense.view(-1).as_strided((dense.numel(),), (1,)).view(torch.uint8)
         array = np.from_dlpack(flat)  # numpy() would forbid resizing the tensor from then on
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def _is_plain_tensor(value: Any) -> bool:
+    """Tell a tensor that NumPy can view as it is, which saves a dozen calls into torch."""
+    torch = sys.modules.get("torch")
+    return (
+        torch is not None
+        and type(value) in (torch.Tensor, torch.nn.Parameter)
+        and value.dtype in (torch.float32, torch.int64, torch.uint8, torch.float16)
+        and value.is_cpu
+        and value.layout is torch.strided
+        and not (value.is_nested or value.is_neg())
+        and value.is_contiguous()
+    )
 
 
 def dense_bytes(value: Any) -> int:
@@ -140,7 +157,7 @@ def as_whole(tensors: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _feed(digest: xxhash.xxh3_64, value: Any, depth: int) -> None:
-    # The first two are shortcuts for a stream's rows, one of which is fed for each batch.
+    # The first are shortcuts for a stream's rows, one of which is fed for each batch.
     if type(value) is np.ndarray and value.nbytes < _SMALL_BYTES and not value.dtype.hasobject:
         digest.update(_heading(value.dtype, value.shape) + value.tobytes())
     elif type(value) is tuple and depth:
@@ -151,6 +168,14 @@ def _feed(digest: xxhash.xxh3_64, value: Any, depth: int) -> None:
         digest.update(f"{value!a};".encode())
     elif type(value) is _Gathered:
         _feed(digest, value.shards.detach().full_tensor(), depth)
+    elif type(value) is dict and depth and _TEXT.issuperset(map(type, value)):
+        digest.update(b"dict")
+        for name in sorted(value):
+            digest.update(f"{name!a};".encode())
+            _feed(digest, value[name], depth - 1)
+    elif _is_plain_tensor(value):
+        digest.update(_tensor_heading(value.dtype, value.shape))
+        digest.update(np.from_dlpack(value.detach() if value.requires_grad else value))
     elif isinstance(value, bytes | bytearray):
         digest.update(value)
     elif is_jax_array(value):
@@ -180,6 +205,11 @@ def _counts_by_pieces(tensor: Any) -> bool:
 @functools.lru_cache(maxsize=256)
 def _heading(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
     return f"{dtype_name(np.empty(0, dtype))}{shape}".encode()
+
+
+@functools.lru_cache(maxsize=256)
+def _tensor_heading(dtype: Any, shape: tuple[int, ...]) -> bytes:
+    return f"{dtype}{tuple(shape)}".encode()
 
 
 def _parts(value: Any) -> Any:

@@ -547,8 +547,9 @@ class LiveRun:
 
     def _stop_is_requested(self) -> bool:
         """Tell whether a callback has asked to stop. Reaching `max_steps` is no such request."""
-        is_early = self.control.should_training_stop and not is_at_limit(self.state)
-        is_requested = bool(is_early or stop_was_requested(self.control))
+        if not self._hooks.control.should_training_stop:
+            return False
+        is_requested = not is_at_limit(self.state) or stop_was_requested(self.control)
         return is_requested and not self._redoing.has_latest_step()
 
     def _leave(self, signal_number: int, draft: Draft | None = None) -> NoReturn:

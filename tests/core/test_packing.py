@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from orchestra.codec import strict_json
+from orchestra.codec.arrays import fingerprint
 from orchestra.codec.packing import Packer, pack, unpack
 from orchestra.errors import ResumeError, UnstorableError
 
@@ -101,3 +102,17 @@ def test_an_array_that_was_set_aside_and_is_missing_is_a_resume_error():
 def test_what_would_need_a_pickle_is_refused_with_its_path(value):
     with pytest.raises(UnstorableError, match=r"state\['a'\]\[1\]"):
         pack({"a": (0, value)}, "state")
+
+
+@pytest.mark.parametrize(
+    ("build", "expected"),
+    [
+        (lambda: torch.tensor(1.5), "2094dba09f5a63ac"),
+        (lambda: torch.arange(6).view(2, 3).T, "b6d60103859ccc01"),
+        (lambda: torch.nn.Parameter(torch.ones(2)), "996f3eb39677c19e"),
+        (lambda: torch.tensor([1 + 2j]).conj().imag, "f9deb4d980093f81"),
+        (lambda: {"é": torch.arange(4)[1:], "a": [{1: torch.empty(0, 3)}]}, "837ef5612621dc5e"),
+    ],
+)
+def test_fingerprints_are_those_that_released_states_hold(build, expected):
+    assert fingerprint(build()) == expected

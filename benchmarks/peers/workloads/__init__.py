@@ -19,6 +19,7 @@ NAMES = (
     "imports",
     "digits",
     "distilgpt2",
+    "goodput",
 )
 
 

@@ -1,12 +1,18 @@
 """A whole job: an MLP with dropout on scikit-learn's digits, with noise added to each row, batches
 of 32 and fused AdamW. Each of 20 epochs ends with an evaluation and a save of model and optimiser.
 The time runs from building the trainer to its return, after a one-epoch job has loaded all code.
-The peers collate with `np.array`, and do not wait for their saves to reach the disk.
+The peers collate with `np.array`.
+
+Orchestra waits for each save to reach the disk. No peer does by itself, so here they
+and the bare loop sync each save's files and folders. That takes 2 fsyncs for a save of one
+file, and 12 for one of Orchestra's, which has 9 files and the journal.
 """
 
+import os
 import time
 from collections import Counter
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -87,6 +93,13 @@ def last_accuracy(trainer):
     return [log["eval_accuracy"] for log in trainer.state.log_history if "eval_accuracy" in log][-1]
 
 
+def sync(save):
+    for path in [*save.glob("*"), save, save.parent]:
+        descriptor = os.open(path, os.O_RDONLY)
+        os.fsync(descriptor)
+        os.close(descriptor)
+
+
 def bare(model, train, held_out, epochs, folder):
     optimizer, rng = adamw(model), np.random.default_rng(0)
     held_out = {name: torch.from_numpy(column) for name, column in held_out.items()}
@@ -100,16 +113,19 @@ def bare(model, train, held_out, epochs, folder):
         with torch.no_grad():
             score = accuracy(model.eval()(**held_out)["logits"], held_out["labels"])
         torch.save([model.state_dict(), optimizer.state_dict()], folder / f"checkpoint-{epoch}")
+        sync(folder / f"checkpoint-{epoch}")
     return score
 
 
-def with_orchestra(model, train, held_out, epochs, folder):
+def with_orchestra(model, train, held_out, epochs, folder, **arguments):
     import orchestra
     import orchestra.dataset as ds
 
     trainer = orchestra.Trainer(
         model,
-        orchestra.TrainingArguments(**trainers.plain_arguments(folder, **arguments_for(epochs))),
+        orchestra.TrainingArguments(
+            **trainers.plain_arguments(folder, **arguments_for(epochs), **arguments)
+        ),
         train_dataset=ds.NumpySlicesDataset(train).map(add_noise),
         eval_dataset=ds.NumpySlicesDataset(held_out, shuffle=False),
         compute_metrics=metrics,
@@ -120,13 +136,18 @@ def with_orchestra(model, train, held_out, epochs, folder):
 
 
 def with_transformers(model, train, held_out, epochs, folder):
-    from transformers import Trainer
+    from transformers import Trainer, TrainerCallback
+
+    class Durable(TrainerCallback):
+        def on_save(self, args, state, control, **kwargs):
+            sync(folder / f"checkpoint-{state.global_step}")
 
     trainer = Trainer(
         model,
         trainers.transformers_arguments(folder, **arguments_for(epochs)),
         collate,
         *indexables(train, held_out),
+        callbacks=[Durable],
         compute_metrics=metrics,
         optimizers=(adamw(model), None),
     )
@@ -137,6 +158,12 @@ def with_transformers(model, train, held_out, epochs, folder):
 def with_lightning(model, train, held_out, epochs, folder):
     import lightning
     from lightning.pytorch.callbacks import ModelCheckpoint
+    from lightning.pytorch.plugins.io import TorchCheckpointIO
+
+    class Durable(TorchCheckpointIO):
+        def save_checkpoint(self, checkpoint, path, storage_options=None):
+            super().save_checkpoint(checkpoint, path, storage_options)
+            sync(Path(path))
 
     class Module(lightning.LightningModule):
         def __init__(self):
@@ -153,12 +180,14 @@ def with_lightning(model, train, held_out, epochs, folder):
             return adamw(model)
 
     saver = ModelCheckpoint(folder, "checkpoint-{epoch}", save_top_k=-1)
-    trainer = trainers.lightning_trainer(folder, max_epochs=epochs, callbacks=[saver])
+    trainer = trainers.lightning_trainer(
+        folder, max_epochs=epochs, callbacks=[saver], plugins=[Durable()]
+    )
     trainer.fit(module := Module(), *loaders(train, held_out))
     return module.score
 
 
-def with_ignite(model, train, held_out, epochs, folder):
+def with_ignite(model, train, held_out, epochs, folder, *, is_durable=True):
     from ignite.engine import Engine, Events
     from ignite.handlers import Checkpoint
 
@@ -181,12 +210,16 @@ def with_ignite(model, train, held_out, epochs, folder):
     trainer, evaluator = Engine(step), Engine(score)
     parts = {"model": model, "optimizer": optimizer, "trainer": trainer}
     trainer.add_event_handler(Events.EPOCH_COMPLETED, evaluate)
-    trainer.add_event_handler(Events.EPOCH_COMPLETED, Checkpoint(parts, folder, n_saved=None))
+    trainer.add_event_handler(
+        Events.EPOCH_COMPLETED, saver := Checkpoint(parts, folder, n_saved=None)
+    )
+    if is_durable:
+        trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: sync(saver.last_checkpoint))
     trainer.run(noisy, epochs)
     return evaluator.state.output
 
 
-def steps_a_second(job, folder):
+def steps_a_second(job, folder, **options):
     torch.set_num_threads(1)
     torch.manual_seed(0)
     columns = dict(np.load(folder.parent / "digits.npz"))
@@ -195,7 +228,7 @@ def steps_a_second(job, folder):
     for epochs in (1, EPOCHS):
         (run := folder / str(epochs)).mkdir()
         model, started = Net(), time.perf_counter()
-        score = job(model, train, held_out, epochs, run)
+        score = job(model, train, held_out, epochs, run, **options)
         seconds = time.perf_counter() - started
     if job is with_orchestra:
         trainers.require_journal(run, model.seen["steps"])
@@ -215,15 +248,20 @@ WORKLOAD = Workload(
     },
     prepare=write_digits,
     limit={"Bare loop": partial(steps_a_second, bare)},
-    orchestra={"Orchestra": partial(steps_a_second, with_orchestra)},
+    orchestra={
+        "Orchestra": partial(steps_a_second, with_orchestra),
+        "Orchestra with save_async": partial(steps_a_second, with_orchestra, save_async=True),
+    },
     peers={
-        "Ignite with DataLoader": partial(steps_a_second, with_ignite),
+        "Ignite": partial(steps_a_second, with_ignite),
+        "Ignite without fsync": partial(steps_a_second, with_ignite, is_durable=False),
         "Transformers": partial(steps_a_second, with_transformers),
         "Lightning": partial(steps_a_second, with_lightning),
     },
     targets=[
         Target("Orchestra", ["Transformers"], at_least=2),
         Target("Orchestra", ["Lightning"], at_least=2),
-        Target("Orchestra", ["Ignite with DataLoader"], at_least=1),
+        Target("Orchestra", ["Ignite"], at_least=1),
+        Target("Orchestra with save_async", ["Ignite"], at_least=1),
     ],
 )

@@ -1,5 +1,10 @@
 """Fine-tuning all of distilgpt2 on Python's documentation, in batches of 2 x 64 tokens, with fused
-AdamW and clipping. The median step counts, without the first, which allocates AdamW's state.
+AdamW and clipping, on one thread. Orchestra takes the digests for its self-check, as always.
+
+A machine's speed drifts by more than a trainer costs. So each of the trainer's steps is followed,
+in a callback, by a bare step of the same model and optimiser, and set against the mean of the bare
+steps before and after it. The figure is the mean of those differences in CPU time, which has the
+work that is done only now and then. The margin is that of its 95% confidence interval.
 """
 
 import time
@@ -10,77 +15,87 @@ import numpy as np
 import torch
 
 from benchmarks.peers import trainers
-from benchmarks.peers.definitions import Target, Workload
+from benchmarks.peers.definitions import Workload, scaled
 
 MODEL = "distilbert/distilgpt2"
-STEPS, BATCH, LENGTH, LEARNING_RATE = 14, 2, 64, 5e-5
-ARGUMENTS = {
-    "max_steps": STEPS,
-    "per_device_train_batch_size": BATCH,
-    "learning_rate": LEARNING_RATE,
-    "optim": "adamw_torch_fused",
-    "max_grad_norm": 1.0,
-}
+UNTIMED_STEPS, BATCH, LENGTH = 2, 2, 64
+STEPS = UNTIMED_STEPS + max(2, scaled(60))
+ARGUMENTS = {"max_steps": STEPS, "per_device_train_batch_size": BATCH, "max_grad_norm": 1.0}
 
 
-def as_rows(tokens):
-    return [{"input_ids": row, "labels": row} for row in tokens]
+def with_orchestra(model, optimizer, rows, take_bare_step, folder):
+    import orchestra
+
+    class Bare(orchestra.TrainerCallback):
+        def on_step_end(self, args, state, control):  # **kwargs would keep the logits alive
+            take_bare_step()
+
+    orchestra.Trainer(
+        model,
+        orchestra.TrainingArguments(**trainers.plain_arguments(folder, **ARGUMENTS)),
+        train_dataset=rows,
+        callbacks=[Bare],
+        optimizers=(optimizer, None),
+    ).train()
+    trainers.require_journal(folder, STEPS)
 
 
-def bare(model, tokens, folder):
-    optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, weight_decay=0, fused=True)
-    for batch in tokens.split(BATCH):
+def with_transformers(model, optimizer, rows, take_bare_step, folder):
+    import transformers
+
+    class Bare(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            take_bare_step()
+
+    transformers.Trainer(
+        model,
+        trainers.transformers_arguments(folder, **ARGUMENTS),
+        train_dataset=rows,
+        callbacks=[Bare],
+        optimizers=(optimizer, None),
+    ).train()
+
+
+def percent_added(train, folder):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    torch.set_num_threads(1)
+    ids = AutoTokenizer.from_pretrained(MODEL).encode(" ".join(topics.values()), verbose=False)
+    tokens = torch.tensor(ids[: STEPS * BATCH * LENGTH]).view(-1, LENGTH)
+    model = AutoModelForCausalLM.from_pretrained(MODEL, use_cache=False)
+    optimizer = torch.optim.AdamW(model.parameters(), 5e-5, weight_decay=0, fused=True)
+    batches, times, counts = iter(tokens.split(BATCH)), [], []
+
+    def take_bare_step():
+        times.append(time.thread_time())
+        batch = next(batches)
         model(input_ids=batch, labels=batch).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), ARGUMENTS["max_grad_norm"])
         optimizer.step()
         optimizer.zero_grad()
+        times.append(time.thread_time())
 
+    model.register_forward_pre_hook(
+        lambda _, __, kwargs: counts.append(kwargs["input_ids"].numel()), with_kwargs=True
+    )
+    rows = [{"input_ids": row, "labels": row} for row in tokens]
+    train(model.train(), optimizer, rows, take_bare_step, folder / "run")
 
-def with_orchestra(model, tokens, folder):
-    import orchestra
-
-    args = orchestra.TrainingArguments(**trainers.plain_arguments(folder, **ARGUMENTS))
-    orchestra.Trainer(model, args, train_dataset=as_rows(tokens)).train()
-    trainers.require_journal(folder, STEPS)
-
-
-def with_transformers(model, tokens, folder):
-    from transformers import Trainer
-
-    args = trainers.transformers_arguments(folder, **ARGUMENTS)
-    Trainer(model, args, train_dataset=as_rows(tokens)).train()
-
-
-def tokens_a_second(train, folder):
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    ids = AutoTokenizer.from_pretrained(MODEL).encode(topics["assignment"], verbose=False)
-    tokens = torch.tensor(ids[: STEPS * BATCH * LENGTH]).view(-1, LENGTH)
-    model = AutoModelForCausalLM.from_pretrained(MODEL, use_cache=False)
-    times, counts = [], []
-
-    @torch.no_grad()
-    def loss():
-        return model.eval()(input_ids=tokens[:1], labels=tokens[:1]).loss.item()
-
-    def note_step(module, args, kwargs):
-        if module.training:
-            times.append(time.perf_counter())
-            counts.append(kwargs["input_ids"].numel())
-
-    model.register_forward_pre_hook(note_step, with_kwargs=True)
-    before = loss()
-    train(model.train(), tokens, folder / "run")
-    work = {"steps": len(times), "tokens": sum(counts), "loss fell": loss() < before}
-    return BATCH * LENGTH / float(np.median(np.diff(times[1:]))), work
+    spans = np.diff(times[2 * (UNTIMED_STEPS - 1) :])
+    bare, own = spans[::2], spans[1::2]
+    added = 100 * (own - (bare[:-1] + bare[1:]) / 2) / bare.mean()
+    # Neighbours share a bare step, so they are not independent.
+    centred = added - added.mean()
+    variance = centred @ centred + 2 * max(0, centred[:-1] @ centred[1:])
+    details = {"Margin, ±": 2 * variance**0.5 / len(added), "Bare step, s": bare.mean()}
+    return added.mean(), {"steps": len(added), "tokens": sum(counts)}, details
 
 
 WORKLOAD = Workload(
     description=__doc__,
-    unit="tokens/s",
-    work={"steps": STEPS, "tokens": STEPS * BATCH * LENGTH, "loss fell": True},
-    limit={"Bare loop": partial(tokens_a_second, bare)},
-    orchestra={"Orchestra": partial(tokens_a_second, with_orchestra)},
-    peers={"Transformers": partial(tokens_a_second, with_transformers)},
-    targets=[Target("Orchestra", ["Transformers"], at_least=1)],
+    unit="% added to a bare step",
+    work={"steps": STEPS - UNTIMED_STEPS, "tokens": 2 * STEPS * BATCH * LENGTH},
+    orchestra={"Orchestra": partial(percent_added, with_orchestra)},
+    peers={"Transformers": partial(percent_added, with_transformers)},
+    targets=[],
 )

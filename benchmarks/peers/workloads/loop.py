@@ -44,6 +44,10 @@ def idle_hook(self, args, state, control, **kwargs):
     pass
 
 
+def idle_hook_without_keywords(self, args, state, control):
+    pass
+
+
 def usual_step(model):
     optimizer = sgd(model)
 
@@ -61,7 +65,7 @@ def bare(model, folder):
         step(None, batch)
 
 
-def with_orchestra(model, folder, *, ready=True):
+def with_orchestra(model, folder, *, ready=True, hook=idle_hook):
     import orchestra
     import orchestra.dataset as ds
 
@@ -70,7 +74,7 @@ def with_orchestra(model, folder, *, ready=True):
             return READY
 
     arguments = trainers.plain_arguments(folder, max_steps=STEPS, per_device_train_batch_size=BATCH)
-    hooks = {"on_step_begin": idle_hook, "on_step_end": idle_hook}
+    hooks = {"on_step_begin": hook, "on_step_end": hook}
     (ReadyBatchTrainer if ready else orchestra.Trainer)(
         model,
         orchestra.TrainingArguments(**arguments),
@@ -175,6 +179,9 @@ WORKLOAD = Workload(
     orchestra={
         "LiveRun": partial(overhead, with_live_run),
         "Trainer": partial(overhead, with_orchestra),
+        "Trainer, with hooks that take no keywords": partial(
+            overhead, with_orchestra, hook=idle_hook_without_keywords
+        ),
         "Trainer, also shuffling and batching": partial(overhead, with_orchestra, ready=False),
     },
     peers={
@@ -182,5 +189,8 @@ WORKLOAD = Workload(
         "Transformers": partial(overhead, with_transformers),
         "Lightning": partial(overhead, with_lightning),
     },
-    targets=[Target("LiveRun", ["Ignite"], at_most=1.2), Target("Trainer", ["Ignite"], at_most=2.5)],
+    targets=[
+        Target("LiveRun", ["Ignite"], at_most=1.2),
+        Target("Trainer", ["Ignite"], at_most=2.5),
+    ],
 )

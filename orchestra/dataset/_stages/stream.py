@@ -28,6 +28,8 @@ class StreamSource(Node):
     skips_errors: bool = False
     is_frozen: bool = False
     """Whether every pass, under any seed, draws as the first does. A split depends on that."""
+    is_inert: bool = False
+    """Whether reading it runs no code, as for a list, so that the generators need no seeding."""
     use: Use = attrs.Factory(Use)
 
     def size(self) -> int | None:

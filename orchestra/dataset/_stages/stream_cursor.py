@@ -12,6 +12,7 @@ import attrs
 from orchestra.codec.arrays import fingerprint
 from orchestra.dataset._context import Context
 from orchestra.dataset._epoch_takers import engine_at_work
+from orchestra.dataset._global_rng import NoGlobalRng
 from orchestra.dataset._items import ItemReader
 from orchestra.dataset._order import STREAM_STRIDE, SourceOrder
 from orchestra.dataset._plan import Cursor
@@ -83,7 +84,11 @@ class StreamCursor(Cursor):
         self._context = context
         self._skips_errors = node.skips_errors
         self._first_position = context.add_source(SourceOrder(0, STREAM_STRIDE, None))
-        self._global_rng = context.global_rng(context.name_source(), frozen=node.is_frozen)
+        self._global_rng = (
+            NoGlobalRng()
+            if node.is_inert
+            else context.global_rng(context.name_source(), frozen=node.is_frozen)
+        )
         self._teller = context.teller(node.stream, frozen=node.is_frozen)
         self._node = node
         self._checks_length = not node.layout.opaque

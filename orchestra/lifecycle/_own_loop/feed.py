@@ -132,8 +132,10 @@ def _plan_of(data: Any) -> Node:
         return LoaderSource(loader=data)
     plan: Node = source_node("The data", data, Layout(opaque=True), shuffle=False)
     # Even a list is replayed, which finds out if the epoch's code has built another one.
-    return (
-        StreamSource(stream=data, layout=Layout(opaque=True)) if hasattr(data, "__iter__") else plan
+    if not hasattr(data, "__iter__"):
+        return plan
+    return StreamSource(
+        stream=data, layout=Layout(opaque=True), is_inert=type(data) in (list, tuple, range)
     )
 
 

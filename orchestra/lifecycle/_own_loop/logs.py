@@ -64,10 +64,8 @@ class StepLogs:
             if name == "learning_rate":  # the latest, as a Trainer logs it
                 self._latest[name] = float(number)
                 continue
-            for sums in [
-                self._sums.setdefault(name, [0.0, 0.0]),
-                *[self._losses] * (name == "loss"),
-            ]:
+            own = self._sums.setdefault(name, [0.0, 0.0])
+            for sums in (own, self._losses) if name == "loss" else (own,):
                 sums[0] += float(number)
                 sums[1] += 1
         self._awaited = {}

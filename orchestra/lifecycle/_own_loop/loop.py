@@ -332,8 +332,7 @@ class OwnLoop(Driver, Part):
         self._run._act()
         self._steps.evaluations.clear()
         self._steps.has_improved = False
-        self._settle_stop()
-        if goes_on and not self._stops():
+        if not self._settle_stop() and goes_on:
             self._run._between_steps()
 
     # Length and stops
@@ -347,9 +346,10 @@ class OwnLoop(Driver, Part):
         is_requested = resume.stays_stopped if resume else self._run._stop_is_requested()
         return is_requested or 0 < self._hooks.args.max_steps <= self._step
 
-    def _settle_stop(self) -> None:
+    def _settle_stop(self) -> bool:
         """The flow stops at `state.max_steps`, which here is only a forecast."""
-        self._hooks.set_flags(should_training_stop=self._stops())
+        self._hooks.set_flags(should_training_stop=(stops := self._stops()))
+        return stops
 
     def _replan(self, steps: int | None) -> None:
         """Publish the run's length, as far as it is known. *steps* is -1 if it is not."""

@@ -47,10 +47,12 @@ class OwnSteps:
     def begin(self, item: Any, batches: list[Any]) -> None:
         self._item, self.batches, self.is_under_way = item, batches, True
         self.batch_digest = digests.of_batch(batches) if batches else None
+        handler = self._hooks.handler
         for keyword, name in self._part_names.items():  # the loop may have built a new one
-            setattr(self._hooks.handler, keyword, self._parts.get(name))
+            if (part := self._parts.get(name)) is not getattr(handler, keyword):
+                setattr(handler, keyword, part)
         self._hooks.bus.publish(events.StepBegan(step=self._fold.state.global_step + 1))
-        groups = getattr(self._hooks.handler.optimizer, "param_groups", None)
+        groups = getattr(handler.optimizer, "param_groups", None)
         self._rate = float(groups[0]["lr"]) if groups and "lr" in groups[0] else None
 
     def scale_rate(self, scale: float) -> None:
