@@ -28,6 +28,13 @@ _PLACES = {
 }
 
 
+def _counts(_: click.Context, __: click.Parameter, text: str | None) -> list[int]:
+    words = [] if text is None else [word.strip() for word in text.split(",")]
+    if not all(word.isdecimal() and int(word) for word in words):
+        raise click.BadParameter(f"{text!r} is no list of numbers from 1 on, such as 4,1,3,2.")
+    return list(map(int, words))
+
+
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 @click.option(
@@ -40,22 +47,40 @@ _PLACES = {
     metavar="N",
     help="Leave the script after step N. Its schedule stays that of the whole run.",
 )
+@click.option(
+    "--ranks",
+    callback=_counts,
+    metavar="N,N,...",
+    help="Give torchrun these numbers of ranks in turn. It needs rank_invariant=True.",
+)
 @json_option
 def drill(
-    command: tuple[str, ...], kills: int, seed: int, max_steps: int | None, as_json: bool
+    command: tuple[str, ...],
+    kills: int,
+    seed: int,
+    max_steps: int | None,
+    ranks: list[int],
+    as_json: bool,
 ) -> None:
     """Test that a training script resumes bit for bit.
 
     It runs COMMAND once unbroken and once with SIGKILLs, with a scratch folder for its output_dir.
     Exit with 0 if weights and history are identical, with 1 and the cause if they differ, and with
-    2 if the script fails or no resume could be tested.
+    2 if the script fails or no resume could be tested. Under torchrun, each kill hits one rank.
 
     \b
     Examples:
       orchestra drill --max-steps 500 -- python train.py --lr 3e-4
+      orchestra drill --ranks 4,1,3,2 -- torchrun --nproc-per-node 2 train.py
     """
+    if len(ranks) > kills + 1:
+        raise click.UsageError(
+            f"--ranks has {len(ranks)} numbers, which need --kills {len(ranks) - 1} or more."
+        )
     with unwinding_on_signals():
-        exercise = Drill(command, max_steps=max_steps, announce=_announce, report=_report)
+        exercise = Drill(
+            command, max_steps=max_steps, ranks=ranks, announce=_announce, report=_report
+        )
         note(f"Running unbroken: {shlex.join(command)}")
         try:
             verdict = exercise.run(kills, seed)
@@ -76,7 +101,9 @@ def _announce(steps: int, kills: int) -> None:
 def _report(kill: FallenKill) -> None:
     call = f" of call {kill.call + 1}" if kill.call else ""
     start = kill.resumed_from or "the start"
-    note(f"  killed {_PLACES[kill.activity]} {kill.step}{call}; went on from {start}")
+    rank = f" rank {kill.rank} of {kill.ranks}" if kill.ranks > 1 else ""
+    ranks = f" on {counted(kill.next_ranks, 'rank')}" if kill.next_ranks != kill.ranks else ""
+    note(f"  killed{rank} {_PLACES[kill.activity]} {kill.step}{call}; went on from {start}{ranks}")
 
 
 def _fail(error: Exception, kept: Path | None, as_json: bool) -> NoReturn:
@@ -94,6 +121,7 @@ def _fail(error: Exception, kept: Path | None, as_json: bool) -> NoReturn:
 def _plain(verdict: Verdict, kept: Path | None) -> dict[str, Any]:
     kills = [
         {"call": k.call + 1, "step": k.step, "in": k.activity, "resumed_from": k.resumed_from}
+        | {"rank": k.rank, "ranks": k.ranks}
         for k in verdict.kills
     ]
     return {
@@ -108,7 +136,7 @@ def _plain(verdict: Verdict, kept: Path | None) -> dict[str, Any]:
 
 def _plain_mismatch(mismatch: Mismatch) -> dict[str, Any]:
     found = mismatch.difference
-    place = {"call": mismatch.call + 1, "step": found.step}
+    place = {"call": mismatch.call + 1, "step": found.step, "ranks": found.ranks}
     return {**place, **found.finding._asdict(), "names": found.names, "evidence": found.evidence}
 
 
@@ -117,7 +145,9 @@ def _say_verdict(verdict: Verdict, kept: Path | None) -> None:
     if mismatch := verdict.mismatch:
         found = mismatch.difference
         call = f" of {mismatch.call_name}" if verdict.calls > 1 else ""
-        say(f"The runs differ at step {found.step}{call}, in {_subject(found)}.")
+        ranks = f", on rank{'s' * (len(found.ranks) > 1)} {', '.join(map(str, found.ranks))}"
+        where = _subject(found) + ranks * bool(found.ranks)
+        say(f"The runs differ at step {found.step}{call}, in {where}.")
         _say_paragraphs("evidence", *found.evidence)
         _say_paragraphs("likely cause", found.finding.cause)
         _say_paragraphs("remedy", found.finding.remedy)

@@ -270,7 +270,7 @@ class _Comparison:
         if step in self._steps_after_resumes:
             return ("This is the first step after a resume.",)
         if all(step < each for each in self._steps_after_resumes):
-            return ("No resume came before it, so two unbroken runs would differ too.",)
+            return (found.NO_RESUME_BEFORE,)
         return ()
 
     def _both_events(self) -> tuple[str, ...]:

@@ -15,12 +15,15 @@ from orchestra.drill._verdict import Mismatch
 
 @attrs.frozen
 class FallenKill:
-    """Where a kill fell, and the save that the next launch went on from."""
+    """Where a kill fell, and on which save and how many ranks the next launch went on."""
 
     call: int
     step: int
     activity: Activity
     resumed_from: str | None
+    rank: int
+    ranks: int
+    next_ranks: int
 
 
 @attrs.frozen(kw_only=True)
@@ -33,18 +36,23 @@ class Verdict:
 
 
 class Drill:
-    """*announce* gets the numbers of steps and kills between the runs, and *report* each kill."""
+    """*announce* gets the numbers of steps and kills between the runs, and *report* each kill.
+
+    The launches of the killed run take turns among the numbers of *ranks*, if there are any.
+    """
 
     def __init__(
         self,
         command: Sequence[str],
         *,
         max_steps: int | None,
+        ranks: Sequence[int],
         announce: Callable[[int, int], None],
         report: Callable[[FallenKill], None],
     ) -> None:
         self._command = command
         self._max_steps = max_steps
+        self._ranks = ranks
         self._announce = announce
         self._report = report
         self._fallen: list[FallenKill] = []
@@ -56,14 +64,25 @@ class Drill:
         try:
             unbroken = self._run_unbroken(scratch)
             planned = _plan.draw_kills(unbroken.traces, kills, seed)
+            sizes = [
+                self._ranks_in(launch) or unbroken.traces[kill.call].ranks
+                for launch, kill in enumerate(planned)
+            ]
+            planned = _plan.aim(planned, sizes, seed)
             self._announce(unbroken.steps, len(planned))
             return self._put_to_the_test(unbroken, planned, scratch)
         finally:
             if not self.kept:
                 shutil.rmtree(scratch, ignore_errors=True)
 
+    def _launches(self, scratch: Path) -> Launches:
+        return Launches(self._command, scratch, self._max_steps, changes_ranks=bool(self._ranks))
+
+    def _ranks_in(self, launch: int) -> int | None:
+        return self._ranks[launch % len(self._ranks)] if self._ranks else None
+
     def _run_unbroken(self, scratch: Path) -> Launches:
-        unbroken = Launches(self._command, scratch, self._max_steps)
+        unbroken = self._launches(scratch)
         unbroken.launch()
         if not unbroken.steps:
             raise DrillError(
@@ -77,7 +96,7 @@ class Drill:
 
     def _put_to_the_test(self, unbroken: Launches, planned: list[Kill], scratch: Path) -> Verdict:
         intervals = _plan.save_intervals(unbroken.traces, planned)
-        killed, failure = Launches(self._command, scratch, self._max_steps), None
+        killed, failure = self._launches(scratch), None
         try:
             self._run_killed(killed, planned, intervals, _plan.resumable_calls(unbroken.traces))
         except DrillError as error:
@@ -105,12 +124,14 @@ class Drill:
     ) -> None:
         kills = iter(planned)
         orders = {"save_intervals": intervals, "resumable": resumable}
-        latest = killed.launch(kill=next(kills), **orders)
+        latest = killed.launch(kill=next(kills), ranks=self._ranks_in(0), **orders)
         while latest:
-            call, place = latest
-            attempts = killed.traces[call].attempts
-            earlier = len(attempts)
-            latest = killed.launch(kill=next(kills, None), **orders)
-            resumed_from = next((each.checkpoint for each in attempts[earlier:]), None)
-            self._fallen.append(FallenKill(call, place.step, place.activity, resumed_from))
-            self._report(self._fallen[-1])
+            call, rank, place = latest
+            attempts = (trace := killed.by_rank[call][0]).attempts
+            earlier, ranks = len(attempts), trace.ranks
+            chosen = self._ranks_in(len(self._fallen) + 1)
+            latest = killed.launch(kill=next(kills, None), ranks=chosen, **orders)
+            save = next((each.checkpoint for each in attempts[earlier:]), None)
+            fallen = FallenKill(call, place.step, place.activity, save, rank, ranks, trace.ranks)
+            self._fallen.append(fallen)
+            self._report(fallen)

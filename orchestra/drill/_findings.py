@@ -33,7 +33,11 @@ class Difference:
     finding: Finding
     names: tuple[str, ...] = ()
     evidence: tuple[str, ...] = ()
+    ranks: tuple[int, ...] = ()
+    """Those on which it differs, if there are several and the fingerprints tell."""
 
+
+NO_RESUME_BEFORE = "No resume came before it, so two unbroken runs would differ too."
 
 _EXPORT = 'Make it an orchestra.ExportableState, with this in the "attributes" of state().'
 _USE_RNG = "Give the function a keyword-only `rng` parameter, and draw from that."
@@ -112,6 +116,12 @@ OTHER_CALLS = Finding(
     Part.HISTORY,
     "The script made this call of train() in only one of the runs.",
     "Make the same calls in every launch. Resuming a finished call takes no step.",
+)
+OTHER_RANKS = Finding(
+    Part.WEIGHTS,
+    "The script goes by the rank or the number of ranks, or else it varies from launch to launch.",
+    "Keep both out of the seeds, the data, the loss and the callbacks' decisions, and set "
+    "global_train_batch_size. A drill without --ranks finds what varies anyway.",
 )
 
 _ADD = "Put it among the parts, a number inside a dict."

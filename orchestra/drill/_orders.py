@@ -19,12 +19,13 @@ class Activity(StrEnum):
 
 
 class Kill(msgspec.Struct, frozen=True):
-    """Die *delay* seconds into an activity. *call* counts the script's calls of `train()`."""
+    """A *rank* dies *delay* seconds into an activity. *call* counts the calls of `train()`."""
 
     call: int
     step: int
     activity: Activity
     delay: float
+    rank: int = 0
 
 
 class Visiting(msgspec.Struct, frozen=True, kw_only=True):
@@ -65,6 +66,10 @@ class Orders(msgspec.Struct, frozen=True, kw_only=True):
     """For each call that needs `resume-` saves from the drill, the seconds between them."""
     resumable: frozenset[int] = frozenset()
     """The calls that have an output_dir to themselves, so that any save in it is theirs."""
+    changes_ranks: bool = False
+    """Whether the number of ranks differs between the drill's launches."""
+    ranks: int | None = None
+    """How many this launch is to have, if the drill has chosen that."""
     visit: Visiting | None = None
 
     @property

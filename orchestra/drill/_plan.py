@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
 
+import msgspec
+
 from orchestra.drill._orders import Activity, Kill
 from orchestra.drill._records import Spent
 from orchestra.drill._trace import Trace
@@ -29,6 +31,18 @@ def draw_kills(traces: Mapping[int, Trace], count: int, seed: int) -> list[Kill]
             spent = draws.choice([each for each in stretch if each.activity == activity])
             kills.append(Kill(call, spent.step, activity, draws.random() * spent.seconds))
     return kills
+
+
+def aim(kills: list[Kill], sizes: list[int], seed: int) -> list[Kill]:
+    """Draw a rank for each kill, among the *sizes* ranks of its launch. They take turns."""
+    draws = random.Random(f"ranks {seed}")
+    used: Counter[int] = Counter()
+    aimed = []
+    for kill, size in zip(kills, sizes, strict=True):
+        rank = min(range(size), key=lambda each: (used[each], draws.random()))
+        used[rank] += size > 1
+        aimed.append(msgspec.structs.replace(kill, rank=rank))
+    return aimed
 
 
 def save_intervals(traces: Mapping[int, Trace], kills: list[Kill]) -> dict[int, float]:

@@ -7,7 +7,10 @@ from orchestra.drill._records import Began, Inputs, Record, Spent, Updated
 
 @attrs.define
 class Trace:
-    """A call of `train()` or a `LiveRun`, over all launches. A step's last taking counts."""
+    """A call of `train()` or a `LiveRun`, on one rank, over all launches.
+
+    A step's last taking counts.
+    """
 
     attempts: list[Began] = attrs.Factory(list)
     inputs: dict[int, Inputs] = attrs.Factory(dict)
@@ -29,6 +32,11 @@ class Trace:
     @property
     def is_own_loop(self) -> bool:
         return any(each.is_own_loop for each in self.attempts)
+
+    @property
+    def ranks(self) -> int:
+        """How many the latest launch had."""
+        return self.attempts[-1].ranks if self.attempts else 1
 
     @property
     def resumes(self) -> list[int]:

@@ -8,6 +8,7 @@ import attrs
 from orchestra.drill import _diagnosis, _plan
 from orchestra.drill._findings import IN_OWN_LOOP, OTHER_CALLS, STARTS_OVER, Difference
 from orchestra.drill._launches import DrillError, Launches
+from orchestra.drill._ranks import Pair
 from orchestra.drill._trace import Trace
 from orchestra.journal import JOURNAL_NAME
 from orchestra.runs import diff
@@ -34,8 +35,9 @@ def first_mismatch(unbroken: Launches, killed: Launches, *, finished: bool) -> M
         parting = diff(*histories).event
         if parting and parting.values[1] is None and not finished:
             parting = None
-        if difference := _diagnosis.diagnose(unbroken.traces[call], killed.traces[call], parting):
-            return _mismatch(call, killed.traces[call], difference, histories)
+        pair = Pair(unbroken.by_rank[call], killed.by_rank[call])
+        if difference := _diagnosis.diagnose(*pair.joined(), parting):
+            return _mismatch(call, killed.traces[call], pair.located(difference), histories)
     for call, trace in sorted(killed.traces.items()):
         for attempt in trace.attempts:
             # Unlike train(), a LiveRun resumes unless the script tells it not to.
@@ -99,9 +101,10 @@ def reservations(unbroken: Launches, killed: Launches) -> Iterator[str]:
     for call, trace in killed.traces.items():
         if trace.updated and not trace.has_trained_on:
             yield f"No resume was tested in {_name(call, trace)}."
-        for name, step in _diagnosis.harmless_differences(unbroken.traces[call], trace):
+        joined = Pair(unbroken.by_rank[call], killed.by_rank[call]).joined()
+        for name, step in _diagnosis.harmless_differences(*joined):
             yield f"The {name} differed from step {step}, with no effect on this run."
-        if names := _diagnosis.lost_variables(unbroken.traces[call], trace):
+        if names := _diagnosis.lost_variables(*joined):
             yield (
                 f"A resume lost {', '.join(names)}, with no effect on the parts or the history. "
                 "If the script uses that afterwards, put it among the parts."

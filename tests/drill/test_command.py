@@ -223,13 +223,6 @@ def test_a_command_that_does_not_train_has_no_verdict(command, words, scratch):
     assert os.listdir(scratch) == []
 
 
-def test_several_ranks_are_refused_whatever_their_launcher_makes_of_that(scratch):
-    launcher = ["sh", "-c", 'WORLD_SIZE=2 "$@"; exit 0', "launcher"]
-    assert "runs on 2 ranks" in drill(*launcher, sys.executable, SCRIPT, code=2)["error"]
-    assert os.listdir() == ["scratch"]
-    assert os.listdir(scratch) == []
-
-
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
 def test_no_process_outlives_a_drill_that_is_ended(number, scratch):
     command = python("""

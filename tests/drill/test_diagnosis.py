@@ -4,7 +4,7 @@ import pytest
 
 from orchestra import events
 from orchestra.drill._diagnosis import diagnose, harmless_differences
-from orchestra.drill._records import Began, Inputs, RecordWriter, Updated, read_launch
+from orchestra.drill._records import Began, Inputs, RecordWriter, Updated, read_launch, take_call
 from orchestra.drill._trace import Trace
 from orchestra.runs._diff import Parting
 
@@ -108,12 +108,12 @@ def test_what_has_no_effect_is_no_difference():
 
 
 def test_steps_that_were_taken_again_and_a_torn_line_do_not_count(tmp_path):
-    writer = RecordWriter(tmp_path, 1)
+    writer = RecordWriter(tmp_path, 1, take_call(tmp_path, 1), 0)
     for record in [began(0), *records([1, 2, 3, 4], updated=2), *records([2, 3])]:
         writer.write(record)
     writer.close()
     [path] = tmp_path.rglob("*.jsonl")
     path.write_bytes(path.read_bytes()[:-5])
 
-    trace = trace_of(record for _, record in read_launch(tmp_path, 1))
+    trace = trace_of(record for _, _, record in read_launch(tmp_path, 1))
     assert (list(trace.inputs), trace.updated) == ([1, 2, 3], {1: "same", 2: "same"})

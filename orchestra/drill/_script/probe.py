@@ -10,10 +10,10 @@ from typing import Any
 from orchestra import events
 from orchestra.checkpoint import CheckpointStore
 from orchestra.drill._orders import Activity, Orders
-from orchestra.drill._records import Began, Bounded, RecordWriter, Spent, Updated
+from orchestra.drill._records import Began, Bounded, RecordWriter, Spent, Updated, take_call
 from orchestra.drill._script import fingerprints
 from orchestra.drill._script.paths import ScratchPaths
-from orchestra.drill._script.trigger import Trigger, end_launch, end_launch_if_orphaned
+from orchestra.drill._script.trigger import Trigger, end_launch, end_launch_if_orphaned, way_to_die
 from orchestra.events.internal import Turn
 from orchestra.lifecycle import AUTO, LiveRun, OwnLoop, ResumeRequest
 from orchestra.support import urls
@@ -21,8 +21,9 @@ from orchestra.support import urls
 
 @contextmanager
 def probed(run: LiveRun, orders: Orders, paths: ScratchPaths) -> Iterator[None]:
+    call = run._ranks.from_leader(lambda: take_call(orders.folder, orders.launch))
     with (
-        closing(RecordWriter(orders.folder, orders.launch)) as records,
+        closing(RecordWriter(orders.folder, orders.launch, call, run._ranks.rank)) as records,
         _Probe(run, orders, paths, records).following(),
     ):
         yield
@@ -41,7 +42,11 @@ class _Probe:
         self._paths = paths
         self._records = records
         self._folder = Path(run.args.output_dir)
-        self._trigger = Trigger(orders.kill, records)
+        self._ranks = ranks = run._ranks
+        # A run that has gone astray may come to a call with fewer ranks.
+        is_victim = orders.kill and orders.kill.rank % ranks.size == ranks.rank
+        die = way_to_die(ranks.from_each(os.getpid))
+        self._trigger = Trigger(orders.kill if is_victim else None, records, die)
         self._was_made_to_resume = self._had_time_limit = False
         self._busy_with: tuple[int, Activity] | None = None
         self._busy_since = 0.0
@@ -52,18 +57,25 @@ class _Probe:
     def following(self) -> Iterator[None]:
         resume = request_in_scratch(self._run._request, self._folder, self._paths)
         if self._records.call in self._orders.resumable:
-            self._was_made_to_resume = _would_start_over(resume, self._folder)
+            self._was_made_to_resume = self._ranks.from_leader(
+                lambda: _would_start_over(resume, self._folder)
+            )
         try:
             with self._overriding_arguments(), self._listening():
                 self._run._request = AUTO if self._was_made_to_resume else resume
                 yield
         except _BoundReached:
-            self._records.keep_history(self._folder)
-            self._records.write(Bounded())
-            end_launch()  # the rest of the script is not to take this model for trained
+            self._keep_history()
+            self._ranks.from_each(lambda: self._records.write(Bounded()))
+            # The rest of the script is not to take this model for trained.
+            self._ranks.from_leader(end_launch)
             raise
         finally:
             self._trigger.leave()
+            self._keep_history()
+
+    def _keep_history(self) -> None:
+        if self._ranks.leads:
             self._records.keep_history(self._folder)
 
     @contextmanager
@@ -109,6 +121,7 @@ class _Probe:
             had_time_limit=self._had_time_limit,
             hooks=fingerprints.hooks_of(self._run),
             is_own_loop=self._package is not None,
+            ranks=self._ranks.size,
         )
         self._records.write(began)
 
@@ -117,16 +130,21 @@ class _Probe:
         self._enter(Activity.STEP, event.step)
 
     def _record_inputs(self, event: events.StepBegan) -> None:
-        batches = self._run._driver.step_batches()
-        self._records.write(fingerprints.inputs_of(self._run, event.step, batches, self._package))
+        self._write_inputs(event.step, self._run._driver.step_batches())
         if self._orders.max_steps is not None and event.step > self._orders.max_steps:
             raise _BoundReached
 
     def _record_update(self, event: events.StepEnded) -> None:
-        self._records.write(Updated(event.step, fingerprints.weights_of(self._run)[0]))
+        weights, _ = fingerprints.weights_of(self._run, gathers=self._orders.changes_ranks)
+        self._records.write(Updated(event.step, weights))
 
     def _record_end(self, event: events.TrainEnded) -> None:
-        self._records.write(fingerprints.inputs_of(self._run, event.step + 1, [], self._package))
+        self._write_inputs(event.step + 1, [])
+
+    def _write_inputs(self, step: int, batches: list[Any]) -> None:
+        gathers = self._orders.changes_ranks
+        inputs = fingerprints.inputs_of(self._run, step, batches, self._package, gathers=gathers)
+        self._records.write(inputs)
 
     def _enter(self, activity: Activity, step: int | None = None) -> None:
         place = (step or self._run.state.global_step, activity)

@@ -11,7 +11,7 @@ from orchestra.support import sandbox
 
 def install() -> None:
     if not (orders := Orders.from_environment()).visit:
-        refusals.refuse_several_ranks()
+        refusals.check_launcher(orders)
     sandbox.current = _Scratch(orders)
 
 
@@ -36,5 +36,5 @@ class _Scratch(sandbox.Sandbox):
         wrappers.check_awaited_modules()
         if self._orders.visit:
             return visited(run, self._orders, self._paths)
-        refusals.refuse_several_ranks()  # a script that starts its own ranks sets it late
+        refusals.check_ranks(self._orders, run._arguments)
         return probed(run, self._orders, self._paths)
