@@ -232,7 +232,8 @@ def test_the_extras_and_make_targets_in_the_docs_exist():
     text = "".join(page.read_text() for page in [README, CONTRIBUTING, *PAGES])
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = ",".join(re.findall(r'pip install "\.\[(.*?)\]"', text)).split(",")
-    targets = re.findall(r"(?:^|`)make ([\w-]+)", text, re.MULTILINE)
+    in_blocks = re.findall(r"^make ([\w-]+)", "".join(c for _, c in BLOCK.findall(text)), re.M)
+    targets = in_blocks + re.findall(r"`make ([\w-]+)", text)
     defined = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
 
     assert {"torch", "report"} <= set(extras) <= set(project["optional-dependencies"])
