@@ -60,7 +60,9 @@ class Pair:
         joined = Trace([msgspec.structs.replace(each, hooks=hooks) for each in run[0].attempts])
         for step, taken in self._steps.items():
             shared = range(min(map(len, taken)))
-            joined.inputs[step] = _join(taken[side], shared)
+            joined.inputs[step] = _join(
+                taken[side], shared, is_alike=len(taken[0]) == len(taken[1])
+            )
             updates = [run[rank].updated.get(step, "") for rank in shared]
             if all(updates):
                 joined.updated[step] = " ".join(updates)
@@ -75,7 +77,9 @@ def _inputs_of(run: Mapping[int, Trace], step: int) -> list[Inputs]:
     return []
 
 
-def _join(by_rank: list[Inputs], shared: range) -> Inputs:
+def _join(by_rank: list[Inputs], shared: range, *, is_alike: bool) -> Inputs:
+    """A rank has the same batches in both runs only if the number of ranks *is_alike*."""
+
     def named(read: Callable[[Inputs], dict[str, str]]) -> dict[str, str]:
         prints = [read(by_rank[rank]) for rank in shared]
         names = {name: None for each in prints for name in each}
@@ -83,7 +87,7 @@ def _join(by_rank: list[Inputs], shared: range) -> Inputs:
 
     return msgspec.structs.replace(
         by_rank[0],
-        batch=" ".join(sorted(digest for each in by_rank for digest in each.batch.split())),
+        batch=" ".join(each.batch for each in by_rank) if is_alike else by_rank[0].whole_batch,
         weights=" ".join(by_rank[rank].weights for rank in shared),
         **{field: named(attrgetter(field)) for field in _NAMED},
     )

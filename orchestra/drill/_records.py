@@ -38,7 +38,6 @@ class Inputs(_Record, frozen=True, kw_only=True):
 
     step: int
     batch: str
-    """A word for each of this rank's batches."""
     random: dict[str, str]
     weights: str
     exported: dict[str, str]
@@ -49,6 +48,8 @@ class Inputs(_Record, frozen=True, kw_only=True):
     variables: dict[str, str] = {}
     """Those of the code around a loop of the user's own."""
     ranks: int = 1
+    whole_batch: str = ""
+    """Under `rank_invariant`, that of all ranks' batches."""
 
 
 class Updated(_Record, frozen=True):

@@ -13,8 +13,8 @@ import numpy as np
 
 from orchestra.callbacks import HOOK_NAMES, TrainerCallback
 from orchestra.callbacks.callback_states import CONTROL_NAME
-from orchestra.codec import JSON_SCALARS, is_sharded, is_tensor
-from orchestra.codec.arrays import dense_bytes, fingerprint
+from orchestra.codec import JSON_SCALARS, is_tensor
+from orchestra.codec.arrays import as_whole, dense_bytes, fingerprint
 from orchestra.drill._records import Inputs
 from orchestra.lifecycle import LiveRun, UserParts
 from orchestra.rng import generators, global_rng
@@ -27,15 +27,14 @@ _BYTES_READ = 1 << 20
 _NO_STATE = (ModuleType, FunctionType, type)
 
 
-def inputs_of(
-    run: LiveRun, step: int, batches: list[Any], package: str | None, *, gathers: bool = False
-) -> Inputs:
+def inputs_of(run: LiveRun, step: int, batches: list[Any], package: str | None) -> Inputs:
     """*package* is that of the user's own loop, if the run has one."""
-    weights, parts = weights_of(run, gathers=gathers)
+    weights, parts = weights_of(run)
     return Inputs(
         step=step,
         ranks=run._ranks.size,
-        batch=" ".join(str(digests.of_batch(batch)) for batch in batches),
+        batch=str(digests.of_batch(batches)),
+        whole_batch=str(run._driver.batch_digest()) if batches else "",
         random={name: fingerprint(state) for name, state in global_rng.capture().items()},
         weights=weights,
         parts=parts,
@@ -49,24 +48,23 @@ def inputs_of(
     )
 
 
-def weights_of(run: LiveRun, *, gathers: bool = False) -> tuple[str, dict[str, str]]:
+def weights_of(run: LiveRun) -> tuple[str, dict[str, str]]:
     """Return the fingerprint of all that is trained, and that of each of the user's parts.
 
-    If it *gathers* the shards, it is the same on any number of ranks, and all have to call it.
+    Under `rank_invariant` it is the same on any number of ranks, and all have to call it.
     """
     arrays: dict[str, Any] = {}
     named: dict[str, str] = {}
+    is_invariant = run._arguments.get("rank_invariant")
     for part in run._parts:
         if not isinstance(part, UserParts):
-            arrays |= part.digested()
+            arrays |= as_whole(part.weights()) if is_invariant else part.digested()
             continue
         packed, left = part.live.pack()
         for name, plain in packed.items():
             own = {key: left.pop(key) for key in list(left) if f"{key}.".startswith(f"{name}.")}
             named[name] = fingerprint([json.dumps(plain, sort_keys=True), own])
         arrays |= left
-    if gathers:  # one at a time, since they may not all fit
-        arrays = {name: fingerprint(_whole(array)) for name, array in arrays.items()}
     return str(digests.of_weights(arrays | named)), named
 
 
@@ -89,10 +87,6 @@ def hooks_of(run: LiveRun) -> dict[str, list[str]]:
         name: [hook for hook in HOOK_NAMES if _overrides(callback, hook)]
         for name, callback in _users_callbacks(run)
     }
-
-
-def _whole(array: Any) -> Any:
-    return array.detach().full_tensor() if is_sharded(array) else array
 
 
 def _loop_variables(run: LiveRun, package: str) -> dict[str, str]:

@@ -135,16 +135,13 @@ class _Probe:
             raise _BoundReached
 
     def _record_update(self, event: events.StepEnded) -> None:
-        weights, _ = fingerprints.weights_of(self._run, gathers=self._orders.changes_ranks)
-        self._records.write(Updated(event.step, weights))
+        self._records.write(Updated(event.step, fingerprints.weights_of(self._run)[0]))
 
     def _record_end(self, event: events.TrainEnded) -> None:
         self._write_inputs(event.step + 1, [])
 
     def _write_inputs(self, step: int, batches: list[Any]) -> None:
-        gathers = self._orders.changes_ranks
-        inputs = fingerprints.inputs_of(self._run, step, batches, self._package, gathers=gathers)
-        self._records.write(inputs)
+        self._records.write(fingerprints.inputs_of(self._run, step, batches, self._package))
 
     def _enter(self, activity: Activity, step: int | None = None) -> None:
         place = (step or self._run.state.global_step, activity)
