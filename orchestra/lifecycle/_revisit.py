@@ -161,7 +161,14 @@ class Visit:
         def losses_of(rows: list[Any]) -> list[float | None]:
             if run._digest_weights() != digest:
                 raise RuntimeError("The weights have changed since the revisit. Revisit it again.")
-            return list(map(run._driver.loss_of, rows))
+            try:
+                return list(map(run._driver.loss_of, rows))
+            except Exception as error:
+                error.add_note(
+                    "This was for one row by itself. A loss that needs several, as GRPO's does, "
+                    "has no row losses: look at the revisit's batches."
+                )
+                raise
 
         raise Arrived(
             Revisit(

@@ -151,3 +151,17 @@ def test_the_batches_are_as_the_hooks_left_them_whatever_the_model_writes_there(
     built().train()
     found = built().revisit(6)
     assert [np.mean(found.row_losses()) for _ in range(2)] == pytest.approx([found.loss] * 2)
+
+
+def test_a_loss_that_fails_on_a_row_by_itself_is_explained():
+    class Pairs(torch.nn.Linear):
+        def forward(self, x, labels):
+            return {"loss": super().forward(x.float()).view(2).diff().square().sum()}
+
+    def built():
+        orchestra.set_seed(0)
+        return job(trainer={"model": Pairs(2, 1)})
+
+    built().train()
+    with pytest.raises(RuntimeError, match="one row by itself"):
+        built().revisit(6).row_losses()
