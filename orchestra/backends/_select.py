@@ -46,10 +46,14 @@ def apply_determinism(args: TrainingArguments) -> None:
 
 def trainer_backend_for(model: Any, name: str | None, args: TrainingArguments) -> Backend:
     """As `backend_for`, but under a launcher this joins the other ranks."""
-    backend, is_alone = backend_for(model, name), args.world_size == 1
+    backend = backend_for(model, name)
+    module: Any = backend._given if type(backend).__name__ == "TorchBackend" else None  # type: ignore[attr-defined]
+    # A script may call fully_shard on a single rank too, and its tensors then load only as shards.
+    has_shards = module is not None and any(map(is_sharded, module.parameters()))
+    is_alone = args.world_size == 1 and not has_shards
     if is_alone and not args.rank_invariant:
         return backend
-    if type(backend).__name__ != "TorchBackend":
+    if module is None:
         raise ValueError(
             "rank_invariant is for a torch.nn.Module. Remove it."
             if is_alone
@@ -58,10 +62,9 @@ def trainer_backend_for(model: Any, name: str | None, args: TrainingArguments) -
         )
     from orchestra.distributed.torch_group import join
 
-    module = backend._given  # type: ignore[attr-defined]
     if type(module).__name__ == "DistributedDataParallel":
         raise ValueError("The Trainer sets up DDP itself. Give it the plain model.")
-    is_split = not is_alone and (args.fsdp or any(map(is_sharded, module.parameters())))
+    is_split = not is_alone and (args.fsdp or has_shards)
     path, kind = _OF_RANKS[args.rank_invariant, is_split].rsplit(".", 1)
     parallel: type[Any] = getattr(import_module(f"orchestra.backends._torch.{path}"), kind)
     return parallel(module, ProcessGroup() if is_alone else join(args))  # type: ignore[no-any-return]

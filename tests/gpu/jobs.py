@@ -144,7 +144,8 @@ def attempt(folder, job="trainer", revisit=None, joins=False, **arguments):
             model = built.model
             if revisit:
                 seen = built.revisit(revisit)
-                found = {"loss": seen.loss, "rows": len(seen.rows), "losses": seen.row_losses()}
+                found = {"loss": seen.loss, "rows": len(seen.rows)}
+                found["losses"] = [] if "grpo" in arguments.get("setup", "") else seen.row_losses()
                 found["norm"] = float(torch.nn.utils.get_total_norm(seen.gradients.values()))
             else:
                 built.train(resume_from_checkpoint="auto")

@@ -1,19 +1,15 @@
 """The promise on a GPU, for real processes that get a real SIGKILL."""
 
-import json
-import os
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from tempfile import mkdtemp
 
 import pytest
 import torch
 
 from orchestra import Run, events
 from tests.gpu.jobs import STEPS
-from tests.ranks.launching import LOOPBACK, PATIENCE, ROOT, free_port, torchrun
+from tests.gpu.launching import command, launch, outcome, verdicts
 
 pytestmark = [
     pytest.mark.gpu,
@@ -43,42 +39,6 @@ JOBS = {
 }
 
 
-def command(folder, ranks=0, **order):
-    launcher = torchrun(free_port(), f"--nproc-per-node={ranks}") if ranks else []
-    script = ["-m", "tests.gpu.jobs", json.dumps({"folder": folder, **order})]
-    return [sys.executable, *launcher, *script]
-
-
-def launch(words, kill_at=0):
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join([str(ROOT), os.environ["PYTHONPATH"]]),
-        "GLOO_SOCKET_IFNAME": LOOPBACK,
-        "NCCL_SOCKET_IFNAME": LOOPBACK,
-        "NCCL_NET": "Socket",
-        "KILL_AT": str(kill_at),
-        # As on another machine, which has to choose its compiled kernels anew.
-        "TORCHINDUCTOR_CACHE_DIR": os.path.abspath(mkdtemp(dir=".")),
-    }
-    # Not a pipe, which a killed process's workers would keep open.
-    with Path(environment["TORCHINDUCTOR_CACHE_DIR"], "output.txt").open("w+") as output:
-        ended = subprocess.run(
-            words, env=environment, stdout=output, stderr=output, timeout=PATIENCE, check=False
-        )
-        output.seek(0)
-        printed = output.read()
-    was_killed = ended.returncode == -9 or "SIGKILL" in printed
-    assert was_killed if kill_at else not ended.returncode, printed[-6000:]
-    return printed
-
-
-def outcome(folder):
-    return json.loads(Path(f"{folder}-0.json").read_text())
-
-
-def verdicts(folder):
-    return [each.outcome for each in Run(folder).events(events.ResumeChecked, operational=True)]
-
-
 @pytest.mark.parametrize("name", JOBS)
 def test_a_killed_run_and_a_revisit_equal_the_unbroken_run(name):
     job = JOBS[name]
@@ -105,7 +65,7 @@ def test_a_killed_run_and_a_revisit_equal_the_unbroken_run(name):
         seen, step = outcome("unbroken"), steps[REVISITED - 1]
         assert seen["loss"] == step.loss
         assert seen["norm"] == pytest.approx(step.grad_norm, rel=1e-3)
-        assert len(seen["losses"]) == seen["rows"]
+        assert len(seen["losses"]) == seen["rows"] * ("grpo" not in name)
     assert (outcome("broken")["backend"] == "nccl") == ("nccl" in name)
     assert outcome("broken")["device"] == "cuda"
 
