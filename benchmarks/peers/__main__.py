@@ -22,9 +22,7 @@ def parse_arguments():
     parser.add_argument(
         "--scale", type=float, default=1, help="of goodput and distilgpt2, such as 0.1 for a try"
     )
-    parser.add_argument(
-        "--only", metavar="TEXT", default="", help="the contenders whose names have it"
-    )
+    parser.add_argument("--only", metavar="REGEX", default="", help="the contenders that match it")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in workloads.NAMES]:
         parser.error(f"there is no workload {unknown[0]!r}; choose from {choices}")

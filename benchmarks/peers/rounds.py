@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import statistics
 import subprocess
@@ -33,7 +34,7 @@ def run_rounds(workload_name, rounds, shared, only=""):
     results = {
         name: {"role": role, "figures": [], "details": {}, "median": None, "problem": None}
         for name, (role, _) in workload.contenders().items()
-        if only in name
+        if re.search(only, name)
     }
     workload.prepare(shared)
     for number in range(rounds):

@@ -1,4 +1,4 @@
-"""The time that a job loses to pre-emption: 1,000 steps of an MLP with 101 MB of weights and AdamW
+"""The time that a job loses to pre-emption: 1,000 steps of an MLP with 102 MB of weights and AdamW
 state, on one thread. At fixed steps it gets 6 SIGKILLs, and 4 SIGTERMs with 30 s of grace. After
 each, it is started again at once, in a fork of a process that has imported only torch.
 
@@ -12,6 +12,7 @@ of its save in a trial run. Transformers has `enable_jit_checkpoint`. Lightning 
 saves to reach the disk, and only it deletes old ones.
 """
 
+import gc
 import importlib
 import json
 import math
@@ -28,11 +29,13 @@ from typing import NamedTuple
 
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from benchmarks.peers import trainers
 from benchmarks.peers.definitions import Target, Workload, scaled
 
-STEPS, BATCH, WIDTH, ROWS, GRACE_SECONDS = scaled(1000), 128, 2048, 16_384, 30
+STEPS, BATCH, GRACE_SECONDS = scaled(1000), 128, 30
+ROWS, FEATURES, WIDTH = 16_384, 32, 2048
 SCHEDULE = [
     (scaled(step), number)
     for step, number in [
@@ -43,15 +46,21 @@ SCHEDULE = [
 KILLS = sum(number == SIGKILL for _, number in SCHEDULE)
 TRIAL_STEPS, TRIAL_INTERVAL = 19, 6
 
+_began = []
+"""When the step under way did, by the clock and in CPU time."""
+
 
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
         torch.manual_seed(0)
         hidden = [layer for _ in range(2) for layer in (nn.Linear(WIDTH, WIDTH), nn.ReLU())]
-        self.mlp = nn.Sequential(*hidden, nn.Linear(WIDTH, 10))
+        self.mlp = nn.Sequential(
+            nn.Linear(FEATURES, WIDTH), nn.ReLU(), *hidden, nn.Linear(WIDTH, 10)
+        )
 
     def forward(self, x, labels):
+        _began[:] = time.perf_counter(), time.thread_time()
         return {"loss": nn.functional.cross_entropy(self.mlp(x), labels)}
 
 
@@ -164,23 +173,20 @@ def attempt(train, modules, rows, folder, diary, *, steps, interval=None, schedu
     for module in modules:
         importlib.import_module(module)
     diary.note("import", time.perf_counter() - started)
-    model, began = Net(), []
+    model = Net()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     waiting = list(schedule[len(diary.read("signal")) :])
 
-    def before_step(*_):
-        began[:] = time.perf_counter(), time.thread_time()
-
     def after_step(*_):
         step = int(optimizer.state[model.mlp[0].weight]["step"])
-        diary.note("step", step, time.thread_time() - began[1], began[0], time.perf_counter())
+        diary.note("step", step, time.thread_time() - _began[1], _began[0], time.perf_counter())
         if waiting and step >= waiting[0][0]:
             diary.note("signal", number := waiting.pop(0)[1])
             signal.alarm(GRACE_SECONDS)
             os.kill(os.getpid(), number)
 
-    model.register_forward_pre_hook(before_step)
-    optimizer.register_step_post_hook(after_step)
+    # Orchestra would save and restore what a hook of the optimiser itself holds.
+    register_optimizer_step_post_hook(after_step)
     train(Job(model, optimizer, rows, steps, interval), folder)
 
 
@@ -213,8 +219,9 @@ def lost_seconds(train, modules, folder):
     torch.set_num_threads(1)
     torch.optim.SGD([torch.zeros(1)])  # the first optimiser imports more of torch
     tempfile.tempdir = str(folder)  # where a killed Lightning leaves its unfinished files
-    x = torch.randn(ROWS, WIDTH, generator=torch.Generator().manual_seed(0))
+    x = torch.randn(ROWS, FEATURES, generator=torch.Generator().manual_seed(0))
     rows = [{"x": row, "labels": row[:10].argmax()} for row in x]
+    gc.freeze()  # or a collection in a fork would copy all of torch's objects
     start = partial(attempt, train, modules, rows)
     interval = None if train is with_orchestra else best_interval(start, folder / "trial")
     os.sync()  # or this turn would wait for the last one's writes
