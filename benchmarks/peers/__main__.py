@@ -57,7 +57,8 @@ def main(arguments, shared):
         print(tables.figures(name, results[name]), flush=True)
         if arguments.json:  # after each workload, so that an interrupted run leaves its figures
             arguments.json.write_text(json.dumps(report, indent=2) + "\n")
-    print(tables.targets(results))
+    if any(each["targets"] for each in results.values()):
+        print(tables.targets(results))
     # A missed target is a result, whereas a contender without a figure leaves the run incomplete.
     return any(each["problem"] for one in results.values() for each in one["contenders"].values())
 
