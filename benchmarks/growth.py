@@ -5,6 +5,9 @@ next to nothing, so the time is Orchestra's. Each run and each resume is a fresh
 
 A second job logs every step and saves every 500, for 5,000 and 50,000 steps. Each of its saves
 writes the whole log. `python benchmarks/growth.py logs` runs only that one.
+
+`python benchmarks/growth.py resume` trains the first job once at each length, and has their resumes
+take turns.
 """
 
 import json
@@ -86,8 +89,18 @@ def measure_logged(steps):
     return *(each / steps * 1e6 for each in seconds), *sizes
 
 
-def compare(figures, lengths, measured):
-    rounds = [[measured(steps) for steps in lengths] for _ in range(ROUNDS)]
+def compare_resumes():
+    def milliseconds(steps):
+        return [in_a_process(f"{folder}/{steps}", steps + 1)[0] * 1e3]
+
+    with tempfile.TemporaryDirectory() as folder:
+        for steps in LENGTHS:
+            milliseconds(steps)
+        compare(["ms to resume"], LENGTHS, milliseconds, count=9)
+
+
+def compare(figures, lengths, measured, count=ROUNDS):
+    rounds = [[measured(steps) for steps in lengths] for _ in range(count)]
     print(f"{'':20}{lengths[0]:>10,}{lengths[1]:>11,}{'ratio':>7}  range")
     for index, name in enumerate(figures):
         short, long = ([each[side][index] for each in rounds] for side in (0, 1))
@@ -100,6 +113,8 @@ def compare(figures, lengths, measured):
 if __name__ == "__main__":
     if sys.argv[2:]:
         print(json.dumps(run_until(Path(sys.argv[1]), int(sys.argv[2]))))
+    elif sys.argv[1:] == ["resume"]:
+        compare_resumes()
     else:
         if sys.argv[1:] != ["logs"]:
             compare(FIGURES, LENGTHS, measure)
