@@ -18,7 +18,7 @@ _SECONDS = click.FloatRange(0, min_open=True)
 
 
 def _seconds_or_auto(text: str) -> float | str:
-    return text if text == "auto" else float(_SECONDS.convert(text, None, None))
+    return text if text == "auto" else _SECONDS(text)
 
 
 @click.command(context_settings={"allow_interspersed_args": False})

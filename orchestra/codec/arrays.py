@@ -175,7 +175,7 @@ def _feed(digest: xxhash.xxh3_64, value: Any, depth: int) -> None:
             _feed(digest, value[name], depth - 1)
     elif _is_plain_tensor(value):
         digest.update(_tensor_heading(value.dtype, value.shape))
-        digest.update(np.from_dlpack(value.detach() if value.requires_grad else value))
+        digest.update(np.from_dlpack(value.detach() if value.requires_grad else value).data)
     elif isinstance(value, bytes | bytearray):
         digest.update(value)
     elif is_jax_array(value):

@@ -385,3 +385,28 @@ def test_the_trainer_that_crashed_can_resume_itself():
     trainer.remove_callback(CrashAt)
     trainer.train("auto")
     assert (outcome(trainer), counter.count) == (outcome(trained("unbroken")), 15)
+
+
+@pytest.mark.parametrize("value", [1, 1.0, 2])
+def test_a_begin_hooks_edit_of_a_log_is_undone_and_later_edits_are_recorded(value):
+    def write(step, value):
+        def edit(state, control, **_):
+            if state.global_step == step:
+                state.log_history[0]["mark"] = value
+
+        return edit
+
+    def trained(*callbacks):
+        marks = [on("on_step_end", write(2, 1)), on("on_train_begin", write(4, value))]
+        arguments = {"max_steps": 8, "save_steps": 4, "logging_steps": 1}
+        (trainer := make_trainer(callbacks=[*marks, *callbacks], **arguments)).train("auto")
+        return trainer
+
+    def check(state, control, **_):
+        assert repr(state.log_history[0]["mark"]) == "1"
+
+    with pytest.raises(Crash):
+        trained(CrashAt(5))
+    trained(on("on_step_begin", check), on("on_step_end", write(8, "late")))
+
+    assert Run("run").metrics()[0]["mark"] == "late"
