@@ -31,7 +31,8 @@ def test_one_of_two_agents_leaves_and_returns(tmp_path, mode):
             *("--max-restarts=9", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"),
             *(f"--rdzv-endpoint={endpoint}", "--rdzv-id=elastic", f"--rdzv-conf={meeting}"),
         ]
-        launch = started(tmp_path, torchrun, [], elastic.__name__, AGENT=name, MODE=mode)
+        variables = {"AGENT": name, "MODE": mode, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+        launch = started(tmp_path, torchrun, [], elastic.__name__, **variables)
         return agents.enter_context(launch)
 
     def wait_for(name):
