@@ -78,6 +78,7 @@ exits: $(DEV)/.installed
 
 bench: $(DEV)/.installed
 	$(DEV)/bin/python benchmarks/ranks.py
+	$(DEV)/bin/python benchmarks/invariance.py
 	$(DEV)/bin/python benchmarks/memory.py
 	$(DEV)/bin/python benchmarks/tuning.py
 	$(DEV)/bin/python benchmarks/journal.py

@@ -92,10 +92,12 @@ def on_each_rank(folder):
             statistics.median(each) * 1e6 for each in zip(*rounds, strict=True)
         )
         low, ratio, high = statistics.quantiles([b / a for a, b, _ in rounds])
+        least, added, most = statistics.quantiles([(b - a) * 1e6 for a, b, _ in rounds])
         if dist.get_rank() == 0:
             print(
                 f"width {width}: DDP {plain:.0f} µs, Trainer {own:.0f} µs, ratio {ratio:.2f} "
-                f"({low:.2f} to {high:.2f}); a small collective alone {collective:.0f} µs"
+                f"({low:.2f} to {high:.2f}), added {added:.0f} µs ({least:.0f} to {most:.0f}); "
+                f"a small all-reduce alone {collective:.0f} µs"
             )
     dist.destroy_process_group()
 

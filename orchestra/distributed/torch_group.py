@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import _get_default_store
@@ -101,14 +102,10 @@ class TorchProcessGroup(ProcessGroup):
             store.set(key, outcome)
 
     def maxima(self, numbers: Sequence[int]) -> list[int]:
-        return self._reduced(
-            torch.tensor(numbers, dtype=torch.int64, device="cpu"), dist.ReduceOp.MAX
-        )
+        return list(self._of_all(np.array(numbers, np.int64)).max(0).tolist())
 
     def sums(self, numbers: Sequence[float]) -> list[float]:
-        return self._reduced(
-            torch.tensor(numbers, dtype=torch.float64, device="cpu"), dist.ReduceOp.SUM
-        )
+        return list(self._of_all(np.array(numbers, np.float64)).sum(0).tolist())
 
     def for_saves(self) -> ProcessGroup:
         return self._saves or self
@@ -138,10 +135,13 @@ class TorchProcessGroup(ProcessGroup):
                 "evaluate() and predict() alike."
             ) from error
 
-    def _reduced(self, numbers: torch.Tensor, operation: Any) -> list[Any]:
+    def _of_all(self, numbers: Any) -> Any:
+        """Each rank tells each other at once. Gloo's all-reduce would go twice round a ring."""
+        sent = numbers[None].repeat(self.size, 0)
+        received = np.empty_like(sent)
         with self.talking():
-            dist.all_reduce(numbers, operation, self._group)
-        return numbers.tolist()
+            dist.all_to_all_single(*map(torch.from_numpy, (received, sent)), group=self._group)
+        return received
 
     def _try(self, work: Callable[[], Any]) -> tuple[_Outcome, _Outcome]:
         """Return the outcome, and its form for the other ranks."""

@@ -64,9 +64,9 @@ class InvariantBackend(ParallelBackend):
         trained = [p for p in (*self._parameters, *self._foreign_parameters) if p.requires_grad]
         if not self._sum or list(map(id, trained)) != list(map(id, self._trained)):
             self._trained, self._sum = trained, self._ordered_sum(trained)  # it may have thawed
+            self._units = units.units_of(self._model)
         self._sum.begin_step()
         self._statistics = RunningStatistics(self._model, self._exchange)
-        self._units = units.units_of(self._model)
         self._batch_count, self._number = batches_a_step(self._args), self.process_group.rank
         self._tally = torch.zeros(
             self._batch_count + len(trained), dtype=torch.float64, device=self._mover.device

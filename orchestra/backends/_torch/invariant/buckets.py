@@ -14,7 +14,8 @@ import torch
 
 from orchestra.backends._torch.invariant.exchange import Exchange, late_gradient
 
-_BUCKET_BYTES = 1 << 24
+_BYTES_ON_CPU, _BYTES = 1 << 22, 1 << 25
+"""Of a bucket. The sums do not depend on them."""
 
 
 class _Piece(NamedTuple):
@@ -151,8 +152,8 @@ def _buckets_of(parameters: Sequence[torch.Tensor], ranks: int) -> Iterator[_Buc
         return _Bucket(pieces, torch.zeros(length, dtype=dtype, device=device))
 
     for index, parameter in reversed(list(enumerate(parameters))):
-        kind, room = (parameter.dtype, parameter.device), _BUCKET_BYTES // parameter.itemsize
-        done = 0
+        room = (_BYTES_ON_CPU if parameter.is_cpu else _BYTES) // parameter.itemsize
+        kind, done = (parameter.dtype, parameter.device), 0
         while done < parameter.numel():
             pieces = filling.setdefault(kind, [])
             start = pieces[-1].in_bucket.stop if pieces else 0

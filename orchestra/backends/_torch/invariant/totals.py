@@ -20,13 +20,14 @@ def local(tensor: Any) -> torch.Tensor:
     return own.detach()
 
 
+@torch.no_grad()
 def norm(gradients: Sequence[torch.Tensor], exchange: Exchange) -> torch.Tensor:
     """Each rank reads its own part of each. A square counts to 2 ** -36 of its tensor's largest."""
     if not gradients:
         return torch.zeros(())
     parts = [_own_part(each, exchange) for each in gradients]
     device = parts[0].device
-    bounds = torch.stack([b.to(device, torch.float32) for p in parts for b in _bounds(p)])
+    bounds = torch.stack([bound.to(device) for each in parts for bound in _bounds(each)]).float()
     # As integers, since the ranks' maximum of floats may drop a NaN.
     sizes = bounds.abs().view(torch.int32).view(-1, 2).amax(1)
     largest = exchange.maximum(sizes).view(torch.float32)
@@ -49,11 +50,12 @@ def norm(gradients: Sequence[torch.Tensor], exchange: Exchange) -> torch.Tensor:
     return squares.where(largest.isfinite(), largest.double()).sum().sqrt().float()
 
 
+@torch.no_grad()
 def checksums(tensors: Sequence[torch.Tensor], exchange: Exchange | None) -> torch.Tensor:
     """Return the sum of each one's bits. With an *exchange*, each rank reads its own part."""
     sums = []
     for tensor in tensors:
-        part = _own_part(tensor, exchange) if exchange else _flat(tensor.detach())
+        part = _own_part(tensor, exchange) if exchange else _flat(tensor)
         words = part.view(_WORDS.get(part.itemsize, torch.int32))
         sums.append(words.sum(dtype=torch.int32).to(tensors[0].device))
     own = torch.stack(sums).long()
@@ -61,11 +63,11 @@ def checksums(tensors: Sequence[torch.Tensor], exchange: Exchange | None) -> tor
 
 
 def _own_part(tensor: torch.Tensor, exchange: Exchange) -> torch.Tensor:
-    flat = _flat(local(tensor))
     if is_sharded(tensor):
-        return flat
-    length = -(-len(flat) // exchange.size)
-    return flat[exchange.rank * length :][:length]
+        return _flat(local(tensor))
+    flat = _flat(tensor)
+    length = -(-flat.numel() // exchange.size)
+    return flat[exchange.rank * length : (exchange.rank + 1) * length]
 
 
 def _flat(tensor: torch.Tensor) -> torch.Tensor:
@@ -73,4 +75,4 @@ def _flat(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _bounds(part: torch.Tensor) -> Sequence[torch.Tensor]:
-    return tuple(part.aminmax()) if len(part) else [part.new_zeros(())] * 2
+    return tuple(part.aminmax()) if part.numel() else [part.new_zeros(())] * 2
