@@ -20,7 +20,9 @@ class Step:
         self._publish, self._fold, self._backend = hooks.bus.publish, hooks.fold, model.backend
         self.accumulation = batches_a_step(hooks.args)
         self._max_grad_norm = hooks.args.max_grad_norm
-        self._gradients_last = self.accumulation == 1 and model.backend.apply_keeps_gradients()
+        self._gradients_last = (
+            hooks.args.gradient_accumulation_steps == 1 and model.backend.apply_keeps_gradients()
+        )
         self._optimizer_with_modes = model.evaluated.optimizer
         self.rows_trained = 0
         """In this attempt."""

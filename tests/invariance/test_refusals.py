@@ -188,7 +188,7 @@ def refusals_of_ranks(folder):
     ]
     found = []
     for number, case in enumerate(cases):
-        with pytest.raises(ValueError, match="rank_invariant cannot") as refused:
+        with pytest.raises(ValueError, match=r"rank_invariant cannot|after its bucket") as refused:
             jobs.trainer(folder / str(number), **case).train()
         found.append(str(refused.value))
     return found

@@ -336,7 +336,7 @@ def guard():
 
 
 def collectives():
-    """Count, in each step, what is said besides gradients, and how often those are averaged."""
+    """Count, in each step, the collectives."""
     calls, counts = [], []
 
     def counted(name, function):
@@ -348,9 +348,7 @@ def collectives():
 
     built = trainer("collectives", data=rows(48), num_train_epochs=1)
     built.bus.subscribe(events.StepBegan, note)
-    ddp = torch.nn.parallel.DistributedDataParallel
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(ddp, "forward", counted("sync", ddp.forward)))
         for name in dir(dist):
             if name.startswith(("all_", "broadcast", "barrier", "gather", "reduce_sc")):
                 stack.enter_context(

@@ -78,9 +78,7 @@ class InvariantBackend(ParallelBackend):
         self._counts, has_own_step, outputs = bool(share), bool(self.stepper.own_step), self.outputs
         with (
             self._statistics.round(counts=not is_filler),
-            self._sum.round(
-                counts=self._counts, is_last=self.closes_step, is_one_pass=not has_own_step
-            ),
+            self._sum.round(counts=self._counts, is_last=self.closes_step),
             units.with_edges(self._units),
             self._as_in_one_process(),
         ):
@@ -147,6 +145,7 @@ class InvariantBackend(ParallelBackend):
     def _before_backward(self, weighted_loss: torch.Tensor) -> torch.Tensor:
         if self._counts and not self.stepper.own_step:
             self._tally[self._number].add_(weighted_loss.detach().sum())
+            self._sum.expect(weighted_loss)
         return weighted_loss
 
     def _norm(self) -> torch.Tensor:

@@ -4,15 +4,14 @@ In each round every rank has one batch. Each owns a slice of each bucket, gets t
 ranks, and adds the pieces one after another. After a step's last round, the slices are gathered.
 """
 
-from collections import Counter, deque
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 
-from orchestra.backends._torch.invariant.exchange import Exchange, late_gradient
+from orchestra.backends._torch.arrivals import Buckets
+from orchestra.backends._torch.invariant.exchange import Exchange
 
 _BYTES_ON_CPU, _BYTES = 1 << 22, 1 << 25
 """Of a bucket. The sums do not depend on them."""
@@ -32,49 +31,36 @@ class _Bucket(NamedTuple):
     """Of this rank's slice."""
 
 
-class OrderedBuckets:
+class OrderedBuckets(Buckets):
     """Beside the gradients it needs this rank's slice of them, and three buckets."""
 
     def __init__(self, parameters: Sequence[Any], exchange: Exchange) -> None:
-        self._parameters, self._exchange = parameters, exchange
-        self._strides = [torch.empty_like(each, device="meta").stride() for each in parameters]
-        self._buckets = list(_buckets_of(parameters, exchange.size))
+        self._exchange, self._buckets = exchange, list(_buckets_of(parameters, exchange.size))
+        members = [[piece.parameter for piece in reversed(each.pieces)] for each in self._buckets]
+        super().__init__(parameters, members)
         largest = max((each.total.nbytes for each in self._buckets), default=0) * exchange.size
         self._buffers = {
             device: torch.zeros(3, largest + -largest % 16, dtype=torch.uint8, device=device)
             for device in {each.device for each in parameters}
         }
-        self._overlaps = False
         self.used: set[int] = set()
         """The parameters that this rank has given a gradient in this step."""
 
     def begin_step(self) -> None:
+        self.forget()
         self.used.clear()
         for bucket in self._buckets:
             bucket.total.zero_()
 
     @contextmanager
-    def round(self, *, counts: bool, is_last: bool, is_one_pass: bool) -> Iterator[None]:
-        """Add the gradients that the block makes, if it *counts*.
-
-        Buckets leave during the backward pass, once one has been seen to give each gradient whole.
-        """
-        self._is_last, self._waiting = is_last, deque(self._buckets)
-        self._under_way: deque[Iterator[bool]] = deque()
-        self._arrivals: Counter[int] = Counter()
-        overlaps = self._overlaps and counts and is_one_pass
+    def round(self, *, counts: bool, is_last: bool) -> Iterator[None]:
+        """Add the gradients that the block makes, if it *counts*."""
+        self._is_last, self._under_way = is_last, list[Iterator[bool]]()
         self._drop_gradients()
-        with ExitStack() as hooks:
-            for index, parameter in enumerate(self._parameters):
-                arrive = partial(self._arrive, index, overlaps)
-                hooks.enter_context(parameter.register_post_accumulate_grad_hook(arrive))
-            yield
-        if counts:
-            self._overlaps = set(self._arrivals.values()) == {1}
-        else:
+        yield
+        if not counts:
             self._drop_gradients()
-        while self._waiting:
-            self._send_next()
+        self.send_rest()
         while self._under_way:
             self._advance()
         if not is_last:
@@ -84,23 +70,13 @@ class OrderedBuckets:
         for parameter in self._parameters:
             parameter.grad = None
 
-    def _arrive(self, index: int, overlaps: bool, _: torch.Tensor) -> None:
-        if overlaps and index in self._arrivals:
-            raise late_gradient()
-        self._arrivals[index] += 1
-        while overlaps and self._waiting and self._is_ready(self._waiting[0]):
-            self._send_next()
-
-    def _is_ready(self, bucket: _Bucket) -> bool:
-        return all(piece.parameter in self._arrivals for piece in reversed(bucket.pieces))
-
-    def _send_next(self) -> None:
-        self._under_way.append(self._journey(self._waiting.popleft()))
+    def _send(self, number: int) -> None:
+        self._under_way.append(self._journey(self._buckets[number]))
         self._advance()
 
     def _advance(self) -> None:
         """The oldest goes first, and so frees the buffer that the next one needs."""
-        self._under_way = deque([each for each in self._under_way if next(each, False)])
+        self._under_way = [each for each in self._under_way if next(each, False)]
 
     def _journey(self, bucket: _Bucket) -> Iterator[bool]:
         """It pauses wherever it would wait for the other ranks."""

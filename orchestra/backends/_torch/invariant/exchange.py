@@ -69,11 +69,3 @@ def _all_gather(gathered: torch.Tensor, own: torch.Tensor, **options: Any) -> An
     """torch 2.13 has renamed it."""
     gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
     return gather(gathered, own, **options)
-
-
-def late_gradient() -> ValueError:
-    return ValueError(
-        "A parameter got a second gradient in one batch, after its first had been sent to the "
-        "other ranks, so rank_invariant cannot add them as one process would. Add up the losses "
-        "and call backward() once, and checkpoint activations with use_reentrant=False."
-    )

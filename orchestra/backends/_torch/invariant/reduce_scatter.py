@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch.distributed.fsdp import FSDPModule
 
-from orchestra.backends._torch.invariant.exchange import Exchange, late_gradient
+from orchestra.backends._torch.arrivals import late_gradient
+from orchestra.backends._torch.invariant.exchange import Exchange
 
 
 class OrderedUnits:
@@ -31,8 +32,11 @@ class OrderedUnits:
         for parameter in self._parameters:
             parameter.grad = None
 
+    def expect(self, loss: torch.Tensor) -> None:
+        """FSDP knows when a unit's gradients are ready."""
+
     @contextmanager
-    def round(self, *, counts: bool, is_last: bool, is_one_pass: bool) -> Iterator[None]:
+    def round(self, *, counts: bool, is_last: bool) -> Iterator[None]:
         """Add the gradients that the block makes, if it *counts*."""
         with ExitStack() as hooks:
             for unit in self._units:
