@@ -355,7 +355,7 @@ def collectives():
                     mock.patch.object(dist, name, counted(name, getattr(dist, name)))
                 )
         built.train()
-    return counts[1:]
+    return counts[2:]  # the first step lays out the buckets
 
 
 def printing():

@@ -122,7 +122,7 @@ def test_a_knob_follows_the_lowest_rank_that_sets_it(two):
 
 
 def test_a_step_has_one_synchronised_backward_pass_and_one_agreement(two):
-    assert results(two, "collectives") == [[["all_reduce", "all_to_all_single"]] * 3] * 2
+    assert results(two, "collectives") == [[["all_reduce", "all_to_all_single"]] * 2] * 2
 
 
 @pytest.mark.parametrize("launched", ["two", "two_agents"])
