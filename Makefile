@@ -24,7 +24,7 @@ CORE_TESTS ?= $(addprefix tests/, \
 # Tests start hundreds of processes, which would each compile whatever has no bytecode yet.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo dev test test-long test-gpu lint format docs soak soak-buckets exits bench bench-peers
+.PHONY: demo dev test test-long test-gpu lint format docs soak soak-buckets soak-ranks exits bench bench-peers
 .PHONY: test-versions test-lowest test-lowest-fsdp test-newest
 
 demo: $(DEMO)/.installed
@@ -71,6 +71,9 @@ soak: $(DEV)/.installed
 
 soak-buckets: $(DEV)/.installed
 	SOAK=1 $(DEV)/bin/pytest -q -s tests/buckets/test_kills.py tests/buckets/test_every_request.py
+
+soak-ranks: $(DEV)/.installed
+	$(DEV)/bin/pytest -q tests/invariance
 
 exits: $(DEV)/.installed
 	$(DEV)/bin/python -m tests.survival.exits_of_threads

@@ -15,6 +15,7 @@ from orchestra.backends._torch.invariant.exchange import Exchange
 
 _BYTES_ON_CPU, _BYTES = 1 << 22, 1 << 25
 """Of a bucket. The sums do not depend on them."""
+_LEAST_SLICE_BYTES = 1 << 19  # each slice is a message and an addition
 
 
 class _Piece(NamedTuple):
@@ -128,7 +129,8 @@ def _buckets_of(parameters: Sequence[torch.Tensor], ranks: int) -> Iterator[_Buc
         return _Bucket(pieces, torch.zeros(length, dtype=dtype, device=device))
 
     for index, parameter in reversed(list(enumerate(parameters))):
-        room = (_BYTES_ON_CPU if parameter.is_cpu else _BYTES) // parameter.itemsize
+        size = max(_BYTES_ON_CPU if parameter.is_cpu else _BYTES, ranks * _LEAST_SLICE_BYTES)
+        room = size // parameter.itemsize
         kind, done = (parameter.dtype, parameter.device), 0
         while done < parameter.numel():
             pieces = filling.setdefault(kind, [])
