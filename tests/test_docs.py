@@ -195,7 +195,7 @@ def test_the_torchrun_commands_start_every_rank(setting):
     scripts = {
         "one node": [one_node],
         "two nodes": [first_node, first_node.replace("--node-rank 0", "--node-rank 1")],
-        "slurm": [slurm + blocks(page, "sh")[1]],
+        "slurm": [slurm + next(each for each in blocks(page, "sh") if "#SBATCH" in each)],
     }[setting]
     Path("train.py").write_text(
         "import os\nos.mkdir('rank {RANK} of {WORLD_SIZE} at {MASTER_ADDR}'.format_map(os.environ))"
