@@ -144,6 +144,8 @@ class TrainedModel(Part):
 
     def save(self, draft: Draft) -> None:
         draft.record |= {"kinds": self._kinds(), "gradient_norm": self.measured_norm()}
+        if self.backend._ranks and self.backend._ranks.is_invariant:
+            draft.format = 2
         if not self._is_default:
             draft.record["first_settings"] = first_settings(self.optimizer)
         if self.evaluated.optimizer is not None:

@@ -66,7 +66,7 @@ def test_the_frozen_files_have_not_changed(frozen):
 
 
 def test_every_job_has_a_folder():
-    assert write.STOPS.keys() - {folder.name for folder in FOLDERS} == set()
+    assert write.STOPS.keys() - {each.name for each in HERE.glob("v[0-9]*/*")} == set()
 
 
 @each_folder

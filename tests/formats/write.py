@@ -12,11 +12,13 @@ import subprocess
 import sys
 from contextlib import ExitStack, chdir
 from pathlib import Path
+from unittest import mock
 
 import attrs
 
 import orchestra.dataset as ds
 from orchestra import Run
+from tests.buckets.store import Store
 from tests.formats import observing
 from tests.formats.jobs import iterators
 from tests.ranks.launching import LOOPBACK, PATIENCE, ROOT
@@ -44,9 +46,13 @@ STOPS = {
     "averaged": [(TERM, 6)],
     "adopted": [(KILL, 6)],
     "corpus": [(KILL, 7)],
+    "steered": [(KILL, 7)],
+    "invariant": [(TERM, 3)],
+    "in_bucket": [(TERM, 6)],
 }
 """For each job, the signal that ends each of its attempts, and the step."""
-RANKS = {"sharded": 2}
+RANKS = {"sharded": 2, "invariant": 2}
+BUCKET_JOB = "in_bucket"
 FORKED_JOB, FORKED_STEP = "guarded", 8
 
 
@@ -90,6 +96,9 @@ def formats_of(frozen):
 
 def write_runs(draft, jobs):
     for job in jobs:
+        if job == BUCKET_JOB:
+            write_objects(draft / job, job)
+            continue
         whole, broken = Path(f"{job}-unbroken"), Path(job)
         attempt(whole, job)
         weights = json.loads((whole / "weights.json").read_text())
@@ -104,6 +113,29 @@ def write_runs(draft, jobs):
         if job == FORKED_JOB:
             Run(broken / "run").fork(FORKED_STEP, "fork")
             keep(Path("fork"), draft / "fork", job, unbroken)
+
+
+def write_objects(folder, job):
+    """Keep what the job leaves in a bucket, on an S3 server of this process."""
+    others = {k: v for k, v in os.environ.items() if not k.startswith("AWS_")}
+    with Store().serving() as store, mock.patch.dict(os.environ, others, clear=True):
+        os.environ.update(store.environment, ORCHESTRA_CACHE_DIR=str(SCRATCH / "cache"))
+        bucket = store.new_bucket()
+        os.environ["RUN_URL"] = whole = f"{bucket}/unbroken"
+        attempt(Path(job), job)
+        unbroken = observing.finished(whole, json.loads(Path(job, "weights.json").read_text()))
+        os.environ["RUN_URL"] = broken = f"{bucket}/run"
+        for sent, step in STOPS[job]:
+            attempt(Path(job), job, sent, step)
+        metadata = {}
+        for key in store.objects("run/"):
+            name = key.removeprefix("run/")
+            (path := folder / "objects" / name).parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(store.read(key))
+            metadata[name] = store.client.head_object(Bucket=store.bucket, Key=key)["Metadata"]
+        dump(folder / "metadata.json", metadata)
+        dump(folder / "opened.json", observing.opened(broken))
+        dump(folder / "unbroken.json", {"job": job, **unbroken})
 
 
 def write_the_rest(draft):
