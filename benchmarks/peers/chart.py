@@ -23,6 +23,7 @@ def comparisons(report):
             seen.add((subject, rival))
             ratios = [verdict["median"], verdict["bound"], *verdict["ratios"]]
             case = "" if subject.partition(",")[2] in rival else subject.removeprefix("Orchestra")
+            case = case if subject.startswith("Orchestra") else f", {subject}"
             if result["contenders"][rival]["role"] == "peer":
                 speeds = [each if verdict["higher_is_better"] else 1 / each for each in ratios]
                 yield f"{name.replace('_', ' ')}{case}: {rival}", verdict["met"], speeds
