@@ -140,7 +140,9 @@ class TorchProcessGroup(ProcessGroup):
         sent = numbers[None].repeat(self.size, 0)
         received = np.empty_like(sent)
         with self.talking():
-            dist.all_to_all_single(*map(torch.from_numpy, (received, sent)), group=self._group)
+            dist.all_to_all_single(
+                torch.from_numpy(received), torch.from_numpy(sent), group=self._group
+            )
         return received
 
     def _try(self, work: Callable[[], Any]) -> tuple[_Outcome, _Outcome]:

@@ -4,6 +4,7 @@ import os
 import sys
 from collections import Counter
 from contextlib import ExitStack
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,6 +15,8 @@ from tests.ranks.launching import PATIENCE, free_port, results, started
 from tests.ranks.parts import whole_weights
 from tests.ranks.scenarios import DDP_JOBS, JOBS, MODES, elastic_job
 from tests.support.toys import saves
+
+long = partial(pytest.param, marks=pytest.mark.long)
 
 
 def assert_close(found, expected):
@@ -35,7 +38,7 @@ def steps_of(folder, kind):
     return [event.step for event in Run(folder).events(kind)]
 
 
-@pytest.fixture(params=["two", "three"])
+@pytest.fixture(params=["two", long("three")])
 def several(request):
     return request.getfixturevalue(request.param)
 
@@ -125,7 +128,7 @@ def test_a_step_has_one_synchronised_backward_pass_and_one_agreement(two):
     assert results(two, "collectives") == [[["all_reduce", "all_to_all_single"]] * 2] * 2
 
 
-@pytest.mark.parametrize("launched", ["two", "two_agents"])
+@pytest.mark.parametrize("launched", ["two", long("two_agents")])
 def test_only_rank_0_prints_and_tracks(launched, request):
     first, second = results(folder := request.getfixturevalue(launched), "printing")
 
@@ -169,7 +172,7 @@ def test_killing_either_rank_in_a_step_or_in_a_save_changes_nothing(mode, killed
     assert (run.verify(), bool(list(run.abandoned_events(events.StepEnded)))) == ([], True)
 
 
-@pytest.mark.parametrize("launched", ["one", "four", "two_agents"])
+@pytest.mark.parametrize("launched", ["one", long("four"), long("two_agents")])
 def test_another_number_of_ranks_resumes_with_the_same_rows_and_augmentation(launched, request):
     """Two ranks' runs go on with one and with four, and four ranks' with two on two nodes."""
     folder = request.getfixturevalue(launched)

@@ -76,7 +76,8 @@ def _arrive(buckets: "weakref.ref[Buckets]", index: int, *_: object) -> None:
 
 
 def _nodes_under(loss: torch.Tensor) -> set[Any]:
-    seen, nodes = {None}, [loss.grad_fn]
+    seen: set[Any] = {None}
+    nodes: list[Any] = [loss.grad_fn]
     while nodes:
         if (node := nodes.pop()) not in seen:
             seen.add(node)

@@ -83,8 +83,8 @@ def _members_of(tensors: dict[int, torch.Tensor]) -> list[list[int]]:
     for index, tensor in tensors.items():
         if (kind := (tensor.dtype, tensor.device)) not in filling or room[kind] <= 0:
             room[kind] = _BYTES if kind in filling else _FIRST_BYTES
-            buckets.append(bucket := [])
-            filling[kind] = bucket
+            filling[kind] = []
+            buckets.append(filling[kind])
         filling[kind].append(index)
         room[kind] -= tensor.nbytes
     return buckets[::-1]
