@@ -160,6 +160,11 @@ class HookAdapter:
         are_ours = all(type(each).__module__.startswith(_HARMLESS_PACKAGES) for each in hooked)
         return not are_ours or any(self.bus._listeners[each] > 1 for each in begins)
 
+    def has_substep_listeners(self) -> bool:
+        """Tell whether user code runs between a step's batches."""
+        has_hooks = bool(self.handler._current_hooks()["on_substep_end"])
+        return has_hooks or self.bus._listeners[events.SubstepEnded] > 1
+
     def has_loss_listeners(self) -> bool:
         """Tell whether user code sees a step's loss as soon as it ends."""
         return self.handler._wants("loss") or self.bus._listeners[events.StepEnded] > 1

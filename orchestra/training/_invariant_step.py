@@ -1,6 +1,7 @@
 """A step under `rank_invariant`: each batch has its own draws, and leaves nothing behind."""
 
 import inspect
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -19,6 +20,8 @@ from orchestra.training._model import TrainedModel
 from orchestra.training._step import Step
 
 _STEPS_BETWEEN_SEARCHES = 500
+_NOTES = re.compile(r"\.deprecation_warnings\b|\.problem_type$")
+"""Transformers sets these at any first batch, and to the same on every rank."""
 _OF_ONE_RANK = {
     "on_step_begin": {"batch"},
     "on_substep_end": {"batch", "outputs", "loss"},
@@ -67,7 +70,7 @@ class InvariantStep(Step):
         own = zip(self.batches, weights.shares, strict=True)
         for index in range(count):
             if index:
-                self._publish(events.SubstepEnded(step=step))
+                self._end_substep(step, index)
             if index % group.size == 0:
                 (batch, size), share = next(own)
                 self._ranks.closes_step = index + group.size >= count
@@ -83,11 +86,23 @@ class InvariantStep(Step):
         """Every rank measures the norm, whichever of them has hooks that may have changed it."""
         return super()._is_rejected(guard, step, None)
 
+    def _end_substep(self, step: int, index: int) -> None:
+        """Another rank may have run the next batch already, so a hook must not affect that."""
+        search = None
+        if self._hooks.has_substep_listeners():
+            global_rng.reseed(seed_for(self._hooks.args, "substep", step, index))
+            search = self._search_of(self._roots) if index == 1 else None
+        self._publish(events.SubstepEnded(step=step))
+        self._note(search, " (in on_substep_end)")
+
     @contextmanager
     def _watching(self, *, is_first_round: bool) -> Iterator[None]:
         search = self._search_of(self._roots) if is_first_round else None
+        logs = len(self._fold.state.log_history)
         yield
         self._note(search)
+        if len(self._fold.state.log_history) != logs:
+            self._found["the logs (call log() from a hook instead)"] = None
 
     def _is_searching(self) -> bool:
         return self._is_first or (self._fold.state.global_step + 1) % _STEPS_BETWEEN_SEARCHES == 0
@@ -98,10 +113,11 @@ class InvariantStep(Step):
         unread = () if self._is_first else self._model.parameters()  # they are most of the cost
         return Search(roots, [], [*self._apart, *unread], self._hooks.args.output_dir)
 
-    def _note(self, search: Search | None) -> None:
+    def _note(self, search: Search | None, where: str = "") -> None:
         if search and (changes := search.changes()):
             slots = [each for each in changes.data + changes.links if _may_be_carried_on(each)]
-            self._found |= dict.fromkeys([each.path for each in slots] + changes.lost)
+            paths = [each.path for each in slots] + changes.lost
+            self._found |= {path + where: None for path in paths if not _NOTES.search(path)}
 
     def _object_to_findings(self, step: int) -> None:
         if not self._is_searching():

@@ -2,6 +2,7 @@
 
 import hashlib
 import random
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -73,6 +74,56 @@ class Convolving(nn.Module):
         return {"loss": nn.functional.mse_loss(logits, labels), "logits": logits}
 
 
+class Penalized(nn.Linear):
+    def forward(self, x, notes):
+        notes.penalties.append((hidden := super().forward(x)).square().mean())
+        notes.scale = notes.scale * 0.5
+        return hidden.tanh() * notes.scale
+
+
+@dataclass
+class Notes:
+    scale: torch.Tensor
+    penalties: list
+
+
+class Noting(nn.Module):
+    """Its blocks write into what they are given."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.full([3], 4.0))
+        self.blocks = nn.ModuleList(Penalized(3, 3) for _ in range(3))
+
+    def forward(self, x, labels):
+        notes = Notes(self.scale.sqrt(), [])
+        for block in self.blocks:
+            x = block(x, notes)
+        return {"loss": nn.functional.mse_loss(x.sum(1), labels) + sum(notes.penalties)}
+
+
+class Aliased(nn.Module):
+    """Autograd gives `late` a gradient whose memory it has yet to read for `early`."""
+
+    def __init__(self):
+        super().__init__()
+        self.early, self.late = (nn.Parameter(torch.zeros(size)) for size in (1, 3 << 20))
+
+    def forward(self, x, labels):
+        hidden = (self.early + 1).expand(len(self.late)).square() + self.late.view(-1)
+        return {"loss": (hidden.mean() * x.sum(1) - labels).square().mean()}
+
+
+class Unaligned(Net):
+    """Its weights lie as those do that `from_pretrained` maps from a file."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(3, 68), nn.Linear(68, 68), nn.Linear(68, 1))
+        for each in self.parameters():
+            each.data = torch.empty(each.numel() + 1)[1:].view_as(each).copy_(each.data)
+
+
 class OwnStep(orchestra.Trainer):
     def training_step(self, model, inputs, num_items_in_batch=None):
         loss = model(**inputs)["loss"] / self.args.gradient_accumulation_steps
@@ -89,8 +140,7 @@ class Meddler(orchestra.TrainerCallback):
         model.layers[0].requires_grad_(state.global_step != 1)
 
     def on_substep_end(self, args, state, control, **kwargs):
-        self.batches += 1
-        random.random()
+        self.batches += 1 + random.random()
 
     def on_pre_optimizer_step(self, args, state, control, optimizer, **kwargs):
         optimizer.param_groups[0]["lr"] *= 1 + random.random() + self.batches / 100
@@ -183,6 +233,32 @@ def pretrained(name, folder, *, has_adapters=False, **arguments):
     return trainer(folder, model, data, given=lambda _: {"eval_dataset": data[:5]}, **arguments)
 
 
+def tokenized(folder, *, is_masked=False, **arguments):
+    import datasets
+    import tokenizers
+    import transformers
+
+    words = {word: number for number, word in enumerate(["[PAD]", "[MASK]", *"abcdefg"])}
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "[PAD]"))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner, pad_token="[PAD]", mask_token="[MASK]"
+    )
+    columns = dict(tokenizer([" ".join("gfedcba"[: 2 + index % 6]) for index in range(13)]))
+    config = transformers.BertConfig(
+        vocab_size=9, hidden_size=12, num_hidden_layers=1, intermediate_size=19
+    )
+    if is_masked:
+        model = transformers.BertForMaskedLM
+        collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm_probability=0.4)
+    else:
+        model, columns["label"] = transformers.BertForSequenceClassification, [0, 1] * 6 + [0]
+        collator = transformers.DataCollatorWithPadding(tokenizer)
+    data = datasets.Dataset.from_dict(columns)
+    given = {"eval_dataset": data.select(range(5)), "data_collator": collator}
+    return trainer(folder, partial(model, config), data, given=lambda _: given, **arguments)
+
+
 def with_optimizer(kind, **settings):
     return lambda model: {"optimizers": (kind(model.parameters(), **settings), None)}
 
@@ -242,6 +318,12 @@ MORE = {
     "adagrad": partial(gpt, optim="adagrad"),
     "rmsprop": partial(gpt, optim="rmsprop"),
     "momentum": partial(trainer, given=with_optimizer(torch.optim.SGD, lr=0.1, momentum=0.9)),
+    "noting": partial(trainer, model=Noting),
+    "unaligned": partial(
+        trainer, model=Unaligned, per_device_train_batch_size=1, global_train_batch_size=5
+    ),
+    "padded": tokenized,
+    "masked": partial(tokenized, is_masked=True),
     "gpt2": partial(pretrained, "gpt2"),
     "llama": partial(pretrained, "llama", gradient_checkpointing=True, bf16=True),
     "lora": partial(pretrained, "llama", has_adapters=True),

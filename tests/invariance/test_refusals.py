@@ -74,6 +74,17 @@ class Mixup(orchestra.TrainerCallback):
         kwargs["batch"]["x"].mul_(0.5)
 
 
+class Annealing(orchestra.TrainerCallback):
+    def on_substep_end(self, args, state, control, model, **kwargs):
+        model.layers[1].p += 0.01
+
+
+class Logging(orchestra.Trainer):
+    def compute_loss(self, model, inputs, **_):
+        self.log({"own": (loss := model(**inputs)["loss"]).item()})
+        return loss
+
+
 def queueing(model):
     def loss(outputs, labels, **_):
         queue.copy_(labels[0])
@@ -102,6 +113,8 @@ REFUSED = {
     "changed data_collator.calls": given(data_collator=CountingCollator()),
     "changed .*queue": {"given": queueing, "eval_strategy": "no"},
     "on_step_begin hook has changed the batch": given(callbacks=[Mixup()]),
+    r"changed model.layers.1.p \(in on_substep_end": given(callbacks=[Annealing()]),
+    "changed the logs": {"kind": Logging},
     "has sparse gradients": {"model": after(lambda: nn.Embedding(3, 2, sparse=True))},
     "torch.compile chooses": {"torch_compile": True},
     "LBFGS evaluates a step several times": {"given": jobs.with_optimizer(torch.optim.LBFGS)},
@@ -180,10 +193,30 @@ class TwoPasses(orchestra.Trainer):
         return loss.detach()
 
 
+class Routed(Net):
+    """From the step *first* on, the two ranks choose different heads."""
+
+    def __init__(self, first):
+        super().__init__()
+        self.heads, self.first, self.step = nn.ModuleList([nn.Linear(3, 3) for _ in "ab"]), first, 1
+
+    def forward(self, x, labels):
+        return super().forward(self.heads[dist.get_rank() * (self.step >= self.first)](x), labels)
+
+
+class Stepping(orchestra.TrainerCallback):
+    def on_step_end(self, args, state, control, model, **kwargs):
+        model.step += 1
+
+
 def refusals_of_ranks(folder):
     cases = [
         {"model": after(Averaging)},
         {"given": jobs.with_optimizer(torch.optim.Adafactor), "fsdp": True},
+        *(
+            {"model": partial(Routed, first), "fsdp": True, **given(callbacks=[Stepping()])}
+            for first in (1, 2)
+        ),
         {"kind": TwoPasses, "fsdp": True},
     ]
     found = []
@@ -195,9 +228,10 @@ def refusals_of_ranks(folder):
 
 
 def test_what_only_several_ranks_show_is_refused_there(tmp_path):
-    for collective, optimizer, passes in on_ranks(2, refusals_of_ranks, tmp_path):
+    for collective, optimizer, *routes, passes in on_ranks(2, refusals_of_ranks, tmp_path):
         assert "calls a collective" in collective
         assert "Adafactor updates a shard otherwise" in optimizer
+        assert ["run different parts" in each for each in routes] == [True, True]
         assert "call backward() once" in passes
 
 

@@ -59,6 +59,23 @@ def test_without_draws_or_clipping_the_weights_are_those_of_plain_accumulation(t
             assert values[0] == pytest.approx(values[1], rel=1e-6)
 
 
+def in_plain_and_invariant_steps(folder, model):
+    found = []
+    for is_invariant in (False, True):
+        arguments = {"optim": "sgd", "max_grad_norm": 0, "eval_strategy": "no", "max_steps": 2}
+        arguments |= {"save_strategy": "no", "rank_invariant": is_invariant}
+        (built := jobs.trainer(folder / str(is_invariant), model, **arguments)).train()
+        found.append({name: v.numpy()[:9] for name, v in built.model.state_dict().items()})
+    return found
+
+
+@pytest.mark.parametrize("model", [jobs.Noting, jobs.Aliased])
+def test_the_gradients_are_those_of_plain_torch(tmp_path, model):
+    [(plain, invariant)] = on_ranks(1, in_plain_and_invariant_steps, tmp_path, model)
+
+    torch.testing.assert_close(invariant, plain, rtol=1e-4, atol=1e-12)
+
+
 def test_clipping_and_running_statistics_are_those_of_torch(tmp_path):
     plain, own = (
         on_ranks(1, trained, tmp_path / name, model=jobs.Convolving, optim="sgd", **arguments)[0][0]
@@ -117,8 +134,9 @@ def test_each_batch_and_each_step_has_draws_of_its_own(tmp_path):
     assert len(set(draws)) == len(draws) == 2 * 2 * (7 + 3)
 
 
-def test_in_the_default_mode_too_a_global_batch_keeps_the_rows_of_each_step(tmp_path):
-    default = {"rank_invariant": False, "optim": "sgd"}
+@pytest.mark.parametrize("kind", [orchestra.Trainer, jobs.OwnStep])
+def test_in_the_default_mode_too_a_global_batch_keeps_the_rows_of_each_step(tmp_path, kind):
+    default = {"rank_invariant": False, "optim": "sgd", "kind": kind, "max_grad_norm": 0}
     alone, _ = trained(
         tmp_path / "1", global_train_batch_size=None, gradient_accumulation_steps=5, **default
     )

@@ -89,3 +89,31 @@ def test_a_bucket_leaves_during_the_backward_pass_unless_gradients_arrive_in_par
     for order, weights in on_ranks(2, order_and_weights, tmp_path):
         assert order == ["bucket", "first layer", "bucket"]
         assert weights == pytest.approx(alone, abs=1e-5)
+
+
+class InParts(orchestra.Trainer):
+    def compute_loss(self, model, inputs, **_):
+        self.accelerator.backward(model(**inputs)["loss"] / self.args.gradient_accumulation_steps)
+        return model(**inputs)["loss"] / 2
+
+
+class Casting(orchestra.TrainerCallback):
+    """That gives the layer's parameters new nodes in the graph."""
+
+    def on_step_end(self, args, state, control, model, **kwargs):
+        model.layers[1].double().float()
+
+
+def with_late_gradients(folder, **arguments):
+    found = []
+    for name, case in {"parts": {"kind": InParts}, "cast": {"callbacks": [Casting()]}}.items():
+        (built := trainer(folder / name, Wide, rows(6), **case, **{**PLAIN, **arguments})).train()
+        found.append(built.model.layers[1].weight.detach().numpy()[:9])
+    return found
+
+
+def test_no_bucket_leaves_without_a_gradient_that_is_still_to_come(tmp_path):
+    alone = with_late_gradients(tmp_path / "alone", gradient_accumulation_steps=2)
+
+    for weights in on_ranks(2, with_late_gradients, tmp_path):
+        torch.testing.assert_close(weights, alone)

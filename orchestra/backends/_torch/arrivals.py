@@ -35,7 +35,12 @@ class Buckets(ABC):
         self._arrived, self._absent = Counter(), set()
         if self._is_first or self._searches:
             reached = _nodes_under(loss)
-            self._absent = {i for i, node in enumerate(self._nodes) if node not in reached}
+            self._absent = {
+                index
+                for index, node in enumerate(self._nodes)
+                # A parameter that was cast or moved has another node, and is waited for to the end.
+                if node not in reached and self._node_of(index) in (node, None)
+            }
 
     def send_rest(self) -> None:
         if self._is_first and (arrived := self._arrived):
@@ -61,6 +66,10 @@ class Buckets(ABC):
         while self._overlaps and self._sent < len(self._members) and self._is_ready(arrived):
             self._sent += 1
             self._send(self._sent - 1)
+
+    def _node_of(self, index: int) -> Any:
+        parameter = self._parameters[index]
+        return get_gradient_edge(parameter).node if parameter.requires_grad else None
 
     def _is_ready(self, arrived: Counter[int]) -> bool:
         return all(each in arrived or each in self._absent for each in self._members[self._sent])

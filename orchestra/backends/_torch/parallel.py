@@ -10,10 +10,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from orchestra.backends._protocol import Customization
 from orchestra.backends._torch import fillers
 from orchestra.backends._torch.backend import TorchBackend
 from orchestra.codec import Number
 from orchestra.codec.arrays import is_unmaterialized
+from orchestra.core import TrainingArguments, batches_a_step
 from orchestra.distributed import ProcessGroup
 
 _BROADCAST_BYTES = 1 << 25
@@ -38,6 +40,22 @@ class ParallelBackend(TorchBackend):
     @property
     def counts_labels(self) -> bool:
         return self.stepper.counts_labels
+
+    def configure(self, args: TrainingArguments, custom: Customization) -> None:
+        self._args = args
+        super().configure(args, custom)
+
+    def _backward(self, batch: Any, share: float) -> Number:
+        """A step of the user's own may divide its loss by the accumulation."""
+        if not (self.is_invariant or self.stepper.own_step):
+            return super()._backward(batch, share)
+        args, ranks = self._args, 1 if self.is_invariant else self.process_group.size
+        count, own = batches_a_step(args), args.gradient_accumulation_steps
+        args.gradient_accumulation_steps = count / ranks if count % ranks else count // ranks  # type: ignore[assignment]
+        try:
+            return super()._backward(batch, share)
+        finally:
+            args.gradient_accumulation_steps = own
 
     def snapshot(self) -> dict[str, Any]:
         return super().snapshot() | ({"format_1": True} if self._is_of_format_1 else {})

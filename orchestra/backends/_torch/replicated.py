@@ -129,7 +129,7 @@ class ReplicatedBackend(ParallelBackend):
             self._buckets.loss.add_(weighted_loss.detach().sum())
         elif self.closes_step:  # rounded as in mean_loss
             self._buckets.loss.fill_(float(weighted_sum(self._losses)))
-        if self.closes_step:
+        if self.closes_step and self.stepper.is_in_last_backward:
             self._is_tallied = True
             self._buckets.expect(weighted_loss)
         return weighted_loss

@@ -44,6 +44,8 @@ class Stepper:
         self.before_backward: Callable[[Any], Any] | None = None
         """Gets each weighted loss, and returns what is differentiated."""
         self.runs_every_backward = False
+        self.is_in_last_backward = False
+        """Whether it is that of the batch's loss. A `compute_loss` may have run others before."""
         self.reset_scaler()
 
     def reset_scaler(self) -> None:
@@ -79,7 +81,8 @@ class Stepper:
             return batch.label_count
         return self._signature.label_count(batch) if self.counts_labels else None
 
-    def backward(self, loss: Any) -> None:
+    def backward(self, loss: Any, *, is_last: bool = False) -> None:
+        self.is_in_last_backward = is_last
         self.scaled(self.before_backward(loss) if self.before_backward else loss).backward()
 
     def scaled(self, loss: Any) -> Any:
@@ -126,9 +129,9 @@ class Stepper:
             returned = None  # a language model's logits would otherwise outlast the backward pass
         if not share:  # without a label that counts, a mean is NaN
             if self.runs_every_backward:
-                self.backward(loss)
+                self.backward(loss, is_last=True)
             return loss.new_zeros(()), returned
-        self.backward(loss if share == 1 else loss * share)
+        self.backward(loss if share == 1 else loss * share, is_last=True)
         return loss, returned
 
 

@@ -1,12 +1,9 @@
-"""The units into which FSDP splits a model, and what it does at their edges."""
+"""The units into which FSDP splits a model."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
 
 from orchestra.backends._torch import pretrained
 
@@ -45,27 +42,3 @@ def without_view(module: Any, inputs: Any, output: Any) -> Any:
     """An operation in place on a view would drop the hook by which FSDP gathers for backward."""
     is_view = isinstance(output, torch.Tensor) and output._base is not None
     return output.clone() if is_view else None
-
-
-@contextmanager
-def with_edges(units: Sequence[torch.nn.Module]) -> Iterator[None]:
-    """For the block, make a model add up its gradients alike, whether or not it is sharded.
-
-    FSDP sums what a unit gives to an input's gradient, before adding what other units give to it.
-    """
-    with ExitStack() as hooks:
-        for unit in units:
-            before = unit.register_forward_pre_hook(_own_views, prepend=True, with_kwargs=True)
-            hooks.enter_context(before)
-            hooks.enter_context(unit.register_forward_hook(without_view))
-        yield
-
-
-def _own_views(unit: Any, *inputs: Any) -> Any:
-    if not (torch.is_grad_enabled() and any(map(_has_gradient, tree_leaves(inputs)))):
-        return None
-    return tree_map(lambda each: each.view_as(each) if _has_gradient(each) else each, inputs)
-
-
-def _has_gradient(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.requires_grad and value.layout == torch.strided

@@ -12,14 +12,18 @@ from orchestra.backends._protocol import Customization
 from orchestra.backends._torch import device, units
 from orchestra.backends._torch.invariant import refusals, totals
 from orchestra.backends._torch.invariant.buckets import OrderedBuckets
+from orchestra.backends._torch.invariant.edges import with_edges
 from orchestra.backends._torch.invariant.exchange import Exchange
 from orchestra.backends._torch.invariant.running_statistics import RunningStatistics
 from orchestra.backends._torch.parallel import ParallelBackend
-from orchestra.codec import Number
+from orchestra.codec import Number, is_sharded
 from orchestra.codec.unusual_tensors import is_ordinary
 from orchestra.core import TrainingArguments, batches_a_step
 from orchestra.distributed import ProcessGroup
 from orchestra.support import logger
+
+_ALIGNMENT = 64
+"""That of a tensor which torch allocates, as FSDP's gathered parameters are."""
 
 
 class InvariantBackend(ParallelBackend):
@@ -36,9 +40,10 @@ class InvariantBackend(ParallelBackend):
 
     def configure(self, args: TrainingArguments, custom: Customization) -> None:
         refusals.check_model(self._given, args)
-        is_first, self._args = self._configured_as is None, args
+        is_first = self._configured_as is None
         super().configure(args, custom)
         self.stepper.before_backward = self._before_backward
+        _align(self._model)
         if is_first:
             refusals.check_ranks_are_alike(self.process_group, self._mover.device)
             self._take_model_from_leader()
@@ -79,8 +84,8 @@ class InvariantBackend(ParallelBackend):
         with (
             self._statistics.round(counts=not is_filler),
             self._sum.round(counts=self._counts, is_last=self.closes_step),
-            units.with_edges(self._units),
-            self._as_in_one_process(),
+            with_edges(self._units),
+            self._without_collectives(),
         ):
             loss = 0.0 if batch is None else super().accumulate(batch, share)
         if share and has_own_step:
@@ -119,7 +124,7 @@ class InvariantBackend(ParallelBackend):
 
     @contextmanager
     def evaluating(self, seed: int) -> Iterator[None]:
-        with super().evaluating(seed), units.with_edges(units.units_of(self._model)):
+        with super().evaluating(seed), with_edges(units.units_of(self._model)):
             yield
 
     def _trained_weights(self) -> dict[str, Any]:
@@ -143,7 +148,7 @@ class InvariantBackend(ParallelBackend):
         self._take_buffers_from_leader()
 
     def _before_backward(self, weighted_loss: torch.Tensor) -> torch.Tensor:
-        if self._counts and not self.stepper.own_step:
+        if self._counts and self.stepper.is_in_last_backward and not self.stepper.own_step:
             self._tally[self._number].add_(weighted_loss.detach().sum())
             self._sum.expect(weighted_loss)
         return weighted_loss
@@ -153,14 +158,9 @@ class InvariantBackend(ParallelBackend):
         return totals.norm(self._gradients(), self._exchange)
 
     @contextmanager
-    def _as_in_one_process(self) -> Iterator[None]:
-        """A step of the user's own may divide its loss by the accumulation."""
-        args, collectives = self._args, self._collectives_so_far()
-        own, args.gradient_accumulation_steps = args.gradient_accumulation_steps, self._batch_count
-        try:
-            yield
-        finally:
-            args.gradient_accumulation_steps = own
+    def _without_collectives(self) -> Iterator[None]:
+        collectives = self._collectives_so_far()
+        yield
         if self._collectives_so_far() != collectives:
             raise refusals.refusal(
                 "the model or its loss calls a collective, whose result depends on how many "
@@ -184,6 +184,14 @@ class InvariantBackend(ParallelBackend):
             torch.set_num_threads(count)
         if count > 1 or not is_cpu:  # the order in which threads add to one place is by chance
             device.use_deterministic_kernels()
+
+
+def _align(model: torch.nn.Module) -> None:
+    """A CPU's products round by their operands' addresses, and a file's weights lie anywhere."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        is_plain = is_ordinary(tensor) and not is_sharded(tensor)
+        if is_plain and tensor.is_cpu and tensor.data_ptr() % _ALIGNMENT:
+            tensor.data = tensor.data.clone()
 
 
 def _threads_asked_for() -> int:

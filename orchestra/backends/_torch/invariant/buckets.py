@@ -33,7 +33,7 @@ class _Bucket(NamedTuple):
 
 
 class OrderedBuckets(Buckets):
-    """Beside the gradients it needs this rank's slice of them, and three buckets."""
+    """Beside the gradients it needs this rank's slice of them, three buckets and one gradient."""
 
     def __init__(self, parameters: Sequence[Any], exchange: Exchange) -> None:
         self._exchange, self._buckets = exchange, list(_buckets_of(parameters, exchange.size))
@@ -44,6 +44,7 @@ class OrderedBuckets(Buckets):
             device: torch.zeros(3, largest + -largest % 16, dtype=torch.uint8, device=device)
             for device in {each.device for each in parameters}
         }
+        self._filling: dict[int, torch.Tensor] = {}
         self.used: set[int] = set()
         """The parameters that this rank has given a gradient in this step."""
 
@@ -91,8 +92,7 @@ class OrderedBuckets(Buckets):
                 sent[in_bucket].zero_()
             else:
                 sent[in_bucket].copy_(gradient[in_parameter])
-                if not in_parameter.start:  # later, it may be one that was made for the totals
-                    self.used.add(index)
+                self.used.add(index)
         add = exchange.add_in_order(total, sent, received)
         yield True
         add()
@@ -102,11 +102,13 @@ class OrderedBuckets(Buckets):
         yield True
         totals = wait()
         for index, in_parameter, in_bucket in bucket.pieces:
-            if (gradient := self._flat_gradient(index)) is None:
-                self._parameters[index].grad = torch.zeros_like(self._parameters[index])
-                gradient = self._flat_gradient(index)
-            assert gradient is not None
-            gradient[in_parameter].copy_(totals[in_bucket])
+            parameter = self._parameters[index]
+            # The batch's own gradient may share its memory, even with one that is still on its way.
+            if not in_parameter.start:
+                self._filling[index] = parameter.new_empty(parameter.numel())
+            self._filling[index][in_parameter].copy_(totals[in_bucket])
+            if in_parameter.stop == parameter.numel():
+                parameter.grad = self._laid_out(self._filling.pop(index), index)
 
     def _flat_gradient(self, index: int) -> torch.Tensor | None:
         parameter = self._parameters[index]

@@ -1,5 +1,7 @@
 """`InvariantShardedBackend`: FSDP2, with the bits of one process."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch.distributed.device_mesh import DeviceMesh
@@ -8,7 +10,10 @@ from orchestra.backends._protocol import Customization
 from orchestra.backends._torch.invariant import refusals
 from orchestra.backends._torch.invariant.backend import InvariantBackend
 from orchestra.backends._torch.invariant.reduce_scatter import OrderedUnits
+from orchestra.backends._torch.invariant.routes import on_one_route
 from orchestra.backends._torch.sharded import Sharding
+from orchestra.backends._torch.units import units_of
+from orchestra.codec import Number
 from orchestra.core import TrainingArguments
 
 
@@ -16,11 +21,26 @@ class InvariantShardedBackend(InvariantBackend, Sharding):
     """It gathers in the parameters' own dtype, since one process has them so."""
 
     filler = Sharding.filler
+    _is_first_step = True
     _latest_checksums: dict[str, Any]
 
     def configure(self, args: TrainingArguments, custom: Customization) -> None:
         super().configure(args, custom)
         self.stepper.runs_every_backward = True
+
+    def accumulate(self, batch: Any, share: float) -> Number:
+        with on_one_route(self._units, self.process_group, at_each_unit=self._is_first_step):
+            return super().accumulate(batch, share)
+
+    def mean_loss(self, own: Number) -> Number:
+        self._is_first_step = False
+        return super().mean_loss(own)
+
+    @contextmanager
+    def evaluating(self, seed: int) -> Iterator[None]:
+        route = on_one_route(units_of(self._model), self.process_group, at_each_unit=False)
+        with super().evaluating(seed), route:
+            yield
 
     def begin_training(self, optimizer: Any, seed: int, *, resuming: bool) -> None:
         super().begin_training(optimizer, seed, resuming=resuming)
