@@ -75,8 +75,8 @@ class Convolving(nn.Module):
 
 
 class Penalized(nn.Linear):
-    def forward(self, x, notes):
-        notes.penalties.append((hidden := super().forward(x)).square().mean())
+    def forward(self, x, notes, penalties):
+        penalties.append((hidden := super().forward(x)).square().mean())
         notes.scale = notes.scale * 0.5
         return hidden.tanh() * notes.scale
 
@@ -84,7 +84,6 @@ class Penalized(nn.Linear):
 @dataclass
 class Notes:
     scale: torch.Tensor
-    penalties: list
 
 
 class Noting(nn.Module):
@@ -96,10 +95,10 @@ class Noting(nn.Module):
         self.blocks = nn.ModuleList(Penalized(3, 3) for _ in range(3))
 
     def forward(self, x, labels):
-        notes = Notes(self.scale.sqrt(), [])
+        notes, penalties = Notes(self.scale.sqrt()), []
         for block in self.blocks:
-            x = block(x, notes)
-        return {"loss": nn.functional.mse_loss(x.sum(1), labels) + sum(notes.penalties)}
+            x = block(x, notes, penalties)
+        return {"loss": nn.functional.mse_loss(x.sum(1), labels) + sum(penalties)}
 
 
 class Aliased(nn.Module):

@@ -108,7 +108,7 @@ def with_late_gradients(folder, **arguments):
     found = []
     for name, case in {"parts": {"kind": InParts}, "cast": {"callbacks": [Casting()]}}.items():
         (built := trainer(folder / name, Wide, rows(6), **case, **{**PLAIN, **arguments})).train()
-        found.append(built.model.layers[1].weight.detach().numpy()[:9])
+        found.append(built.model.layers[1].bias.detach().numpy())
     return found
 
 
