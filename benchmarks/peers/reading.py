@@ -8,10 +8,10 @@ import numpy as np
 TIMED_SECONDS = 1
 
 
-def read_rate(epoch, inspect):
+def read_rate(epoch, inspect, seconds=TIMED_SECONDS):
     """Return the rows a second of `epoch()`, and what *inspect* finds in an untimed first one."""
     work = inspect([np.array(column) for column in batch] for batch in epoch())
-    rates, deadline = [], time.perf_counter() + TIMED_SECONDS
+    rates, deadline = [], time.perf_counter() + seconds
     while (started := time.perf_counter()) < deadline:
         rows = sum(len(batch[0]) for batch in epoch())
         rates.append(rows / (time.perf_counter() - started))

@@ -48,6 +48,8 @@ class Context:
         """Takes a node and its new cursor, and returns the cursor to use."""
         self.is_on_thread = False
         """True while the stages that a prefetch thread will run are opened."""
+        self.reads_in_bulk = False
+        """True while the stages before an inline prefetch are opened."""
         self.runs_user_code = False
         self.may_skip_rows = False
         self.reads_ahead = True

@@ -494,12 +494,23 @@ class Dataset:
             )
         return Dataset(Cache(self._plan))
 
-    def prefetch(self, buffer_size: int = 2) -> "Dataset":
-        """Keep up to *buffer_size* rows ready, from a thread.
+    def prefetch(self, buffer_size: int = 2, *, inline: bool = False) -> "Dataset":
+        """Keep up to *buffer_size* rows ready. The rows and their draws stay the same.
 
-        It has no effect after a knob, a callback, or user code that is not in workers.
+        A thread makes them, unless user code before it is not in workers; then it has no effect.
+        Nor has it any after a knob or a callback.
+
+        With *inline*, the consumer's own thread makes that many at once, which speeds up cheap
+        rows. That works after any code, such as a generator, unless the source has a
+        `state_dict`. You promise that the code does not depend on when it runs.
+
+        Example:
+            >>> rows = ds.GeneratorDataset(lambda: iter(range(4)), "x").batch(2)
+            >>> [x.tolist() for [x] in rows.prefetch(32, inline=True)]
+            [[0, 1], [2, 3]]
         """
-        return Dataset(Prefetch(self._plan, checks.whole("buffer_size", buffer_size, 1)))
+        depth = checks.whole("buffer_size", buffer_size, 1)
+        return Dataset(Prefetch(self._plan, depth, checks.flag("inline", inline)))
 
     def explain(self) -> None:
         """Print the plan: what is fused, where each stage runs, and what a resume costs."""

@@ -259,6 +259,9 @@ class Executor:
         try:
             if self._preserve_rng is None:
                 row = self._cursor.take(count)
+            elif self._cursor.has_ready(count):
+                self._preserve_rng.as_if_entered()
+                row = self._cursor.take(count)
             else:
                 with self._preserve_rng:
                     row = self._cursor.take(count)

@@ -39,6 +39,11 @@ class preserve_rng:
         # Swapping NumPy's generator for a small one is far cheaper than copying its state.
         self._scratch = Pcg().bits
 
+    @staticmethod
+    def as_if_entered() -> None:
+        """Have the block's effect on the model's stream, for a request that runs no user code."""
+        _set_bit_generator(_get_bit_generator())
+
     def __enter__(self) -> None:
         torch = sys.modules.get("torch")
         self._python = GLOBAL_TWISTER.get()
@@ -64,7 +69,7 @@ class GlobalRng:
     ) -> None:
         self.block = block
         self.own = own
-        self._name = (seed or 0, "globals", stage)
+        self._name = f"{seed or 0}/globals/{stage}"
         self._is_frozen = seed is None
         self.reports = False
         """Whether `drawn` is going to be asked, also at the end of a block."""
@@ -210,7 +215,7 @@ class GlobalRng:
 
     def _seeds(self, pcg: Pcg, block_index: int) -> tuple[TwisterState, int]:
         """Seed *pcg*, whose first outputs are Python's state and torch's seed."""
-        pcg.set(derive(*self._name, 0 if self._is_frozen else self._pass, block_index))
+        pcg.set(derive(f"{self._name}/{0 if self._is_frozen else self._pass}/{block_index}"))
         words = pcg.bits.random_raw(_TWISTER_BYTES // 8 + 1)
         return twister_state(words.tobytes()[:_TWISTER_BYTES]), words.item(-1)
 

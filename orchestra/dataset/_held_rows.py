@@ -1,6 +1,6 @@
 """The rows that a stage holds back, as a saved state has them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,9 +8,14 @@ import numpy as np
 from orchestra.codec.packing import Packer, Unpacker
 from orchestra.dataset._nested import objects
 from orchestra.dataset._positions import plain_position, position_from
+from orchestra.dataset._rows import Rows, values
 
 Entry = tuple[Any, ...]
 """A held row: its offset in the input's pass, its position, and then its values."""
+
+
+def entries_of(rows: Rows, offsets: Iterable[int]) -> list[Entry]:
+    return list(zip(offsets, rows.positions, *map(values, rows.columns), strict=True))
 
 
 def packed_rows(entries: Sequence[Entry]) -> list[Any]:

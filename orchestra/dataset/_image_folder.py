@@ -85,7 +85,8 @@ class _ImageFiles:
 
     def __getitem__(self, row: int) -> tuple[NDArray[np.uint8], NDArray[np.int32]]:
         label = np.array(self._labels[row], np.int32)
-        return np.fromfile(os.fsdecode(self._path(row)), np.uint8), label
+        with open(os.fsdecode(self._path(row)), "rb", buffering=0) as file:
+            return np.frombuffer(file.readall(), np.uint8), label
 
     def name_row(self, row: int) -> str:
         # A name need not be valid UTF-8, but messages and the journal must be.

@@ -1,6 +1,7 @@
 """Turns the items of a user's source into columns."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import attrs
@@ -12,6 +13,8 @@ from orchestra.dataset._rows import Column, Rows
 from orchestra.dataset._values import as_array
 
 OPAQUE_NAMES = ("row",)
+_MOST_PACKED_BYTES = 1024
+"""A row that a later stage holds keeps those alive that were joined with it."""
 _LONE_VALUES: dict[type, Callable[[Any], Any]] = {
     np.ndarray: copied,
     **dict.fromkeys((bool, int, float, str, np.int64, np.float32, np.float64), np.array),
@@ -50,6 +53,15 @@ class ItemReader:
             item = self._values(item)
         return list(map(_owned, item))
 
+    def read(self, items: Iterable[Any], rows: list[Any]) -> None:
+        """Append a row for each item. After an error, *rows* has those that came before it."""
+        for item in items:
+            rows.append(self.row(item))
+
+    def unpacked(self, row: Any) -> Any:
+        """Return one of the rows that `read` gave, as `row` gives it."""
+        return row
+
     def rows(self, rows: list[Any], positions: Sequence[Position]) -> Rows:
         columns: list[Column] = [rows] if self._opaque else list(map(list, zip(*rows, strict=True)))
         return Rows(self.names or (), columns, positions)
@@ -72,6 +84,45 @@ class ItemReader:
                 "Give a tuple with one value for each column."
             )
         return found
+
+
+class PackingReader(ItemReader):
+    """For many items at once. Small lone arrays of one form are kept as bytes, and then joined.
+
+    That takes the place of both their copies and their stacking.
+    """
+
+    _dtype: Any = None
+    _shape: tuple[int, ...] = ()
+
+    def read(self, items: Iterable[Any], rows: list[Any]) -> None:
+        array, dtype, shape, append = np.ndarray, self._dtype, self._shape, rows.append
+        for item in items:
+            if type(item) is array and item.dtype is dtype and item.shape == shape:
+                append(item.tobytes())
+                continue
+            append(self.row(item))
+            if dtype is None and self._may_pack(item):
+                dtype, shape = self._dtype, self._shape = item.dtype, item.shape
+
+    def unpacked(self, row: Any) -> Any:
+        return (self._joined([row])[0, ...],) if type(row) is bytes else row
+
+    def rows(self, rows: list[Any], positions: Sequence[Position]) -> Rows:
+        if rows:
+            with suppress(TypeError):  # some are not bytes
+                return Rows(self.names or (), [self._joined(rows)], positions)
+        return super().rows(list(map(self.unpacked, rows)), positions)
+
+    def _joined(self, rows: list[bytes]) -> Any:
+        return np.frombuffer(bytearray(b"".join(rows)), self._dtype).reshape(
+            len(rows), *self._shape
+        )
+
+    @staticmethod
+    def _may_pack(item: Any) -> bool:
+        is_plain = type(item) is np.ndarray and item.dtype.kind in "biufc" and item.dtype.isnative
+        return is_plain and 0 < item.nbytes <= _MOST_PACKED_BYTES
 
 
 def _owned(value: Any) -> Any:

@@ -194,6 +194,10 @@ class Cursor(ABC):
     def take(self, count: int) -> Rows:
         """Return the next *count* rows; fewer only at the end of the pass."""
 
+    def has_ready(self, count: int) -> bool:
+        """Tell whether the next *count* rows are made already, so that no user code will run."""
+        return False
+
     def salvaged(self) -> Rows:
         """Return what a `take` that has just failed had ready, for a stage that read ahead."""
         return NO_ROWS

@@ -7,6 +7,7 @@ their positions.
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import attrs
@@ -79,4 +80,4 @@ def joined_positions(parts: list[Sequence[Position]]) -> Sequence[Position]:
     ranges = [part for part in parts if isinstance(part, range) and part.step == 1]
     if len(ranges) == len(parts) and [r.stop for r in ranges[:-1]] == [r.start for r in ranges[1:]]:
         return range(ranges[0].start, ranges[-1].stop)
-    return [position for part in parts for position in part]
+    return list(chain.from_iterable(parts))

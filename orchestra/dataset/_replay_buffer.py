@@ -20,7 +20,7 @@ from orchestra.codec.arrays import fingerprint
 from orchestra.codec.packing import pack, unpack
 from orchestra.dataset._context import Context
 from orchestra.dataset._feedback.knob import Values
-from orchestra.dataset._held_rows import Entry, packed_rows, unpacked_row
+from orchestra.dataset._held_rows import Entry, entries_of, packed_rows, unpacked_row
 from orchestra.dataset._nested import memory_of
 from orchestra.dataset._plan import Cursor, Node
 from orchestra.dataset._positions import first_position, source_positions
@@ -71,30 +71,33 @@ class ReplayBuffer:
 
     def read(self, count: int, held: Iterable[Entry]) -> list[Entry]:
         """Return the next rows. *held* are those that the stage has now."""
+        first = self.count
+        return entries_of(self.read_rows(count, held), range(first, self.count))
+
+    def read_rows(self, count: int, held: Iterable[Entry]) -> Rows:
+        """As `read`, column by column."""
         if not self._landmarks or self.count - self._landmarks[-1][0] >= self._spacing:
             self._add_landmark(held)
         if self._has_knobs and not self.ended:
             self._knob_log.note(self.count, self._context.knobs.values)
-        entries = self._take(count)
-        if entries and self._held_earlier is not None:
+        rows = self._take(count)
+        if rows.positions and self._held_earlier is not None:
             source_rows = max(_LEAST_SPACING, self._held_earlier // _HELD_ROWS_A_ROW)
-            rows = source_rows // len(source_positions(entries[0][1]))
-            self._spacing, self._held_earlier = max(self._capacity, rows), None
-        return entries
+            spacing = source_rows // len(source_positions(rows.positions[0]))
+            self._spacing, self._held_earlier = max(self._capacity, spacing), None
+        return rows
 
-    def _take(self, count: int) -> list[Entry]:
+    def _take(self, count: int) -> Rows:
         rows = self._cursor.take(count)
-        offsets = range(self.count, self.count + len(rows.positions))
-        self.ended |= len(offsets) < count
-        if not offsets:
-            return []
+        self.ended |= len(rows.positions) < count
+        if not rows.positions:
+            return NO_ROWS
         self.names = rows.names
-        self.count = offsets.stop
-        entries = list(zip(offsets, rows.positions, *map(values, rows.columns), strict=True))
-        self._last_position = first_position(entries[-1][1])
+        self.count += len(rows.positions)
+        self._last_position = first_position(rows.positions[-1])
         if self._is_replayed:
-            self._last_row = _digest(entries[-1][2:])
-        return entries
+            self._last_row = _digest(tuple([values(each[-1:])[0] for each in rows.columns]))
+        return rows
 
     def rows(self, entries: list[Entry]) -> Rows:
         if not entries:
@@ -143,7 +146,9 @@ class ReplayBuffer:
             for count in self._as_before(start - self.count):
                 self.count += self._cursor.skip(count)
             for count in self._as_before(length):
-                found.update((entry[0], entry) for entry in self._take(count))
+                first = self.count
+                entries = entries_of(self._take(count), range(first, self.count))
+                found.update((entry[0], entry) for entry in entries)
         if self.count < state["read"]:
             raise stream_changed(
                 f"{state['read']} rows had been read, and now there are {self.count}"

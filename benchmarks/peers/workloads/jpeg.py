@@ -59,7 +59,8 @@ def inspect(batches):
     return reading.order_of(labels) | {"uint8 crops, none blank": right}
 
 
-rate = partial(reading.read_rate, inspect=inspect)
+# Now and then tf.data runs an epoch on one core, so the median has to be of several.
+rate = partial(reading.read_rate, inspect=inspect, seconds=4)
 
 
 def batch_with_opencv(jobs):
@@ -151,7 +152,7 @@ WORKLOAD = Workload(
     orchestra={"Orchestra": with_orchestra},
     peers={"tf.data": with_tf_data, "SPDL": with_spdl, "DataLoader and Pillow": with_dataloader},
     targets=[
-        Target("Orchestra", ["tf.data"], at_least=1),
+        Target("Orchestra", ["tf.data"], at_least=1.2),
         Target("Orchestra", ["DataLoader and Pillow"], at_least=1.8),
     ],
 )

@@ -1,6 +1,6 @@
 """Consecutive rows as one batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from numbers import Integral
 from typing import Any
 
@@ -87,6 +87,7 @@ class BatchCursor(OperationCursor):
             self._size_rng = context.global_rng(
                 f"{self._stage} size", node.batch_size, batched=True
             )
+        self._size_in_bulk = node.fixed_size() if context.reads_in_bulk else None
         self._pass = self._number = 0
         self._salvaged = NO_ROWS
 
@@ -99,7 +100,10 @@ class BatchCursor(OperationCursor):
             return self._next_batch()
         batches: list[Rows] = []
         try:
-            for batch in one_by_one(self._next_batch, count):
+            size = self._size_in_bulk
+            for batch in (
+                self._in_bulk(size, count) if size else one_by_one(self._next_batch, count)
+            ):
                 batches.append(batch)
         except PipelineError:
             self._salvaged = joined(batches)
@@ -137,6 +141,24 @@ class BatchCursor(OperationCursor):
             rows = joined([first, self._input.take(size - 1)]) if size > 1 else first
         else:
             rows = self._input.take(size)
+        return self._batch_of(rows, size)
+
+    def _in_bulk(self, size: int, count: int) -> Iterator[Rows]:
+        try:
+            rows, error = self._input.take(size * count), None
+        except PipelineError as failure:
+            rows, error = self._input.salvaged(), failure
+        done = 0
+        if type(self) is BatchCursor and not self._share:
+            yield (batches := self.stacker.cut(rows, size))
+            self._number += len(batches)
+            done = len(batches) * size
+        for start in range(done, len(rows) - (size - 1 if error else 0), size):
+            yield self._batch_of(rows[start : start + size], size)
+        if error:
+            raise error
+
+    def _batch_of(self, rows: Rows, size: int) -> Rows:
         if len(rows.positions) < (size if self._node.drop_remainder else 1):
             return NO_ROWS
         is_own = self._share is None or self._share.has(self._pass, self._number)

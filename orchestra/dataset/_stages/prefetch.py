@@ -12,6 +12,7 @@ from orchestra.dataset import config
 from orchestra.dataset._context import Context
 from orchestra.dataset._plan import Cursor, Operation, OperationCursor, discard
 from orchestra.dataset._rows import NO_ROWS, Rows, joined
+from orchestra.dataset._stages.inline_prefetch import InlinePrefetchCursor
 from orchestra.dataset._threads import EngineThread
 from orchestra.dataset._tuning.worker_settings import Buffer
 from orchestra.errors import PipelineError
@@ -24,16 +25,24 @@ _GRACE_SECONDS = 0.2
 class Prefetch(Operation):
     op = "prefetch"
     depth: int
+    is_inline: bool = False
 
     def has_thread(self) -> bool:
-        return self.depth > 0 and not self._obstacle()
+        return self.depth > 0 and not (self.is_inline or self._obstacle())
 
     def placement(self) -> str:
         if self.has_thread():
             return f"a thread that runs the stages before it, {self.depth} rows ahead"
-        return f"no thread, since {self._obstacle()}"
+        if self.is_inline and not self._obstacle():
+            return f"no thread; the stages before it make {self.depth} rows at once"
+        return f"no {'effect' if self.is_inline else 'thread'}, since {self._obstacle()}"
 
     def open(self, context: Context) -> Cursor:
+        if self.is_inline and not self._obstacle():
+            outer, context.reads_in_bulk = context.reads_in_bulk, True
+            source = self.input.open_measured(context)
+            context.reads_in_bulk = outer
+            return InlinePrefetchCursor(source, context, self.depth)
         if not self.has_thread():
             return _PrefetchCursor(self.input.open_measured(context), context, None)
         outer, context.is_on_thread = context.is_on_thread, True
@@ -46,6 +55,9 @@ class Prefetch(Operation):
     def _obstacle(self) -> str:
         if self.has_feedback():
             return "a knob or a callback comes before it"
+        if self.is_inline:
+            # Its state is to be taken only for a save, and to be that of the rows that were used.
+            return "its source has a state of its own" if self.has_own_state() else ""
         # Code that is not declared pure shares the global generators with the model.
         is_inline = any(stage.runs_user_code_inline() for stage in self.input.walk())
         return "user code before it has no workers" if is_inline else ""

@@ -10,7 +10,7 @@ import numpy as np
 from orchestra.dataset._columns import column_indices
 from orchestra.dataset._context import Context
 from orchestra.dataset._nested import is_nested
-from orchestra.dataset._rows import Column, Rows, values
+from orchestra.dataset._rows import NO_ROWS, Column, Rows, values
 from orchestra.dataset._texts import Array, from_texts, narrowed, would_waste
 from orchestra.dataset._values import stacked
 from orchestra.errors import PipelineError
@@ -34,6 +34,15 @@ class Stacker:
             for index, column in enumerate(rows.columns)
         ]
         return Rows(rows.names, columns, [rows.positions])
+
+    def cut(self, rows: Rows, size: int) -> Rows:
+        """Return all whole batches at once if the columns are arrays of numbers, or else none."""
+        starts = range(0, len(rows) - size + 1, size)
+        arrays = [c for c in rows.columns if isinstance(c, np.ndarray) and c.dtype.kind in "biufc"]
+        if self.pad_values is not None or not 0 < len(arrays) == len(rows.columns):
+            return NO_ROWS
+        columns: list[Column] = [[each[at : at + size] for at in starts] for each in arrays]
+        return Rows(rows.names, columns, [rows.positions[at : at + size] for at in starts])
 
     def _stacked(self, rows: Rows, index: int) -> Any:
         column = values(rows.columns[index])

@@ -111,7 +111,7 @@ class _ReplayedCursor(StreamCursor):
     def _read(self, count: int, first: int) -> list[Any]:
         rows = super()._read(count, first)
         if rows:
-            self._last_row = row_digest(rows[-1])
+            self._last_row = row_digest(self._reader.unpacked(rows[-1]))
             if self._offset == len(rows) and self._looks < 2:
                 # A generator that each pass makes for itself is made again in a replay.
                 self._looks += 1

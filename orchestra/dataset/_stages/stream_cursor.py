@@ -13,7 +13,7 @@ from orchestra.codec.arrays import fingerprint
 from orchestra.dataset._context import Context
 from orchestra.dataset._epoch_takers import engine_at_work
 from orchestra.dataset._global_rng import NoGlobalRng
-from orchestra.dataset._items import ItemReader
+from orchestra.dataset._items import ItemReader, PackingReader
 from orchestra.dataset._order import STREAM_STRIDE, SourceOrder
 from orchestra.dataset._plan import Cursor
 from orchestra.dataset._rows import NO_ROWS, Rows
@@ -80,7 +80,8 @@ class StreamCursor(Cursor):
     def __init__(self, node: "StreamSource", context: Context) -> None:
         self._stream = node.stream
         self._limit = node.limit or STREAM_STRIDE
-        self._reader = ItemReader(node.layout)
+        packs = context.reads_in_bulk and not node.layout.opaque
+        self._reader = (PackingReader if packs else ItemReader)(node.layout)
         self._context = context
         self._skips_errors = node.skips_errors
         self._first_position = context.add_source(SourceOrder(0, STREAM_STRIDE, None))
@@ -159,7 +160,6 @@ class StreamCursor(Cursor):
         rows: list[Any] = []
         if self._ended or not count:
             return rows
-        row = self._reader.row
         try:
             if self._iterator is None and self._offset:
                 # What `__iter__` draws is what it drew for the pass, and no part of this row's.
@@ -168,8 +168,7 @@ class StreamCursor(Cursor):
             for start, stop in self._spans(count):
                 if self._iterator is None:
                     self._iterator = self._start()
-                for item in islice(self._iterator, stop - start):
-                    rows.append(row(item))
+                self._reader.read(islice(self._iterator, stop - start), rows)
                 if len(rows) < stop:
                     self._ended = True
                     break
@@ -178,7 +177,8 @@ class StreamCursor(Cursor):
             text = None if self._offset or rows else failed_start(self._stream, error)
             raise self._context.failure("The source", first + len(rows), text or error) from error
         if rows and not self._offset:
-            self._context.stream_heads.setdefault(self._first_position, fingerprint(rows[0]))
+            head = fingerprint(self._reader.unpacked(rows[0]))
+            self._context.stream_heads.setdefault(self._first_position, head)
         self._offset += len(rows)
         return rows
 

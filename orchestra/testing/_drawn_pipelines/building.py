@@ -184,7 +184,9 @@ _OPERATIONS: dict[str, Callable[[Dataset, Spec, Workers], Dataset]] = {
     "skip": lambda dataset, op, _: dataset.skip(op["count"]),
     "shard": lambda dataset, op, _: dataset.shard(op["count"], op["index"]),
     "reorder": _reorder,
-    "prefetch": lambda dataset, op, _: dataset.prefetch(op["depth"]),
+    "prefetch": lambda dataset, op, _: dataset.prefetch(
+        op["depth"], inline=op.get("inline", False)
+    ),
     "cache": lambda dataset, op, _: dataset.cache(),
     "concat": lambda dataset, op, workers: dataset + build(op["other"], workers),
     "zip": _zip,

@@ -124,7 +124,7 @@ def _fields(draws: tuple[str, ...]) -> dict[str, dict[str, st.SearchStrategy[Any
         "take": {"count": _counts},
         "skip": {"count": _counts},
         "shard": {"count": st.integers(2, 3), "index": st.integers(0, 1)},
-        "prefetch": {"depth": st.sampled_from([1, 2, 20, 300])},
+        "prefetch": {"depth": st.sampled_from([1, 2, 20, 300]), "inline": st.booleans()},
         "mix": {
             "weight": st.sampled_from([1, 0.25, 3]),
             "until": st.sampled_from(["all", "first"]),
