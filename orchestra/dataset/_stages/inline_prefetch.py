@@ -12,6 +12,13 @@ from orchestra.errors import PipelineError
 class InlinePrefetchCursor(OperationCursor):
     """Its state is that of a `prefetch` with a thread."""
 
+    _ready: Rows
+    _salvaged: Rows
+    _count: int
+    _used: int
+    _before_ready: dict[str, Any]
+    _error: PipelineError | None
+
     def __init__(self, source: Cursor, context: Context, depth: int) -> None:
         super().__init__(source, context)
         self._depth = depth
@@ -80,5 +87,5 @@ class InlinePrefetchCursor(OperationCursor):
     def _reset(self) -> None:
         self._ready = self._salvaged = NO_ROWS
         self._count = self._used = 0
-        self._before_ready: dict[str, Any] = {}
-        self._error: PipelineError | None = None
+        self._before_ready = {}
+        self._error = None

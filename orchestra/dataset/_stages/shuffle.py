@@ -41,6 +41,8 @@ class Shuffle(Operation):
 
 
 class _ShuffleCursor(OperationCursor):
+    _buffer: list[Entry]
+
     def __init__(self, node: Shuffle, context: Context) -> None:
         super().__init__(node.input.open_measured(context), context)
         self._replay = ReplayBuffer(node.input, self._input, context, node.buffer_size)
