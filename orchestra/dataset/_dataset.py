@@ -505,6 +505,7 @@ class Dataset:
         `state_dict`. You promise that the code does not depend on when it runs.
 
         Example:
+            >>> import orchestra.dataset as ds
             >>> rows = ds.GeneratorDataset(lambda: iter(range(4)), "x").batch(2)
             >>> [x.tolist() for [x] in rows.prefetch(32, inline=True)]
             [[0, 1], [2, 3]]
