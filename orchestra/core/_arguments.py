@@ -8,7 +8,7 @@ import os
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from enum import Enum, StrEnum
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from orchestra.core import _curves, unsupported
 from orchestra.support import checks, launcher, logger, plugins, require, sandbox, urls
@@ -242,7 +242,7 @@ class TrainingArguments:
     save_steps: float = 500
     save_total_limit: int | None = None
     save_async: bool = False
-    save_every_seconds: float | Literal["auto"] | None = None
+    save_every_seconds: float | str | None = None
     time_limit_seconds: float | None = None
     load_best_model_at_end: bool = False
     metric_for_best_model: str | None = None
@@ -371,9 +371,13 @@ class TrainingArguments:
         for name in _FLAGS + _OPTIONAL_FLAGS:
             if name in _FLAGS or getattr(self, name) is not None:
                 checks.flag(name, getattr(self, name))
-        if isinstance(interval := self.save_every_seconds, str) and interval != "auto":
-            raise ValueError(f'save_every_seconds is {interval!r}. Give seconds, or "auto".')
-        for name in ["time_limit_seconds"] if isinstance(interval, str) else _DURATIONS:
+        if isinstance(text := self.save_every_seconds, str) and text != "auto":
+            try:  # HfArgumentParser passes on the text of a command line
+                self.save_every_seconds = float(text)
+            except ValueError:
+                problem = f'save_every_seconds is {text!r}. Give seconds, or "auto".'
+                raise ValueError(problem) from None
+        for name in ["time_limit_seconds"] if self.save_every_seconds == "auto" else _DURATIONS:
             if getattr(self, name) is not None:
                 setattr(self, name, checks.number(name, getattr(self, name), 0, math.inf))
                 if getattr(self, name) == 0:

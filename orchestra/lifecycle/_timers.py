@@ -23,7 +23,7 @@ class Timers:
         self.deadline = self._began + (args.time_limit_seconds or math.inf)
         given = args.save_every_seconds
         self._is_auto = given == "auto"
-        self.save_interval = math.inf if given is None or given == "auto" else given
+        self.save_interval = math.inf if given is None or isinstance(given, str) else given
         self._past: kills.Past | None = None
         self._costs: deque[float] = deque(maxlen=_COSTS_KEPT)
 

@@ -138,6 +138,18 @@ def test_their_parser_fills_our_arguments():
     )
 
 
+def test_the_save_interval_is_seconds_or_auto_on_a_command_line():
+    def parsed(text):
+        parser = transformers.HfArgumentParser(orchestra.TrainingArguments)
+        [args] = parser.parse_args_into_dataclasses(["--save_every_seconds", text])
+        return args.save_every_seconds
+
+    assert [parsed("30"), parsed("auto")] == [30.0, "auto"]
+    for text in ("soon", "nan", "0", "-1"):
+        with pytest.raises(ValueError, match="save_every_seconds"):
+            parsed(text)
+
+
 def test_keywords_are_parsed_from_json_on_a_command_line():
     parser = transformers.HfArgumentParser(orchestra.TrainingArguments)
     words = ["--lr_scheduler_type", "cosine_with_min_lr", "--lr_scheduler_kwargs"]
