@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+import safetensors.torch
 import torch
 from torch import nn
 
 import orchestra
 import orchestra.dataset as ds
 from orchestra import events
-from tests.ranks.parts import Net, jitter, noise, pipeline, row, rows, whole_weights
+from tests.ranks.parts import Net, jitter, noise, pipeline, row, rows
 
 WORDS, LENGTH = 37, 7
 TIMINGS = ("runtime", "per_second")
@@ -346,18 +347,15 @@ def history_of(folder):
 
 
 def outcome_of(built):
-    """Every rank calls it. Texts, so that NaN equals NaN and -0 differs from 0."""
-    moments = [
-        {name: getattr(v, "full_tensor", v.clone)().tolist() for name, v in state.items()}
-        for group in built.optimizer.param_groups
-        for state in (built.optimizer.state.get(each, {}) for each in group["params"])
-    ]
-    moments = [sorted(each.items()) for each in moments]
-    return {"weights": digest(whole_weights(built)), "optimizer": digest(moments)}
+    """Every rank calls it."""
+    parameters = [each for group in built.optimizer.param_groups for each in group["params"]]
+    moments = [digest(built.optimizer.state.get(each, {})) for each in parameters]
+    return {"weights": digest(built.model.state_dict()), "optimizer": moments}
 
 
-def digest(value):
-    return hashlib.sha256(repr(value).encode()).hexdigest()
+def digest(tensors):
+    whole = {name: getattr(each, "full_tensor", each.clone)() for name, each in tensors.items()}
+    return hashlib.sha256(safetensors.torch.save(whole)).hexdigest()
 
 
 def play(folder, names, modes, **arguments):

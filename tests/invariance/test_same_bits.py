@@ -35,6 +35,7 @@ def test_so_have_two_and_four_in_every_kind_of_job(tmp_path, name):
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(
     "names", [list(jobs.QUICK), ["fp16", "several buckets", "guarded"], ["llama"]], ids=str
