@@ -103,7 +103,8 @@ class TrainingArguments:
         label_names: The columns that are labels. By default `labels`, or the label arguments of a
             Transformers model's `forward`.
         seed: Seeds the order of the data, the model's random draws and evaluation. It does not
-            seed the initial weights: call `set_seed` before you build the model.
+            seed the initial weights: call `set_seed` before you build the model. After that call,
+            an `orchestra.dataset` pipeline takes its order from that seed, and not from this one.
         full_determinism: Ask torch, cuDNN and flash-attn for deterministic kernels. An exact
             resume on a GPU usually needs this.
         use_cpu: Stay on the CPU even if there is a GPU.
@@ -116,12 +117,14 @@ class TrainingArguments:
         gradient_checkpointing_kwargs: Keywords for that. By default it is not reentrant.
         fsdp: Under `torchrun`, shard the model over the ranks with FSDP2, in place of DDP.
         rank_invariant: Give the same bits on any number of ranks, one included, with or without
-            `fsdp`. A run keeps the setting that it began with.
+            `fsdp`. It is for a torch model, and goes with `global_train_batch_size`. A run keeps
+            the setting that it began with.
         ddp_backend: The `torch.distributed` backend, such as `"gloo"`. By default it is chosen
             for the device.
         ddp_timeout: How many seconds a rank waits for the others before it fails.
         optim: The default optimiser: `"adamw_torch"`, `"adamw_torch_fused"`, `"sgd"`,
-            `"adagrad"` or `"rmsprop"`. For any other, give the Trainer `optimizers`.
+            `"adagrad"` or `"rmsprop"`. A `NumpyModel` has only the first and `"sgd"`. For any
+            other, give the Trainer `optimizers`.
         learning_rate: The default optimiser's rate, which the schedule scales.
         weight_decay: The default optimiser's weight decay. Biases and norms get none.
         adam_beta1: How slowly AdamW's mean of the gradients changes.
@@ -155,7 +158,7 @@ class TrainingArguments:
         save_async: Write checkpoints on a thread. Training waits only while the state is copied,
             and the copy takes one checkpoint's worth of memory.
         save_every_seconds: Also save whenever this long has passed since the last save.
-            "auto" sets the time from the cost of a save and the run's kills so far.
+            `"auto"` sets the time from the cost of a save and the run's kills so far.
         time_limit_seconds: After this long, save and exit with the status 124.
         load_best_model_at_end: End with the weights of the best evaluation. Saves must then
             follow evaluations, so give both the same strategy, or use `save_strategy="best"`.

@@ -495,16 +495,18 @@ class Dataset:
         return Dataset(Cache(self._plan))
 
     def prefetch(self, buffer_size: int = 2, *, inline: bool = False) -> "Dataset":
-        """Keep up to *buffer_size* rows ready. The rows and their draws stay the same.
+        """Make rows before they are asked for. The rows and their draws stay the same.
 
-        A thread makes them, unless user code before it is not in workers; then it has no effect.
-        Nor has it any after a knob or a callback.
+        By default a thread makes them, but only if all your code before this stage has workers.
+        Otherwise it has no effect. It never has any after a knob or a dataset callback.
 
-        With *inline*, the consumer's own thread makes that many at once, which speeds up cheap
-        rows. That works after any code, such as a generator, unless the source has a
-        `state_dict`. You promise that the code does not depend on when it runs.
+        Args:
+            buffer_size: How many rows to keep ready. After a `batch`, a row is a batch.
+            inline: Use no thread, and make that many rows at once, which speeds up cheap rows.
+                Your code needs no workers for this, but it runs early, so it must not read what
+                training changes. It has no effect if the source has a `state_dict`.
 
-        Example:
+        Examples:
             >>> import orchestra.dataset as ds
             >>> rows = ds.GeneratorDataset(lambda: iter(range(4)), "x").batch(2)
             >>> [x.tolist() for [x] in rows.prefetch(32, inline=True)]

@@ -28,7 +28,7 @@ def adopt(
         trainer: Such as TRL's `SFTTrainer`, a `Seq2SeqTrainer` or one of sentence-transformers.
         parts: State that the trainer does not hold, by name, as for `LiveRun`.
         save_async: Write saves in the background.
-        save_every_seconds: Also save by the clock, for a resume alone. It may be "auto".
+        save_every_seconds: Also write a `resume-` save after that long. It may be `"auto"`.
         time_limit_seconds: Save after that long, and exit with the status 124.
         on_divergence: Whether a resume that is not exact warns or raises.
 

@@ -339,6 +339,7 @@ def test_a_trainer_and_a_loop_do_not_resume_each_other():
     [
         ({"save_step": 2}, TypeError, "no argument 'save_step'.*save_steps"),
         ({"learning_rate": 0.1}, TypeError, "Your loop sees to that"),
+        ({"rank_invariant": True}, TypeError, "Only a Trainer"),
         ({"save_steps": 0.5}, ValueError, "save_steps is a fraction"),
         ({"logging_steps": "5"}, TypeError, "logging_steps"),
         ({"save_strategy": "no", "load_best_model_at_end": True}, ValueError, "needs saves"),

@@ -76,7 +76,9 @@ def set_up(
 def _arguments(output_dir: Any, given: dict[str, Any]) -> TrainingArguments:
     for name in given.keys() - set(_NAMES):
         hint = checks.suggestion(name, _NAMES) or " Remove it."
-        if name in TrainingArguments.__dataclass_fields__:
+        if name == "rank_invariant":
+            hint = " Only a Trainer has the same bits on any number of ranks. Use that instead."
+        elif name in TrainingArguments.__dataclass_fields__:
             hint = " Your loop sees to that itself, so remove it."
         raise TypeError(f"LiveRun has no argument {name!r}.{hint}")
     defaults: dict[str, Any] = {"seed": config._iterator_seed(TrainingArguments.seed)}
