@@ -65,8 +65,6 @@ class OrderedBuckets(Buckets):
         self.send_rest()
         while self._under_way:
             self._advance()
-        if not is_last:
-            self._drop_gradients()
 
     def _drop_gradients(self) -> None:
         for parameter in self._parameters:
@@ -87,12 +85,8 @@ class OrderedBuckets(Buckets):
             each[: total.nbytes * exchange.size].view(total.dtype)
             for each in self._buffers[total.device]
         )
-        for index, in_parameter, in_bucket in bucket.pieces:
-            if (gradient := self._flat_gradient(index)) is None:
-                sent[in_bucket].zero_()
-            else:
-                sent[in_bucket].copy_(gradient[in_parameter])
-                self.used.add(index)
+        for piece in bucket.pieces:
+            self._move(piece, sent[piece.in_bucket])
         add = exchange.add_in_order(total, sent, received)
         yield True
         add()
@@ -109,6 +103,15 @@ class OrderedBuckets(Buckets):
             self._filling[index][in_parameter].copy_(totals[in_bucket])
             if in_parameter.stop == parameter.numel():
                 parameter.grad = self._laid_out(self._filling.pop(index), index)
+
+    def _move(self, piece: _Piece, into: torch.Tensor) -> None:
+        if (gradient := self._flat_gradient(piece.parameter)) is None:
+            into.zero_()
+            return
+        into.copy_(gradient[piece.in_parameter])
+        self.used.add(piece.parameter)
+        if piece.in_parameter.stop == gradient.numel():  # the next gradient can have its memory
+            self._parameters[piece.parameter].grad = None
 
     def _flat_gradient(self, index: int) -> torch.Tensor | None:
         parameter = self._parameters[index]

@@ -15,7 +15,7 @@ class Exchange:
     def __init__(self, process_group: ProcessGroup) -> None:
         self.rank, self.size = process_group.rank, process_group.size
         self.group: Any = process_group.for_tensors()
-        self._talking = process_group.talking
+        self._ranks, self._talking = process_group, process_group.talking
 
     def add_in_order(
         self, total: torch.Tensor, sent: torch.Tensor, received: torch.Tensor
@@ -37,13 +37,20 @@ class Exchange:
         return self._start(_all_gather, own, gathered)
 
     def exact_sum(self, numbers: torch.Tensor) -> torch.Tensor:
-        """They are whole numbers, or each is zero on all ranks but one."""
-        return self._reduced(numbers, dist.ReduceOp.SUM) if self.size > 1 else numbers
+        """They are whole numbers below 2 ** 53, or each is zero on all ranks but one."""
+        return self._reduced(numbers, dist.ReduceOp.SUM, self._ranks.sums)
 
     def maximum(self, numbers: torch.Tensor) -> torch.Tensor:
-        return self._reduced(numbers, dist.ReduceOp.MAX) if self.size > 1 else numbers
+        return self._reduced(numbers, dist.ReduceOp.MAX, self._ranks.maxima)
 
-    def _reduced(self, numbers: torch.Tensor, operation: Any) -> torch.Tensor:
+    def _reduced(
+        self, numbers: torch.Tensor, operation: Any, between_cpus: Callable[[Any], Any]
+    ) -> torch.Tensor:
+        if self.size == 1:
+            return numbers
+        if numbers.is_cpu:  # one exchange is quicker than gloo's ring
+            reduced = between_cpus(numbers.view(-1).tolist())
+            return numbers.copy_(torch.tensor(reduced, dtype=torch.float64).view(numbers.shape))
         with self._talking():
             dist.all_reduce(numbers, operation, self.group)
         return numbers
