@@ -45,6 +45,7 @@ def test_an_unwritable_folder_gives_one_line():
     assert re.fullmatch(r"Error: Cannot write .*file/x/unbroken: .*\n", done.stderr)
 
 
+@pytest.mark.long
 @pytest.mark.packaging
 def test_the_demo_runs_without_torch_from_a_wheel_and_from_a_git_url(tmp_path):
     source, command = tmp_path / "source", "venv/bin/orchestra"

@@ -141,6 +141,7 @@ orchestra.EarlyStoppingCallback.on_step_begin = on_step_begin
 """
 
 
+@pytest.mark.long
 def test_the_example_learns_through_a_kill_and_the_commands_read_its_run():
     source = (ROOT / "examples/digits_torch.py").read_text()
     killed = subprocess.run([sys.executable, "-c", KILL_AFTER_STEP_200 + source], check=False)
@@ -256,7 +257,9 @@ runpy.run_path(sys.argv.pop(1))
     ("name", "has_learned"),
     [
         ("plain_loop.py", lambda metrics: metrics["eval_accuracy"] > 0.9),
-        ("gan.py", lambda metrics: metrics["eval_off_the_ring"] < 0.2),
+        pytest.param(
+            "gan.py", lambda metrics: metrics["eval_off_the_ring"] < 0.2, marks=pytest.mark.long
+        ),
     ],
     ids=["plain_loop", "gan"],
 )
@@ -282,6 +285,7 @@ def test_an_own_loop_learns_and_resumes_to_the_end_of_an_unbroken_run(
     assert has_learned(list(Run("killed").events(orchestra.events.Evaluated))[-1].metrics)
 
 
+@pytest.mark.long
 def test_the_plain_loop_passes_the_drill():
     example = ROOT / "examples/plain_loop.py"
     printed = cli("drill", "--kills", 1, "--max-steps", 60, sys.executable, example).stdout

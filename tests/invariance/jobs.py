@@ -1,6 +1,7 @@
 """Jobs with all that can make a run depend on its ranks."""
 
 import hashlib
+import os
 import random
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +15,7 @@ import orchestra
 import orchestra.dataset as ds
 from orchestra import events
 from tests.ranks.parts import Net, jitter, noise, pipeline, row, rows
+from tests.support.toys import on
 
 WORDS, LENGTH = 37, 7
 TIMINGS = ("runtime", "per_second")
@@ -203,6 +205,38 @@ def stream():
     return ds.GeneratorDataset(lambda: map(row, range(14))).shuffle(4).map(noise)
 
 
+def mixture():
+    return ds.mix([pipeline(9).map(noise), pipeline(5).map(noise)], [2, 1], num_samples=17)
+
+
+def from_a_file(folder, *, packs, **arguments):
+    """Each process writes the same bytes, and puts them in place whole."""
+    own, path = (folder.parent.parent / name for name in (f"{os.getpid()}.txt", "lines.txt"))
+    own.write_text("\n".join("abcdefg"[index % 5 :] for index in range(23)))
+    own.replace(path)
+
+    def tokens(text):
+        return np.array(list(text.item().encode())) % WORDS
+
+    lines = ds.TextFileDataset(str(path), shuffle=True).map(tokens).rename("text", "x")
+    whole = lines.pack(LENGTH) if packs else lines.map(lambda x: np.resize(x, LENGTH))
+    data = whole.map(lambda x: (mistype(x), x), input_columns="x", output_columns=["x", "labels"])
+    return trainer(folder, Gpt, data, max_steps=5, eval_strategy="no", **arguments)
+
+
+def steered(folder, **arguments):
+    def steer(state, control, **kwargs):
+        level.set(state.global_step / 10)
+        if state.global_step == 1 and state.is_world_process_zero:
+            orchestra.Run(folder).steer("lr_scale", 0.5, step=4)
+            orchestra.Run(folder).steer("skip", step=5)
+
+    level = ds.Knob("level", 0.0, lag=1)
+    data = pipeline(14).map(lambda x, *, level: noise(x) + np.float32(level), knobs=[level])
+    given = {"callbacks": [on("on_step_end", steer)]}
+    return trainer(folder, data=data, given=lambda _: given, num_train_epochs=3, **arguments)
+
+
 def drawing_collator(items):
     return {
         "x": torch.tensor(np.stack([each["x"] for each in items])) + torch.rand(()),
@@ -315,6 +349,18 @@ MORE = {
         given=lambda _: {"callbacks": [orchestra.LossGuardCallback("skip")]},
         **arguments,
     ),
+    "rolled back": lambda folder, **arguments: trainer(
+        folder,
+        Convolving,
+        [*rows(63), {**row(0), "labels": np.float32("nan")}],
+        given=lambda _: {"callbacks": [orchestra.LossGuardCallback("rollback")]},
+        save_steps=2,
+        **arguments,
+    ),
+    "mixture": lambda folder, **arguments: trainer(folder, data=mixture(), **arguments),
+    "indexed file": partial(from_a_file, packs=False),
+    "packed file": partial(from_a_file, packs=True),
+    "steered": steered,
     "adagrad": partial(gpt, optim="adagrad"),
     "rmsprop": partial(gpt, optim="rmsprop"),
     "momentum": partial(trainer, given=with_optimizer(torch.optim.SGD, lr=0.1, momentum=0.9)),

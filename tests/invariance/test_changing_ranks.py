@@ -115,6 +115,13 @@ def test_a_resume_on_other_ranks_checks_itself(killed_on_three, tmp_path, change
         on_ranks(2, attempt, folder, **change)
 
 
+@pytest.mark.long
+def test_one_process_forks_a_run_of_three_ranks_between_checkpoints(killed_on_three, tmp_path):
+    orchestra.Run(killed_on_three).fork(5, tmp_path / "fork")
+
+    assert on_ranks(1, attempt, tmp_path / "fork") == on_ranks(1, attempt, tmp_path / "unbroken")
+
+
 def threads_in(folder, kill=None):
     torch.set_num_threads(3)  # as in one process on a large machine
     attempt(folder, kill, max_steps=6)

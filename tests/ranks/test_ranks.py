@@ -161,6 +161,7 @@ def test_crashes_and_a_signal_to_one_rank_change_nothing_on_any(mode, several):
     ]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("mode", MODES)
 def test_killing_either_rank_in_a_step_or_in_a_save_changes_nothing(mode, killed, two):
     expected = [each[mode]["unbroken"] for each in results(two, "interruptions")]

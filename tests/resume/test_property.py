@@ -84,6 +84,7 @@ def test_an_interrupted_torch_run_equals_the_unbroken_one(job, data):
     check_that_interruptions_change_nothing(job, data)
 
 
+@pytest.mark.long
 @settings(max_examples=settings.default.max_examples // 5)
 @given(job=jobs("jax"), data=st.data())
 def test_an_interrupted_jax_run_equals_the_unbroken_one(job, data):

@@ -201,6 +201,7 @@ def test_a_position_survives_moving_the_folder_but_not_renaming_a_file():
         ImageFolderDataset("moved").create_tuple_iterator().load_state_dict(saved)
 
 
+@pytest.mark.long
 def test_the_cnn_example_learns():
     example = Path(__file__).parents[2] / "examples" / "image_folder_cnn.py"
     done = subprocess.run([sys.executable, example], capture_output=True, text=True, check=False)
