@@ -15,7 +15,7 @@ from tests.adopt.setups import ROWS, SETUPS, are_equal
 from tests.ranks.launching import LOOPBACK, PATIENCE, ROOT, free_port, torchrun
 
 QUICK = (
-    *("mlm by length", "sft on a stream", "dpo with a synced reference"),
+    *("sft on a stream", "dpo with a synced reference"),
     *("grpo with 3 iterations", "sentences of two datasets"),
 )
 KILLS = (6, 11)

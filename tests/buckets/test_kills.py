@@ -55,6 +55,7 @@ def test_one_process(store, url, plain_jobs, workers):
     survives(store, url, lambda folder: [plain_jobs.start("fragile", folder, STEPS, workers)])
 
 
+@pytest.mark.long
 def test_two_ranks_with_caches_of_their_own(store, url, torch_jobs):
     def start(folder):
         return torch_jobs.start_ranks(2, "fragile", folder, STEPS, keeps_pace=True, save_async=True)

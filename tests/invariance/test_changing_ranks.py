@@ -72,7 +72,7 @@ def test_a_gpt_that_is_killed_on_4_1_3_and_2_ranks_equals_one_unbroken_process(t
 def test_and_so_it_does_after_many_kills(tmp_path, modes, arguments):
     attempts = list(zip([4, 1, 3, 2] * 4, itertools.cycle(modes)))
 
-    kills = kill_and_compare(tmp_path, str(modes), attempts, 120, num_train_epochs=14, **arguments)
+    kills = kill_and_compare(tmp_path, str(modes), attempts, 120, num_train_epochs=24, **arguments)
 
     assert kills >= 12
 

@@ -139,7 +139,7 @@ class Trial:
                     raise
 
 
-QUICK = [("crash", True), ("torn", False)]
+QUICK = [("torn", False)]
 FAULTS = [
     pytest.param(*case, marks=[] if case in QUICK else pytest.mark.long)
     for case in product(["crash", "torn", "ENOSPC", "EIO", "one EIO"], [False, True])
