@@ -22,6 +22,7 @@ _POLL_SECONDS = 0.05
 _TAIL_BYTES = 65_536
 _TAIL_LINES = 20
 _TORCHRUNS_REPORT = re.compile(r"^[WE]\d{4} .*elastic/multiprocessing/api\.py", re.MULTILINE)
+_LEFT_WAITING = re.compile(r"RankError: Rank (\d+) has lost the others")
 _PROCESSES = re.compile(r"--nproc(?:[-_]per[-_]node)?(=.*)?")
 
 
@@ -114,5 +115,7 @@ def tail(log: Path) -> list[str]:
         file.seek(max(0, log.stat().st_size - _TAIL_BYTES))
         text = file.read().decode(errors="replace")
     text = _TORCHRUNS_REPORT.split(text)[0] or text  # it would hide the script's own error
-    lines = (line.rstrip().rpartition("\r")[2] for line in text.split("\n"))
-    return list(filter(None, lines))[-_TAIL_LINES:]
+    lines = list(filter(None, (line.rstrip().rpartition("\r")[2] for line in text.split("\n"))))
+    # So would the errors of the ranks that it left waiting, which may come later.
+    bystanders = tuple(f"[rank{rank}]:" for rank in _LEFT_WAITING.findall(text))
+    return ([line for line in lines if not line.startswith(bystanders)] or lines)[-_TAIL_LINES:]

@@ -99,6 +99,15 @@ def test_a_rank_that_fails_by_itself_gives_no_verdict_but_its_error(restarts, wo
     assert not left_behind()
 
 
+def test_the_errors_of_ranks_that_were_left_waiting_do_not_hide_the_first():
+    waiting = ["[rank0]: a frame"] * 30 + ["[rank0]: RankError: Rank 0 has lost the others"]
+    output = "\n".join(["[rank1]: ValueError: a fault", *waiting])
+
+    answer = drill(sys.executable, "-c", f"print({output!r}); exit(1)", code=2)
+
+    assert answer["output"] == ["[rank1]: ValueError: a fault"]
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
 def test_no_rank_outlives_a_drill_that_is_ended(number):
